@@ -1,0 +1,1 @@
+//! NVRTC, and the cache of what it compiled.

@@ -1,0 +1,81 @@
+//! What a device must do, and the two devices that do it.
+//!
+//! A model describes itself once, as a [`Blueprint`]: its weights, its caches, and programs of coarse [`Op`]s.
+//! A back end can price a blueprint before it allocates anything, then loads it and runs its programs.
+
+mod blueprint;
+pub mod cpu;
+pub mod cuda;
+mod op;
+mod pass;
+
+use anyhow::Result;
+
+pub use blueprint::*;
+pub use op::*;
+pub use pass::*;
+
+/// Switches for checks. None changes a result.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Checks {
+    /// Fill fresh memory with NaN bits, so that a read of something unwritten shows.
+    pub poison: bool,
+}
+
+/// The bytes that a blueprint takes on a device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Footprint {
+    pub weights: u64,
+    /// Keys and values: the only part that grows with the context.
+    pub caches: u64,
+    /// Recurrent state, and the log that lets it follow any path of a tree.
+    pub state: u64,
+    pub work: u64,
+}
+
+impl Footprint {
+    pub fn total(&self) -> u64 {
+        self.weights + self.caches + self.state + self.work
+    }
+}
+
+/// A device that holds nothing yet.
+pub trait Device {
+    /// What [`load`](Self::load) would take. Reads no weights and allocates nothing.
+    fn footprint(&self, blueprint: &Blueprint) -> Result<Footprint>;
+
+    /// The bytes that a blueprint may take, if the device has a hard limit.
+    fn free_bytes(&self) -> Result<Option<u64>>;
+
+    /// Allocates everything that the blueprint will ever need. Its sequences start empty.
+    fn load(&self, blueprint: Blueprint) -> Result<Box<dyn Backend>>;
+}
+
+/// A blueprint, loaded. Calls take effect in order, but may return before the device has finished.
+///
+/// **Exactness.** In a [`ProgramKind::Tree`] program, the bits of a row's result depend only on the tokens before it:
+/// not on the number of rows, its place among them, the thread count, the capacity of a cache, or on which of those
+/// tokens are committed and which are its ancestors in the tree.
+pub trait Backend {
+    /// Overwrites the first rows of a buffer.
+    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()>;
+
+    /// The first `rows` rows of a buffer.
+    fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>>;
+
+    /// Returns one choice per row if the program ends in [`Op::Select`], and none otherwise.
+    fn run(&mut self, program: ProgramId, pass: &Pass<'_>) -> Result<Vec<Choice>>;
+
+    /// Makes `path`, which runs from the root of the tree last evaluated at `start`, part of the committed sequence.
+    /// The rest of the tree is forgotten.
+    fn commit(&mut self, sequence: SequenceId, start: usize, path: &[usize]) -> Result<()>;
+
+    /// Empties a sequence, for the next prompt.
+    fn reset(&mut self, sequence: SequenceId) -> Result<()>;
+
+    /// Waits for all work asked for so far, so that it is charged to the right phase.
+    fn synchronize(&mut self) -> Result<()>;
+
+    /// The most bytes held at any time, as counted at each allocation.
+    fn peak_bytes(&self) -> u64;
+}

@@ -1,0 +1,14 @@
+//! Exact tree speculative decoding for GGUF models.
+#![allow(dead_code, unused_imports)]
+
+mod backend;
+mod cli;
+mod decode;
+mod draft;
+mod engine;
+mod format;
+mod hub;
+mod model;
+mod support;
+mod text;
+mod tree;
