@@ -12,3 +12,6 @@ mod model;
 mod support;
 mod text;
 mod tree;
+
+#[doc(hidden)]
+pub use cli::main as command_line;

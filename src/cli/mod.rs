@@ -1,1 +1,82 @@
-//! The `cli` layer.
+//! The command line: parse, dispatch, and turn the outcome into an exit code. All printing happens below here.
+
+mod run;
+mod signals;
+mod terminal;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::support::{Interrupted, Refusal};
+use terminal::Terminal;
+
+/// Exact tree speculative decoding for GGUF models, on CUDA and on the CPU
+#[derive(Parser)]
+#[command(name = "draftree", version, max_term_width = 120)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer a prompt
+    Run(Box<run::Arguments>),
+}
+
+/// Commands write their results with `writeln!(io::stdout(), …)?`, since `println!` panics on a closed pipe.
+fn dispatch(command: Command, terminal: &Arc<Terminal>) -> Result<()> {
+    match command {
+        Command::Run(arguments) => run::run(*arguments, terminal),
+    }
+}
+
+pub fn main() -> ExitCode {
+    // Read from the bare words, so that a script gets its JSON even when they do not parse.
+    let json = std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
+    let terminal = Arc::new(Terminal::new(json));
+    let command = match Arguments::try_parse() {
+        Ok(arguments) => arguments.command,
+        Err(error) => return usage(&error, &terminal),
+    };
+    let outcome = signals::watch(&terminal).and_then(|()| dispatch(command, &terminal));
+    let failure = outcome.err().filter(|error| !is_closed_pipe(error));
+    if let Some(error) = &failure {
+        terminal.fail(&if error.is::<Interrupted>() { Interrupted.to_string() } else { format!("{error:#}") });
+    }
+    ExitCode::from(match (terminal.signal_exit_code(), failure) {
+        (Some(code), _) => code,
+        (None, None) => 0,
+        (None, Some(error)) if error.is::<Refusal>() => 2,
+        (None, Some(_)) => 1,
+    })
+}
+
+/// Prints help, the version, or what is wrong with the flags.
+fn usage(error: &clap::Error, terminal: &Terminal) -> ExitCode {
+    let _ = error.print();
+    if !error.use_stderr() {
+        return ExitCode::SUCCESS;
+    }
+    let message = error.to_string();
+    let cause = message.split("\n\n").next().unwrap_or_default();
+    terminal.fail_in_json(cause.trim_start_matches("error: ").trim_end());
+    ExitCode::from(2)
+}
+
+/// Only a bare error counts: one with context came from a file or a socket, not from standard output.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.chain().count() == 1
+        && error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// Prints one JSON document on a line of its own.
+fn print_json(document: &impl serde::Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(document)?;
+    line.push(b'\n');
+    io::stdout().write_all(&line)
+}

@@ -1,0 +1,113 @@
+//! Standard error: notices, failures and progress bars.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+use crate::support::Monitor;
+
+const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+
+pub struct Terminal {
+    /// Draws only if standard error is a terminal.
+    display: MultiProgress,
+    bars: Mutex<HashMap<String, ProgressBar>>,
+    /// Zero until one arrives.
+    signal: AtomicI32,
+    /// Whether a failure is still to be printed as a JSON document.
+    json: AtomicBool,
+    owes_result: AtomicBool,
+}
+
+impl Terminal {
+    pub fn new(json: bool) -> Self {
+        let (display, bars, signal, owes_result) = Default::default();
+        Self { display, bars, signal, json: json.into(), owes_result }
+    }
+
+    /// Prints on standard error. If that is closed there is nobody to tell.
+    pub fn say(&self, message: &str) {
+        let line = printable(message) + "\n";
+        let _ = self.display.suspend(|| io::stderr().write_all(line.as_bytes()));
+    }
+
+    pub fn fail(&self, message: &str) {
+        self.bars().drain().for_each(|(_, bar)| bar.finish_and_clear());
+        self.say(&format!("error: {message}"));
+        self.fail_in_json(message);
+    }
+
+    pub fn fail_in_json(&self, message: &str) {
+        if self.json.swap(false, Relaxed) {
+            let _ = super::print_json(&serde_json::json!({ "error": message }));
+        }
+    }
+
+    /// From here on the command prints a result of its own on every exit.
+    pub fn promise_result(&self) {
+        self.json.store(false, Relaxed);
+        self.owes_result.store(true, Relaxed);
+    }
+
+    pub fn owes_result(&self) -> bool {
+        self.owes_result.load(Relaxed)
+    }
+
+    pub fn interrupt(&self, signal: i32) {
+        self.signal.store(signal, Relaxed);
+    }
+
+    pub fn signal_exit_code(&self) -> Option<u8> {
+        self.interrupted().then(|| 128 + self.signal.load(Relaxed) as u8)
+    }
+
+    fn bars(&self) -> MutexGuard<'_, HashMap<String, ProgressBar>> {
+        self.bars.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Monitor for Terminal {
+    fn notice(&self, message: &str) {
+        self.say(&format!("note: {message}"));
+    }
+
+    fn progress(&self, task: &str, done: u64, total: u64) {
+        let mut bars = self.bars();
+        if done >= total {
+            if let Some(bar) = bars.remove(task) {
+                bar.finish_and_clear();
+                self.display.remove(&bar);
+            }
+        } else if let Some(bar) = bars.get(task) {
+            bar.set_length(total);
+            bar.set_position(done);
+        } else {
+            let style = ProgressStyle::with_template(BAR).expect("the template is valid");
+            let bar = self.display.add(ProgressBar::new(total).with_style(style).with_message(printable(task)));
+            bar.set_position(done);
+            // The bytes that a resumed download starts with took no time.
+            bar.reset_eta();
+            bars.insert(task.to_owned(), bar);
+        }
+    }
+
+    fn interrupted(&self) -> bool {
+        self.signal.load(Relaxed) != 0
+    }
+}
+
+/// Spells out control characters, so that text from a file or a model cannot drive the terminal.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() && !matches!(character, '\n' | '\t') {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
