@@ -18,6 +18,19 @@ pub enum TensorType {
 impl TensorType {
     pub const ALL: [Self; 7] = [Self::F32, Self::F16, Self::BF16, Self::Q8_0, Self::Q4_K, Self::Q5_K, Self::Q6_K];
 
+    /// The type's number in a GGUF file.
+    pub(super) const fn id(self) -> u32 {
+        match self {
+            Self::F32 => 0,
+            Self::F16 => 1,
+            Self::BF16 => 30,
+            Self::Q8_0 => 8,
+            Self::Q4_K => 12,
+            Self::Q5_K => 13,
+            Self::Q6_K => 14,
+        }
+    }
+
     /// Values in a block, and its bytes.
     pub const fn block(self) -> (usize, usize) {
         match self {
@@ -52,6 +65,21 @@ impl TensorType {
             Self::Q6_K => each_block(bytes, values, decode_q6_k),
         }
     }
+
+    /// Packs whole blocks, to the same bytes as ggml.
+    ///
+    /// # Panics
+    /// For the K types, which we only read.
+    pub fn encode(self, values: &[f32]) -> Vec<u8> {
+        assert!(values.len().is_multiple_of(self.block().0));
+        match self {
+            Self::F32 => values.iter().flat_map(|value| value.to_le_bytes()).collect(),
+            Self::F16 => values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
+            Self::BF16 => values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect(),
+            Self::Q8_0 => values.as_chunks().0.iter().map(encode_q8_0).collect::<Vec<_>>().into_flattened(),
+            Self::Q4_K | Self::Q5_K | Self::Q6_K => panic!("{self:?} has no encoder"),
+        }
+    }
 }
 
 fn each_block<const BYTES: usize, const VALUES: usize>(
@@ -73,6 +101,17 @@ fn decode_q8_0(block: &[u8; 34], out: &mut [f32; 32]) {
     for (value, &quant) in out.iter_mut().zip(&block[2..]) {
         *value = scale * f32::from(quant as i8);
     }
+}
+
+fn encode_q8_0(values: &[f32; 32]) -> [u8; 34] {
+    let scale = values.iter().fold(0.0_f32, |largest, value| largest.max(value.abs())) / 127.0;
+    let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
+    let mut block = [0; 34];
+    block[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+    for (quant, value) in block[2..].iter_mut().zip(values) {
+        *quant = (value * inverse).round() as i8 as u8;
+    }
+    block
 }
 
 /// The 6-bit scale and minimum of one of the eight groups of a Q4_K or Q5_K block.

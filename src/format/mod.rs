@@ -1,7 +1,14 @@
 //! Files of weights: GGUF, and its quantised blocks.
 
 mod block;
+mod gguf;
+mod header;
+mod metadata;
 mod tensor;
+mod writer;
 
 pub use block::TensorType;
+pub use gguf::Gguf;
+pub use metadata::{FromMetadata, quoted};
 pub use tensor::Tensor;
+pub use writer::{GgufWriter, TensorEntry, Value};

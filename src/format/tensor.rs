@@ -15,6 +15,15 @@ pub(super) enum Storage {
     Owned(Vec<u8>),
 }
 
+impl Storage {
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Mapped { map, .. } => map,
+            Self::Owned(bytes) => bytes,
+        }
+    }
+}
+
 /// `rows` rows of `columns` values, quantised along the row. Cloning is cheap.
 #[derive(Clone)]
 pub struct Tensor {
@@ -38,11 +47,7 @@ impl Tensor {
     }
 
     pub fn bytes(&self) -> &[u8] {
-        let all: &[u8] = match &*self.storage {
-            Storage::Mapped { map, .. } => map,
-            Storage::Owned(bytes) => bytes,
-        };
-        &all[self.offset..][..self.rows * self.row_bytes()]
+        &self.storage.bytes()[self.offset..][..self.rows * self.row_bytes()]
     }
 
     /// Copies bytes from `at` on. For a file this is a read, which is quicker than faulting the map in page by page,
