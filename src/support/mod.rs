@@ -1,7 +1,10 @@
 //! What every layer needs: kinds of failure, and a way to reach the user.
 
+pub mod dirs;
+pub mod disk;
 mod failure;
 mod monitor;
+pub mod waiting;
 
 pub(crate) use failure::refuse;
 pub use failure::{Interrupted, Refusal};

@@ -1,1 +1,153 @@
-//! NVRTC, and the cache of what it compiled.
+//! Compiles CUDA source at run time with NVRTC, and keeps the results on disk.
+
+mod nvrtc;
+mod search;
+mod store;
+#[cfg(test)]
+mod tests;
+mod wheel;
+
+use std::fmt;
+use std::num::NonZero;
+use std::path::Path;
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
+
+use anyhow::{Context, Result};
+
+use self::nvrtc::Nvrtc;
+use self::search::Installation;
+use self::store::{Key, Store};
+use crate::support::{Monitor, dirs, waiting};
+
+/// NVRTC recurses deeply on unrolled templates, and expects a main thread's stack.
+const WORKER_STACK_BYTES: usize = 32 << 20;
+
+/// What to compile for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    /// The compute capability without its dot, such as 90.
+    pub arch: u32,
+    /// Allow the instructions that only this architecture has: the `a` of `sm_90a`.
+    pub specific: bool,
+    /// Stop at PTX, which the driver compiles for any later card.
+    pub ptx: bool,
+}
+
+impl Target {
+    /// Without contraction, two instances of one template round alike.
+    fn options(self) -> [String; 4] {
+        ["--std=c++17", "--fmad=false", "--ptxas-options=-v", &format!("--gpu-architecture={self}")].map(str::to_owned)
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let family = if self.ptx { "compute" } else { "sm" };
+        write!(formatter, "{family}_{}{}", self.arch, if self.specific { "a" } else { "" })
+    }
+}
+
+/// One compiled module.
+#[derive(Debug)]
+pub struct Compiled {
+    /// A cubin, or PTX text that ends in a NUL.
+    pub image: Vec<u8>,
+    /// Warnings and, for a cubin, each kernel's registers and spills.
+    pub log: String,
+}
+
+/// A copy of NVRTC that suits a card and its driver. The library is loaded only when something must be compiled.
+pub struct Compiler {
+    installation: Installation,
+    store: Store,
+}
+
+impl Compiler {
+    /// Finds a suitable NVRTC, or fetches one. `driver_version` is as the driver reports it (13000 for 13.0), and
+    /// `None` when the code will not be run.
+    pub fn find(target: Target, driver_version: Option<u32>, monitor: &dyn Monitor) -> Result<Self> {
+        let store = Store::new(dirs::cache().ok().map(|cache| cache.join("kernels")));
+        let installation = search::find(search::Need { target, driver_version }, &store, monitor)?;
+        Ok(Self { installation, store })
+    }
+
+    /// Major and minor version.
+    pub fn version(&self) -> (u32, u32) {
+        self.installation.version
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.installation.path
+    }
+
+    /// Compiles one module, without the cache. A failure carries the compiler's messages.
+    pub fn compile(&self, name: &str, source: &str, target: Target) -> Result<Compiled> {
+        Nvrtc::load(self.path())?.compile(name, source, target)
+    }
+
+    /// The image of each `(name, source)`, in order: from the cache, or else compiled in parallel and cached.
+    pub fn build_cached(
+        &self,
+        modules: &[(String, String)],
+        target: Target,
+        monitor: &dyn Monitor,
+    ) -> Result<Vec<Vec<u8>>> {
+        let keys: Vec<Key> = modules.iter().map(|(_, source)| self.key(source, target)).collect();
+        let cached: Vec<_> = keys.iter().map(|key| self.store.read(key)).collect();
+        if let Some(Err(damage)) = cached.iter().find(|entry| entry.is_err()) {
+            monitor.notice(&format!("the kernel cache is damaged, so kernels are compiled again: {damage:#}"));
+        }
+        let mut images: Vec<_> = cached.into_iter().map(|entry| entry.ok().flatten()).collect();
+        let missing: Vec<_> = modules.iter().cloned().enumerate().filter(|(at, _)| images[*at].is_none()).collect();
+        if !missing.is_empty() {
+            let (count, (major, minor)) = (missing.len(), self.version());
+            let noun = if count == 1 { "module" } else { "modules" };
+            monitor.notice(&format!("compiling {count} kernel {noun} for {target} with NVRTC {major}.{minor}"));
+            let results = compile_in_background(Nvrtc::load(self.path())?, missing, target)?;
+            let mut warned = false;
+            while let Some((at, compiled)) = waiting::receive(&results, monitor)? {
+                let image = compiled?.image;
+                if let Err(error) = self.store.write(&keys[at], &image)
+                    && !std::mem::replace(&mut warned, true)
+                {
+                    monitor.notice(&format!("kernels cannot be cached, so each start will compile them: {error:#}"));
+                }
+                images[at] = Some(image);
+            }
+        }
+        images.into_iter().collect::<Option<_>>().context("a thread of the kernel compiler stopped early")
+    }
+
+    fn key(&self, source: &str, target: Target) -> Key {
+        // NVRTC does not report its patch level, but the library's size tells patch releases apart.
+        let compiler = format!("{:?} {}", self.version(), self.installation.stamp.bytes);
+        Key::new("kernel", &[&compiler, &target.options().join(" "), source])
+    }
+}
+
+/// A compilation cannot be cancelled, so the workers are detached. They take no more work once the receiver is gone.
+fn compile_in_background(
+    nvrtc: Nvrtc,
+    mut modules: Vec<(usize, (String, String))>,
+    target: Target,
+) -> Result<mpsc::Receiver<(usize, Result<Compiled>)>> {
+    let workers = thread::available_parallelism().map_or(1, NonZero::get).min(modules.len());
+    // The longest goes first, so that it is not left to run alone at the end.
+    modules.sort_by_key(|(_, (_, source))| source.len());
+    let queue = Arc::new(Mutex::new(modules));
+    let (sender, results) = mpsc::channel();
+    for _ in 0..workers {
+        let (queue, sender) = (Arc::clone(&queue), sender.clone());
+        let take = move || queue.lock().ok()?.pop();
+        let work = move || {
+            while let Some((at, (name, source))) = take() {
+                if sender.send((at, nvrtc.compile(&name, &source, target))).is_err() {
+                    break;
+                }
+            }
+        };
+        thread::Builder::new().stack_size(WORKER_STACK_BYTES).spawn(work).context("cannot start a compiler thread")?;
+    }
+    Ok(results)
+}

@@ -1,0 +1,74 @@
+//! Files that several processes share: they appear whole or not at all, and one process makes each.
+
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use anyhow::{Context, Result};
+
+use super::Monitor;
+use super::waiting::POLL;
+
+/// Creates the directory that `path` lies in, and returns it.
+pub fn create_parent(path: &Path) -> io::Result<&Path> {
+    let parent = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    fs::create_dir_all(parent)?;
+    Ok(parent)
+}
+
+/// Replaces a file so that a reader sees the old bytes or the new, never a part.
+pub fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    // The umask decides who may read, as for any other file.
+    let mut file =
+        tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(create_parent(path)?)?;
+    file.write_all(bytes)?;
+    file.persist(path)?;
+    Ok(())
+}
+
+/// An exclusive `flock`. It ends when dropped or when the process dies, so it is never stale.
+pub struct Lock {
+    _file: File,
+}
+
+impl Lock {
+    /// Waits for the lock, saying so if another process is busy with `task`.
+    pub fn acquire(path: &Path, task: &str, monitor: &dyn Monitor) -> Result<Self> {
+        let mut announced = false;
+        loop {
+            if let Some(lock) = Self::attempt(path).with_context(|| format!("cannot lock {}", path.display()))? {
+                return Ok(lock);
+            }
+            if !std::mem::replace(&mut announced, true) {
+                monitor.notice(&format!("waiting for another process that is {task}"));
+            }
+            monitor.check()?;
+            thread::sleep(POLL);
+        }
+    }
+
+    fn attempt(path: &Path) -> io::Result<Option<Self>> {
+        create_parent(path)?;
+        let file = File::options().append(true).create(true).open(path)?;
+        match file.try_lock() {
+            Ok(()) => {
+                // Other programs remove the file as they unlock it, and a lock on a removed file excludes nobody.
+                let held = file.metadata()?.ino();
+                Ok(fs::metadata(path).is_ok_and(|now| now.ino() == held).then_some(Self { _file: file }))
+            }
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+}
+
+/// The names in a directory that start with `prefix`, as full paths in order. Empty if it cannot be read.
+pub fn entries_starting(directory: &Path, prefix: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let matching = entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()));
+    let mut paths: Vec<_> = matching.map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
