@@ -1,1 +1,12 @@
-//! The `text` layer.
+//! Text to tokens and back, as the model's own file describes: its vocabulary, its merging rule, its chat template.
+
+mod bpe;
+mod pieces;
+mod sentencepiece;
+mod specials;
+mod template;
+mod tokenizer;
+mod vocabulary;
+
+pub use tokenizer::{ChatPrompt, Tokenizer};
+pub use vocabulary::vocabulary_difference;

@@ -1,0 +1,106 @@
+//! Finds the spellings of special tokens, and shields those that a user typed.
+//!
+//! A template may trim or cut a message, so the user's text cannot be found again by position after rendering.
+//! Instead each spelling of a control token in it travels behind a mark, which is dropped before merging.
+
+use std::borrow::Cow;
+
+use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, Match, MatchKind};
+use anyhow::Result;
+
+use super::vocabulary::{Kind, Vocabulary};
+use crate::format::Gguf;
+use crate::support::refuse;
+
+/// Unicode reserves these for a program's internal use.
+const MARK: &str = "\u{FDD0}";
+/// What a user's own [`MARK`] travels as.
+const TYPED_MARK: &str = "\u{FDD0}\u{FDD1}";
+
+/// Bounds the memory of the automaton, and the work at each place in a prompt.
+const MAX_TOTAL_BYTES: usize = 1 << 20;
+const MAX_SPELLING_BYTES: usize = 256;
+
+pub(super) enum Segment<'a> {
+    Special(u32),
+    /// Never empty.
+    Text(Cow<'a, str>),
+}
+
+impl Segment<'_> {
+    pub fn text(&self) -> Option<&str> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+}
+
+pub(super) struct Specials {
+    finder: AhoCorasick,
+    /// For each pattern of `finder`.
+    tokens: Vec<(u32, Kind)>,
+}
+
+impl Specials {
+    pub fn new(gguf: &Gguf, vocabulary: &Vocabulary<'_>) -> Result<Self> {
+        let (spellings, tokens): (Vec<_>, Vec<_>) = (vocabulary.tokens())
+            .filter(|(_, spelling, kind)| matches!(kind, Kind::Control | Kind::UserDefined) && !spelling.is_empty())
+            .map(|(id, spelling, kind)| (spelling, (id, kind)))
+            .unzip();
+        let lengths = || spellings.iter().map(|spelling| spelling.len());
+        if lengths().sum::<usize>() > MAX_TOTAL_BYTES || lengths().any(|length| length > MAX_SPELLING_BYTES) {
+            refuse!("{}: special tokens may have 256 bytes each, and 1 MiB together", gguf.path().display());
+        }
+        let mut builder = AhoCorasick::builder();
+        builder.match_kind(MatchKind::LeftmostLongest).kind(Some(AhoCorasickKind::ContiguousNFA));
+        Ok(Self { finder: builder.build(spellings)?, tokens })
+    }
+
+    fn find(&self, text: &str, from: usize) -> Option<Match> {
+        self.finder.find(Input::new(text).range(from..))
+    }
+
+    /// Marks every spelling of a control token, also those that overlap.
+    pub fn shield(&self, text: &str) -> String {
+        let text = text.replace(MARK, TYPED_MARK);
+        let (mut shielded, mut copied, mut from) = (String::new(), 0, 0);
+        while let Some(found) = self.find(&text, from) {
+            if self.tokens[found.pattern()].1 == Kind::Control {
+                shielded.extend([&text[copied..found.start()], MARK]);
+                copied = found.start();
+            }
+            from = found.start() + 1;
+        }
+        shielded + &text[copied..]
+    }
+
+    /// Cuts at every special token.
+    pub fn split_raw<'a>(&self, text: &'a str) -> Vec<Segment<'a>> {
+        self.split(text, |_| false, Cow::Borrowed)
+    }
+
+    /// Cuts at the special tokens that [`shield`](Self::shield) has not marked, and undoes its changes.
+    pub fn split_shielded<'a>(&self, text: &'a str) -> Vec<Segment<'a>> {
+        let restore = |text: &str| text.split(TYPED_MARK).map(|part| part.replace(MARK, "")).collect::<Vec<_>>();
+        self.split(text, |before| before.ends_with(MARK), |text| restore(text).join(MARK).into())
+    }
+
+    fn split<'a>(
+        &self,
+        text: &'a str,
+        shields: impl Fn(&str) -> bool,
+        restore: impl Fn(&'a str) -> Cow<'a, str>,
+    ) -> Vec<Segment<'a>> {
+        let plain = |text| Some(restore(text)).filter(|text| !text.is_empty()).map(Segment::Text);
+        let (mut segments, mut start, mut from) = (Vec::new(), 0, 0);
+        while let Some(found) = self.find(text, from) {
+            if shields(&text[..found.start()]) {
+                from = found.start() + 1;
+                continue;
+            }
+            segments.extend(plain(&text[start..found.start()]));
+            segments.push(Segment::Special(self.tokens[found.pattern()].0));
+            (start, from) = (found.end(), found.end());
+        }
+        segments.extend(plain(&text[start..]));
+        segments
+    }
+}

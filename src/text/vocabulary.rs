@@ -1,0 +1,156 @@
+//! The list of tokens in a GGUF file, and the roles that some of them have.
+
+use anyhow::Result;
+
+use crate::format::{FromMetadata, Gguf, quoted};
+use crate::support::refuse;
+
+/// One EOS id is not enough: files name only one of the tokens with which their model ends a turn.
+const STOP_SPELLINGS: [&str; 13] = [
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "</s>",
+    "<EOT>",
+    "<｜end▁of▁sentence｜>",
+    "<|fim_pad|>",
+    "<|repo_name|>",
+    "<|file_sep|>",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// What merging yields.
+    Normal,
+    /// Prints nothing, and its spelling is recognised only in templates and raw prompts. So is the unknown token.
+    Control,
+    /// Prints its spelling, which is recognised everywhere.
+    UserDefined,
+    /// Pads the list to the rows of the embedding.
+    Unused,
+    /// Spelled `<0xXX>`.
+    Byte,
+}
+
+pub(super) struct Vocabulary<'a> {
+    gguf: &'a Gguf,
+    pub spellings: Vec<&'a str>,
+    pub kinds: Vec<Kind>,
+}
+
+impl<'a> Vocabulary<'a> {
+    pub fn read(gguf: &'a Gguf) -> Result<Self> {
+        let spellings: Vec<&str> = gguf.require("tokenizer.ggml.tokens")?;
+        let mut vocabulary = Self { gguf, spellings, kinds: Vec::new() };
+        for number in vocabulary.per_token("tokenizer.ggml.token_type", 1)? {
+            vocabulary.kinds.push(match number {
+                1 => Kind::Normal,
+                2 | 3 => Kind::Control,
+                4 => Kind::UserDefined,
+                0 | 5 => Kind::Unused,
+                6 => Kind::Byte,
+                _ => refuse!("{}: tokenizer.ggml.token_type has the unknown type {number}", gguf.path().display()),
+            });
+        }
+        Ok(vocabulary)
+    }
+
+    /// An array with an item for each token.
+    pub fn per_token<T: Clone + FromMetadata<'a>>(&self, key: &str, default: T) -> Result<Vec<T>> {
+        let tokens = self.spellings.len();
+        let items = self.gguf.get(key)?.unwrap_or_else(|| vec![default; tokens]);
+        if items.len() != tokens {
+            refuse!("{}: {key} has {} items for {tokens} tokens", self.gguf.path().display(), items.len());
+        }
+        Ok(items)
+    }
+
+    pub fn tokens(&self) -> impl Iterator<Item = (u32, &'a str, Kind)> {
+        (0..).zip(&self.spellings).zip(&self.kinds).map(|((id, &spelling), &kind)| (id, spelling, kind))
+    }
+
+    /// The token with a role such as `bos`. Some converters write -1 for none, signed or not.
+    pub fn role(&self, role: &str) -> Result<Option<u32>> {
+        let (key, tokens) = (format!("tokenizer.ggml.{role}_token_id"), self.spellings.len());
+        match self.gguf.get::<i64>(&key)? {
+            None | Some(-1 | 0xFFFF_FFFF) => Ok(None),
+            Some(id) if (0..tokens as i64).contains(&id) => Ok(Some(id as u32)),
+            Some(id) => refuse!("{}: {key} is {id}, but there are {tokens} tokens", self.gguf.path().display()),
+        }
+    }
+
+    /// The tokens that end a generation, besides EOS.
+    pub fn other_stops(&self) -> Result<Vec<u32>> {
+        // Some vocabularies hold `</s>` as ordinary text.
+        let spelled = self.tokens().filter(|(_, spelling, kind)| {
+            matches!(kind, Kind::Control | Kind::UserDefined) && STOP_SPELLINGS.contains(spelling)
+        });
+        Ok(spelled.map(|(id, ..)| id).chain(self.role("eot")?).chain(self.role("eom")?).collect())
+    }
+
+    fn used(&self, id: usize) -> Option<&'a str> {
+        self.kinds.get(id).filter(|&&kind| kind != Kind::Unused).map(|_| self.spellings[id])
+    }
+
+    fn size_without_padding(&self) -> usize {
+        self.kinds.iter().rposition(|&kind| kind != Kind::Unused).map_or(0, |last| last + 1)
+    }
+}
+
+/// Says how the two vocabularies differ, naming both values, or `None` if one model can draft for the other.
+///
+/// The sizes of one family pad their lists to different lengths, and its later members put new tokens in the padding.
+/// Neither counts as a difference.
+pub fn vocabulary_difference(target: &Gguf, draft: &Gguf) -> Result<Option<String>> {
+    let (target, draft) = (Vocabulary::read(target)?, Vocabulary::read(draft)?);
+    let (target_size, draft_size) = (target.size_without_padding(), draft.size_without_padding());
+    if target_size > draft.kinds.len() || draft_size > target.kinds.len() {
+        return Ok(Some(format!("the target has {} tokens and the draft {}", target.kinds.len(), draft.kinds.len())));
+    }
+    Ok((0..target_size).find_map(|id| match (target.used(id)?, draft.used(id)?) {
+        (ours, theirs) if ours == theirs => None,
+        (ours, theirs) => {
+            Some(format!("token {id} is {} in the target and {} in the draft", quoted(ours), quoted(theirs)))
+        }
+    }))
+}
+
+/// Many short strings in one allocation: a vocabulary has half a million, and allocating each would slow the launch.
+#[derive(Default)]
+pub(super) struct Packed<Buffer> {
+    buffer: Buffer,
+    ends: Vec<usize>,
+}
+
+impl<Buffer: std::ops::Index<std::ops::Range<usize>> + AsRef<[u8]>> Packed<Buffer> {
+    /// Adds what `write` appends to the buffer as one item.
+    pub fn push_with(&mut self, write: impl FnOnce(&mut Buffer)) {
+        write(&mut self.buffer);
+        self.ends.push(self.buffer.as_ref().len());
+    }
+
+    pub fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn get(&self, index: usize) -> Option<&Buffer::Output> {
+        let end = *self.ends.get(index)?;
+        Some(&self.buffer[index.checked_sub(1).map_or(0, |previous| self.ends[previous])..end])
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Buffer::Output> {
+        self.ends.iter().scan(0, |start, &end| Some(&self.buffer[std::mem::replace(start, end)..end]))
+    }
+}
+
+impl<'a> FromIterator<&'a str> for Packed<String> {
+    fn from_iter<I: IntoIterator<Item = &'a str>>(items: I) -> Self {
+        let mut packed = Self::default();
+        items.into_iter().for_each(|item| packed.push_with(|buffer| buffer.push_str(item)));
+        packed
+    }
+}
