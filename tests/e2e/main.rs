@@ -1,0 +1,5 @@
+//! The real binary on small models, one module a topic. `harness` says how to run these tests on a GPU.
+#![allow(dead_code)]
+
+mod harness;
+mod patch;
