@@ -8,9 +8,10 @@ mod tests;
 mod wheel;
 
 use std::fmt;
+use std::iter;
 use std::num::NonZero;
 use std::path::Path;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Mutex, mpsc};
 use std::thread;
 
 use anyhow::{Context, Result};
@@ -99,24 +100,22 @@ impl Compiler {
             monitor.notice(&format!("the kernel cache is damaged, so kernels are compiled again: {damage:#}"));
         }
         let mut images: Vec<_> = cached.into_iter().map(|entry| entry.ok().flatten()).collect();
-        let missing: Vec<_> = modules.iter().cloned().enumerate().filter(|(at, _)| images[*at].is_none()).collect();
+        let missing: Vec<_> = modules.iter().enumerate().filter(|(at, _)| images[*at].is_none()).collect();
         if !missing.is_empty() {
             let (count, (major, minor)) = (missing.len(), self.version());
             let noun = if count == 1 { "module" } else { "modules" };
             monitor.notice(&format!("compiling {count} kernel {noun} for {target} with NVRTC {major}.{minor}"));
-            let results = compile_in_background(Nvrtc::load(self.path())?, missing, target)?;
             let mut warned = false;
-            while let Some((at, compiled)) = waiting::receive(&results, monitor)? {
-                let image = compiled?.image;
+            compile_in_parallel(Nvrtc::load(self.path())?, missing, target, monitor, |at, image| {
                 if let Err(error) = self.store.write(&keys[at], &image)
                     && !std::mem::replace(&mut warned, true)
                 {
                     monitor.notice(&format!("kernels cannot be cached, so each start will compile them: {error:#}"));
                 }
                 images[at] = Some(image);
-            }
+            })?;
         }
-        images.into_iter().collect::<Option<_>>().context("a thread of the kernel compiler stopped early")
+        Ok(images.into_iter().map(|image| image.expect("each module was cached or compiled")).collect())
     }
 
     fn key(&self, source: &str, target: Target) -> Key {
@@ -126,28 +125,34 @@ impl Compiler {
     }
 }
 
-/// A compilation cannot be cancelled, so the workers are detached. They take no more work once the receiver is gone.
-fn compile_in_background(
+/// Hands each image to `finished` as it is ready. After a failure or an interruption no module is started, but those
+/// under way are waited for: NVRTC cannot be cancelled, nor be left running while the process runs its destructors.
+fn compile_in_parallel(
     nvrtc: Nvrtc,
-    mut modules: Vec<(usize, (String, String))>,
+    mut modules: Vec<(usize, &(String, String))>,
     target: Target,
-) -> Result<mpsc::Receiver<(usize, Result<Compiled>)>> {
+    monitor: &dyn Monitor,
+    mut finished: impl FnMut(usize, Vec<u8>),
+) -> Result<()> {
     let workers = thread::available_parallelism().map_or(1, NonZero::get).min(modules.len());
     // The longest goes first, so that it is not left to run alone at the end.
     modules.sort_by_key(|(_, (_, source))| source.len());
-    let queue = Arc::new(Mutex::new(modules));
-    let (sender, results) = mpsc::channel();
-    for _ in 0..workers {
-        let (queue, sender) = (Arc::clone(&queue), sender.clone());
-        let take = move || queue.lock().ok()?.pop();
-        let work = move || {
-            while let Some((at, (name, source))) = take() {
-                if sender.send((at, nvrtc.compile(&name, &source, target))).is_err() {
-                    break;
-                }
-            }
-        };
-        thread::Builder::new().stack_size(WORKER_STACK_BYTES).spawn(work).context("cannot start a compiler thread")?;
-    }
-    Ok(results)
+    let queue = Mutex::new(modules);
+    let take = || queue.lock().ok()?.pop();
+    thread::scope(|scope| {
+        let (sender, results) = mpsc::channel();
+        for sender in iter::repeat_n(sender, workers) {
+            let work = move || {
+                while let Some((at, (name, source))) = take()
+                    && sender.send((at, nvrtc.compile(name, source, target))).is_ok()
+                {}
+            };
+            let builder = thread::Builder::new().stack_size(WORKER_STACK_BYTES);
+            builder.spawn_scoped(scope, work).context("cannot start a compiler thread")?;
+        }
+        while let Some((at, compiled)) = waiting::receive(&results, monitor)? {
+            finished(at, compiled?.image);
+        }
+        Ok(())
+    })
 }
