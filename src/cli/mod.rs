@@ -1,5 +1,7 @@
 //! The command line: parse, dispatch, and turn the outcome into an exit code. All printing happens below here.
 
+mod models;
+mod pull;
 mod run;
 mod signals;
 mod terminal;
@@ -26,12 +28,18 @@ struct Arguments {
 enum Command {
     /// Answer a prompt
     Run(Box<run::Arguments>),
+    /// List the known models, with their sizes, what is cached and what fits
+    Models,
+    /// Download a model and its draft, or check the cached ones
+    Pull(pull::Arguments),
 }
 
 /// Commands write their results with `writeln!(io::stdout(), …)?`, since `println!` panics on a closed pipe.
 fn dispatch(command: Command, terminal: &Arc<Terminal>) -> Result<()> {
     match command {
         Command::Run(arguments) => run::run(*arguments, terminal),
+        Command::Models => models::run(terminal),
+        Command::Pull(arguments) => pull::run(&arguments, terminal),
     }
 }
 

@@ -1,9 +1,23 @@
 //! Turns what the user calls a model into a file on this machine.
 
-use std::path::PathBuf;
+mod address;
+mod cache;
+mod catalog;
+mod checksum;
+mod client;
+mod download;
+mod entry;
+mod http;
+mod import;
+mod source;
+
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+pub use self::catalog::Catalog;
+pub use self::entry::{Entry, Presence};
+use self::source::Source;
 use crate::support::{Monitor, refuse};
 
 /// The model that runs when none is named.
@@ -19,20 +33,47 @@ pub struct LocatedPair {
     pub draft_name: Option<String>,
 }
 
-/// Finds one model, downloading it if need be. `model` is a name in `models.toml`, a path, or `hf:owner/repo/file.gguf`.
-pub fn locate(model: &str, _monitor: &dyn Monitor) -> Result<PathBuf> {
-    let path = PathBuf::from(model);
-    if !path.exists() {
-        refuse!("{model:?} is neither a file nor a name that `draftree models` lists");
-    }
-    Ok(path)
+/// Finds a target alone, downloading it if need be. `model` is a name in `models.toml`, a path, or an `hf:` address.
+pub fn locate(model: &str, monitor: &dyn Monitor) -> Result<PathBuf> {
+    look_up_target(model)?.obtain(monitor)
 }
 
-/// Finds a model and a draft as [`locate`] does. With no `draft`, takes the model's partner if it has one.
+/// Finds a target and a draft as [`locate`] does. With no `draft`, takes the model's partner if it has one.
 pub fn locate_pair(model: &str, draft: Option<&str>, monitor: &dyn Monitor) -> Result<LocatedPair> {
+    let model = look_up_target(model)?;
+    let draft = draft.or(model.partner.as_deref()).map(look_up).transpose()?;
     Ok(LocatedPair {
-        model: locate(model, monitor)?,
-        draft: draft.map(|draft| locate(draft, monitor)).transpose()?,
-        draft_name: draft.map(str::to_owned),
+        model: model.obtain(monitor)?,
+        draft: draft.as_ref().map(|draft| draft.obtain(monitor)).transpose()?,
+        draft_name: draft.map(|draft| draft.name),
     })
+}
+
+/// What a name, a path or an address stands for. Downloads nothing.
+pub fn look_up(text: &str) -> Result<Entry> {
+    // A mistake in the user's `models.toml` does not stand in the way of a path.
+    if catalog::is_name(text) {
+        let catalog = Catalog::load()?;
+        if let Some(entry) = catalog.get(text) {
+            return Ok(entry.clone());
+        }
+        if !Path::new(text).exists() {
+            let names: Vec<_> = catalog.entries().iter().map(|entry| entry.name.as_str()).collect();
+            refuse!("{text} is neither a file nor a known model. The known ones are {}", names.join(", "));
+        }
+    }
+    let source = Source::parse(text, Path::new(""))?;
+    if let Source::Local(path) = &source {
+        // Asked now, so that a mistyped draft shows before its target's long download.
+        source::ensure_exists(path)?;
+    }
+    Ok(Entry::unlisted(text, source))
+}
+
+fn look_up_target(text: &str) -> Result<Entry> {
+    let entry = look_up(text)?;
+    if entry.draft_only {
+        refuse!("{text} is a draft and cannot run alone; give it to --draft, and its target to --model");
+    }
+    Ok(entry)
 }

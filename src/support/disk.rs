@@ -1,12 +1,15 @@
 //! Files that several processes share: they appear whole or not at all, and one process makes each.
 
+use std::ffi::CString;
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use indicatif::DecimalBytes;
 
 use super::Monitor;
 use super::waiting::POLL;
@@ -71,4 +74,20 @@ pub fn entries_starting(directory: &Path, prefix: &str) -> Vec<PathBuf> {
     let mut paths: Vec<_> = matching.map(|entry| entry.path()).collect();
     paths.sort();
     paths
+}
+
+/// Fails early if `directory` has no room for `bytes` more. A file system that will not say is taken to have room.
+pub fn ensure_room(directory: &Path, bytes: u64) -> Result<()> {
+    let path = CString::new(directory.as_os_str().as_bytes())?;
+    // SAFETY: all zeros is a valid `statvfs`, which the call fills in, and the path ends in NUL.
+    let (status, about) = unsafe {
+        let mut about: libc::statvfs = std::mem::zeroed();
+        (libc::statvfs(path.as_ptr(), &mut about), about)
+    };
+    let free = u128::from(about.f_bavail) * u128::from(about.f_frsize);
+    if status == 0 && about.f_blocks > 0 && free < u128::from(bytes) {
+        let (needed, free) = (DecimalBytes(bytes), DecimalBytes(free as u64));
+        bail!("the disk is too full: {needed} are needed in {}, and {free} are free", directory.display());
+    }
+    Ok(())
 }

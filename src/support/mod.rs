@@ -4,6 +4,7 @@ pub mod dirs;
 pub mod disk;
 mod failure;
 mod monitor;
+pub mod plain_text;
 pub mod waiting;
 
 pub(crate) use failure::refuse;

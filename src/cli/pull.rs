@@ -1,0 +1,38 @@
+//! `draftree pull`: gets a model and its draft ready, and prints their paths.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+
+use super::Terminal;
+use crate::format::Gguf;
+use crate::hub;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A name that `draftree models` lists, or hf:owner/repo/file.gguf
+    #[arg(value_name = "NAME")]
+    model: String,
+
+    /// Another draft than the model's partner, or `none`
+    #[arg(short, long, value_name = "NAME")]
+    draft: Option<String>,
+}
+
+pub fn run(arguments: &Arguments, terminal: &Terminal) -> Result<()> {
+    let model = hub::look_up(&arguments.model)?;
+    let draft = arguments.draft.as_deref().or(model.partner.as_deref()).filter(|&draft| draft != "none");
+    let draft = draft.map(hub::look_up).transpose()?;
+    let mut paths = String::new();
+    for entry in [Some(model), draft].into_iter().flatten() {
+        let path = entry.verify_and_obtain(terminal)?;
+        if path.is_file()
+            && let Err(error) = Gguf::open(&path)
+        {
+            terminal.say(&format!("warning: {} cannot be loaded: {error:#}", entry.name));
+        }
+        paths += &format!("{}\n", path.display());
+    }
+    // Printed last, so that a closed pipe cannot pass for a finished download.
+    Ok(io::stdout().write_all(paths.as_bytes())?)
+}

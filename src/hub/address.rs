@@ -1,0 +1,127 @@
+//! `hf:owner/repo[@revision][/file]`. Every part becomes a file name and a piece of a URL, so every part is checked.
+
+use std::fmt;
+
+use anyhow::Result;
+
+use crate::format::quoted;
+use crate::support::refuse;
+
+pub const PREFIX: &str = "hf:";
+const DEFAULT_REVISION: &str = "main";
+const MOST_PARTS: usize = 999;
+
+/// A repository on the hub, at a branch, tag or commit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Repository {
+    pub owner: String,
+    pub name: String,
+    pub revision: String,
+}
+
+impl Repository {
+    pub fn parse(address: &str) -> Result<Self> {
+        match split(address) {
+            Some((repository, "")) => Ok(repository),
+            _ => refuse!("{} should have the form hf:owner/repo", quoted(address)),
+        }
+    }
+}
+
+impl fmt::Display for Repository {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{PREFIX}{}/{}", self.owner, self.name)?;
+        if self.revision != DEFAULT_REVISION {
+            write!(formatter, "@{}", self.revision)?;
+        }
+        Ok(())
+    }
+}
+
+/// A GGUF model in a repository.
+#[derive(Clone, Debug)]
+pub struct HubGguf {
+    pub repository: Repository,
+    /// One file, or all parts of a split model in order.
+    pub files: Vec<String>,
+}
+
+impl HubGguf {
+    pub fn parse(address: &str) -> Result<Self> {
+        let is_file = |file: &str| file.to_lowercase().ends_with(".gguf") && file.split('/').all(is_file_name);
+        let Some((repository, file)) = split(address).filter(|(_, file)| is_file(file)) else {
+            refuse!("{} should have the form hf:owner/repo/file.gguf", quoted(address));
+        };
+        let files = match numbering(file) {
+            Some((stem, number, count)) if (1..=count).contains(&number) && count <= MOST_PARTS => {
+                (1..=count).map(|number| format!("{stem}-{number:05}-of-{count:05}.gguf")).collect()
+            }
+            Some(_) => refuse!("{}: parts count from 1, and there may be {MOST_PARTS} at most", quoted(address)),
+            None => vec![file.to_owned()],
+        };
+        Ok(Self { repository, files })
+    }
+}
+
+fn split(address: &str) -> Option<(Repository, &str)> {
+    let (owner, rest) = address.strip_prefix(PREFIX)?.trim_start_matches("//").split_once('/')?;
+    let (name, file) = rest.split_once('/').unwrap_or((rest, ""));
+    let (name, revision) = name.split_once('@').unwrap_or((name, DEFAULT_REVISION));
+    // The cache joins owner and name with two dashes, which the hub therefore forbids inside them.
+    let valid = [owner, name, revision].into_iter().all(is_plain_name) && !owner.contains("--") && !name.contains("--");
+    valid.then(|| (Repository { owner: owner.into(), name: name.into(), revision: revision.into() }, file))
+}
+
+/// The stem, number and count of `stem-00001-of-00003.gguf`.
+fn numbering(file: &str) -> Option<(&str, usize, usize)> {
+    let (rest, count) = file.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (stem, number) = rest.rsplit_once('-')?;
+    let five_digits = |text: &str| text.parse().ok().filter(|value| format!("{value:05}") == text);
+    Some((stem, five_digits(number)?, five_digits(count)?))
+}
+
+fn is_file_name(name: &str) -> bool {
+    (1..=255).contains(&name.len()) && name != "." && name != ".." && !name.chars().any(char::is_control)
+}
+
+/// Letters, digits, dots, dashes and underscores.
+pub fn is_plain_name(name: &str) -> bool {
+    is_file_name(name) && name.bytes().all(is_plain)
+}
+
+fn is_plain(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"._-".contains(&byte)
+}
+
+/// A file's path as it appears in a URL.
+pub fn escape(file: &str) -> String {
+    let escape = |byte| if is_plain(byte) || byte == b'/' { char::from(byte).into() } else { format!("%{byte:02X}") };
+    file.bytes().map(escape).collect::<Vec<String>>().concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::{Component, Path};
+
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn no_accepted_address_leaves_its_directory() {
+        let pieces = ["a", "b", "/", "/", "/", ".", "..", "@", "-", "\0", "é", " "];
+        let mut random = StdRng::seed_from_u64(1);
+        let mut accepted = 0;
+        for _ in 0..100_000 {
+            let middle: String =
+                (0..random.random_range(3..10)).map(|_| *pieces.choose(&mut random).unwrap()).collect();
+            let Ok(HubGguf { repository, files }) = HubGguf::parse(&format!("hf:{middle}.gguf")) else { continue };
+            accepted += 1;
+            for part in [&repository.owner, &repository.name, &repository.revision, &files[0]] {
+                assert!(Path::new(part).components().all(|part| matches!(part, Component::Normal(_))), "{middle:?}");
+                assert!(!part.is_empty() && !part.contains('\0'), "{middle:?}");
+            }
+        }
+        assert!(accepted > 100, "only {accepted} were accepted");
+    }
+}

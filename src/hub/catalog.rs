@@ -1,0 +1,154 @@
+//! The models that have names: those of the built-in `models.toml`, and the user's own.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+
+use super::address::{Repository, is_plain_name};
+use super::entry::Entry;
+use super::source::Source;
+use crate::format::quoted;
+use crate::support::{Refusal, dirs, plain_text};
+
+const BUILT_IN: &str = include_str!("../../models.toml");
+const FORMAT_VERSION: u32 = 1;
+const MOST_BYTES: u64 = 1 << 20;
+/// What `--draft` takes besides names.
+const RESERVED: [&str; 3] = ["none", "ngram", "mtp"];
+
+/// Whether `text` could be a name in the catalog, as opposed to a path or an address.
+pub fn is_name(text: &str) -> bool {
+    is_plain_name(text) && !text.to_lowercase().ends_with(".gguf")
+}
+
+pub struct Catalog(Vec<Entry>);
+
+impl Catalog {
+    /// Where the user's own entries are read from.
+    pub fn user_file() -> Option<PathBuf> {
+        Some(dirs::config()?.join("models.toml"))
+    }
+
+    pub fn load() -> Result<Self> {
+        let mut catalog = Self(Vec::new());
+        catalog.add(BUILT_IN, Path::new("")).context("the built-in models.toml")?;
+        if let Some(path) = Self::user_file() {
+            let added = read(&path).and_then(|text| catalog.add(&text, path.parent().unwrap_or(&path)));
+            added.map_err(|cause| Refusal(format!("{}: {}", path.display(), format!("{cause:#}").trim_end())))?;
+        }
+        Ok(catalog)
+    }
+
+    pub fn entries(&self) -> &[Entry] {
+        &self.0
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Entry> {
+        self.0.iter().find(|entry| entry.name.eq_ignore_ascii_case(name))
+    }
+
+    /// Adds a file's entries, which replace earlier ones of the same name. Its relative paths start at `base`.
+    fn add(&mut self, text: &str, base: &Path) -> Result<()> {
+        // Asked on its own, because a later format may not parse as this one.
+        let version = toml::from_str::<Versioned>(text)?.version.unwrap_or(FORMAT_VERSION);
+        ensure!(
+            version == FORMAT_VERSION,
+            "its version is {version}, but this draftree reads version {FORMAT_VERSION}"
+        );
+        let Document { model, draft, .. } = toml::from_str(text)?;
+        let mut added = Self(Vec::new());
+        for (record, draft_only) in model.into_iter().map(|m| (m, false)).chain(draft.into_iter().map(|d| (d, true))) {
+            let name = quoted(&record.name);
+            ensure!(added.get(&record.name).is_none(), "{name} is listed twice");
+            added.0.push(record.into_entry(draft_only, base).with_context(|| format!("entry {name}"))?);
+        }
+        self.0.retain(|entry| added.get(&entry.name).is_none());
+        self.0.append(&mut added.0);
+        for entry in &self.0 {
+            if let Some(partner) = entry.partner.as_ref().filter(|name| is_name(name) && self.get(name).is_none()) {
+                bail!("the draft of {:?} is {partner:?}, but no entry has that name", entry.name);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The text of a file that need not exist.
+fn read(path: &Path) -> Result<String> {
+    let file = match File::open(path) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            return Ok(String::new());
+        }
+        opened => opened?,
+    };
+    let mut bytes = Vec::new();
+    file.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MOST_BYTES, "it is larger than 1 MiB");
+    plain_text::decode(&bytes)
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    version: Option<u32>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    #[serde(rename = "version")]
+    _version: Option<u32>,
+    #[serde(default)]
+    model: Vec<Record>,
+    #[serde(default)]
+    draft: Vec<Record>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Record {
+    name: String,
+    #[serde(default)]
+    note: String,
+    draft: Option<String>,
+    sources: Vec<toml::Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a path, an hf: address, or a table with `file` or `import`")]
+struct SourceRecord {
+    file: Option<String>,
+    import: Option<String>,
+    bytes: Option<u64>,
+}
+
+impl Record {
+    fn into_entry(self, draft_only: bool, base: &Path) -> Result<Entry> {
+        let Self { name, note, draft, sources } = self;
+        ensure!(is_name(&name), "a name has only letters, digits, `.`, `-` and `_`, and does not end in .gguf");
+        ensure!(!RESERVED.contains(&&*name.to_lowercase()), "that name has a meaning of its own to --draft");
+        ensure!(!sources.is_empty(), "it has no sources");
+        ensure!(!draft_only || draft.is_none(), "a draft cannot have a draft");
+        let partner = match draft {
+            Some(draft) if !is_name(&draft) => Some(Source::parse(&draft, base)?.to_string()),
+            name => name,
+        };
+        let sources = sources.into_iter().map(|value| source(value, base)).collect::<Result<_>>()?;
+        Ok(Entry { name, note, draft_only, partner, sources })
+    }
+}
+
+fn source(value: toml::Value, base: &Path) -> Result<(Source, Option<u64>)> {
+    if let Some(text) = value.as_str() {
+        return Ok((Source::parse(text, base)?, None));
+    }
+    match value.try_into()? {
+        SourceRecord { file: Some(file), import: None, bytes } => Ok((Source::parse(&file, base)?, bytes)),
+        SourceRecord { file: None, import: Some(import), bytes } => {
+            Ok((Source::Import(Repository::parse(&import)?), bytes))
+        }
+        _ => bail!("a source needs either `file` or `import`"),
+    }
+}
