@@ -5,6 +5,8 @@ mod gguf;
 mod header;
 mod metadata;
 mod tensor;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 pub use block::TensorType;

@@ -5,6 +5,8 @@ mod pieces;
 mod sentencepiece;
 mod specials;
 mod template;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 mod vocabulary;
 

@@ -1,9 +1,11 @@
 //! Renders the chat template of a file. A template is a program from a stranger, so it runs within limits.
 
 use std::ffi::CString;
+use std::sync::mpsc;
 use std::thread;
+use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, Error, ErrorKind, Value, context};
 
@@ -12,9 +14,12 @@ use crate::format::quoted;
 const MAX_SOURCE_BYTES: usize = 128 << 10;
 /// One unit pays for an instruction, or for 64 bytes of data. Each byte of the messages brings one more.
 const BASE_FUEL: usize = 200_000;
+/// Fuel does not cover compiling, which is quadratic in the length of an expression. Real templates take milliseconds.
+const DEADLINE: Duration = Duration::from_secs(5);
 /// Compiling and dropping recurse, as deep as the limits above allow. Pages that are not reached cost nothing.
 const STACK_BYTES: usize = 256 << 20;
 
+#[derive(Clone)]
 pub(super) struct Template {
     pub source: String,
     /// Spellings, or empty.
@@ -26,20 +31,20 @@ impl Template {
     /// The prompt for one turn, up to where the model's answer begins.
     pub fn render(&self, user: &str, system: Option<&str>, think: bool) -> Result<String> {
         ensure!(self.source.len() <= MAX_SOURCE_BYTES, "it is longer than the limit of 128 KiB");
-        let rendered = thread::scope(|scope| {
-            let renderer = thread::Builder::new().stack_size(STACK_BYTES);
-            renderer.spawn_scoped(scope, || self.run(user, system, think)).map(|renderer| renderer.join())
-        });
-        match rendered? {
-            Ok(Ok(prompt)) => Ok(prompt),
-            Ok(Err(error)) if error.kind() == ErrorKind::OutOfFuel => bail!("it takes too much time or memory"),
-            Ok(Err(error)) => bail!("{}", quoted(&error.to_string())),
-            Err(_) => bail!("it broke the template engine"),
-        }
+        let (template, user, system) = (self.clone(), user.to_owned(), system.map(str::to_owned));
+        let render = move || match template.run(&user, system.as_deref(), think) {
+            Ok(prompt) => Ok(prompt),
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => bail!("it takes too much time or memory"),
+            Err(error) => bail!("{}", quoted(&error.to_string())),
+        };
+        let (sender, receiver) = mpsc::channel();
+        thread::Builder::new().stack_size(STACK_BYTES).spawn(move || drop(sender.send(render())))?;
+        receiver.recv_timeout(DEADLINE).ok().with_context(|| format!("it gave no result within {DEADLINE:?}"))?
     }
 
     fn run(&self, user: &str, system: Option<&str>, think: bool) -> Result<String, Error> {
         let mut environment = Environment::new();
+        environment.set_debug(false);
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_fuel(Some((BASE_FUEL + user.len() + system.map_or(0, str::len)) as u64));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
