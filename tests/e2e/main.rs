@@ -1,5 +1,9 @@
 //! The real binary on small models, one module a topic. `harness` says how to run these tests on a GPU.
 #![allow(dead_code)]
 
+mod catalog;
+mod downloads;
 mod harness;
+mod hub_server;
+mod imports;
 mod patch;
