@@ -270,6 +270,15 @@ fn a_file_too_large_for_the_disk_is_not_begun() {
 }
 
 #[test]
+fn a_disk_that_fills_up_is_named_and_not_tried_again() {
+    let scene = Scene::new(&[], None);
+    fs::create_dir_all(scene.partial().parent().unwrap()).unwrap();
+    std::os::unix::fs::symlink("/dev/full", scene.partial()).unwrap();
+    scene.pull().finish().expect_code(1).expect_says(&["cannot write", ".incomplete", "No space left"]);
+    assert!(scene.hub.offsets("") == [0] && !scene.blob().exists());
+}
+
+#[test]
 fn all_parts_of_a_split_model_are_fetched() {
     let (hub, sandbox) = (Hub::start(), Sandbox::new());
     let publish = |part| hub.publish(&format!("owner/repo/big%20one/m-0000{part}-of-00003.gguf"), [part; 10]);

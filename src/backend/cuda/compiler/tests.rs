@@ -23,7 +23,7 @@ fn compiler(cache: &Path) -> Option<Compiler> {
     let Some(path) = dirs::env_path("DRAFTREE_NVRTC") else {
         // Written to the stream itself, because the test runner hides what passing tests print.
         let test = thread::current().name().unwrap_or_default().to_owned();
-        writeln!(std::io::stderr(), "skipped {test}: DRAFTREE_NVRTC is not set").unwrap();
+        writeln!(std::io::stderr(), "SKIPPED {test}: DRAFTREE_NVRTC is not set").unwrap();
         return None;
     };
     let installation = examine(&path, Need { target: HOPPER, driver_version: None }).unwrap();

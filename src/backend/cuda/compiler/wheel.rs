@@ -146,3 +146,22 @@ fn unpack(wheel: &Wheel, archive: &Path, directory: &Path) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_wheel_than_the_pinned_one_is_not_unpacked() {
+        let (scratch, directory) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let archive = scratch.path().join("other.whl");
+        let mut zip = zip::ZipWriter::new(File::create(&archive).unwrap());
+        for name in [BUILTINS, LIBRARY] {
+            zip.start_file(format!("nvidia/cuda_nvrtc/lib/{name}"), zip::write::SimpleFileOptions::default()).unwrap();
+        }
+        zip.finish().unwrap();
+        let error = unpack(&WHEELS[0], &archive, directory.path()).unwrap_err();
+        assert!(error.to_string().contains("SHA-256"), "{error}");
+        assert!(entries_starting(directory.path(), "").is_empty());
+    }
+}
