@@ -1,1 +1,67 @@
-//! The `draft` layer.
+//! Proposers guess what the target will say. A wrong guess costs time, and never changes the output.
+
+mod builder;
+mod dflash;
+mod file;
+mod script;
+mod small;
+mod taps;
+
+use anyhow::Result;
+
+pub use builder::{Frontier, Shape, grow};
+pub use file::{Draft, Room};
+pub use script::{Script, Scripted};
+
+use crate::backend::Rule;
+use crate::model::Devices;
+use crate::tree::Tree;
+
+/// A token that may come next, and its log-probability.
+pub type Offer = (u32, f32);
+
+/// A proposer's own name for a run of guessed tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place(pub usize);
+
+/// What a proposer is told at the start of a step.
+#[derive(Clone, Copy)]
+pub struct Anchor {
+    pub token: u32,
+    /// The committed length, which is the anchor's position.
+    pub start: usize,
+    pub rule: Rule,
+    pub shape: Shape,
+}
+
+pub trait Proposer {
+    /// Forgets the text, for the next prompt.
+    fn reset(&mut self, devices: &mut Devices) -> Result<()>;
+
+    /// The target has just run this chunk of the prompt, and still holds its taps.
+    fn prefill(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()>;
+
+    /// Starts a step, and returns the anchor's place.
+    fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<Place>;
+
+    /// What may follow a place: distinct tokens, best first, with finite scores.
+    fn offers(&self, place: Place) -> &[Offer];
+
+    /// Where the offer of that rank leads, if the proposer has looked there.
+    fn follow(&self, place: Place, rank: usize) -> Option<Place>;
+
+    /// Looks beyond as much of the frontier as is worth a pass. False if that is none of it.
+    fn explore(&mut self, _devices: &mut Devices, _frontier: &Frontier) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// The target has kept this path of the tree that it verified at `start`, and still holds the tree's taps.
+    fn commit(&mut self, devices: &mut Devices, start: usize, tree: &Tree, path: &[usize]) -> Result<()>;
+}
+
+/// A row's offers: none if its logits are not finite, and none beyond the target's vocabulary.
+fn offers_of(choice: crate::backend::Choice, vocabulary: usize) -> Vec<Offer> {
+    let mut offers = choice.top;
+    offers.retain(|&(token, score)| choice.range.is_some() && score.is_finite() && (token as usize) < vocabulary);
+    offers
+}

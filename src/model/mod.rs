@@ -1,1 +1,17 @@
-//! The `model` layer.
+//! Transformers: their weights as a file gives them, and their forward pass as programs for any back end.
+
+mod devices;
+mod forward;
+mod layer;
+mod rope;
+mod source;
+mod staged;
+mod target;
+
+pub use devices::{Devices, Site};
+pub use forward::{Installed, Linear, Scale};
+pub use layer::{Layer, Mixer, SelfAttention};
+pub use rope::Rotation;
+pub use source::{MAX_LAYERS, Source};
+pub use staged::{Layout, PREFILL_CHUNK, Staged, Taps, embed};
+pub use target::{Model, is_target_architecture};

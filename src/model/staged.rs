@@ -1,0 +1,187 @@
+//! A model as a list of stages: ranges of layers, each on a device.
+
+use anyhow::Result;
+
+use super::{Devices, Installed, Model, Site};
+use crate::backend::{
+    Blueprint, Buffer, BufferId, Choice, MAX_ROWS, MatrixId, Op, Pass, Program, ProgramId, ProgramKind, Rows,
+    Selection, Sequence, SequenceId,
+};
+use crate::format::Tensor;
+use crate::tree::Tree;
+
+/// A prompt is cut at multiples of this whatever the draft and the budget, since its arithmetic may depend on the cuts.
+pub const PREFILL_CHUNK: usize = MAX_ROWS;
+
+/// Where a model goes, and what it must have room for.
+pub struct Layout<'a> {
+    /// Each stage's site and number of layers.
+    pub stages: &'a [(Site, usize)],
+    pub sequence: Sequence,
+    /// The most rows in a pass over a tree.
+    pub rows: usize,
+    /// The layers whose outgoing stream a draft wants, in the order in which it joins them.
+    pub taps: &'a [usize],
+}
+
+/// The taps that one stage keeps, side by side, for each row of its latest pass.
+#[derive(Clone)]
+pub struct Taps {
+    pub site: Site,
+    pub buffer: BufferId,
+    /// For each of them, its place in [`Layout::taps`].
+    pub places: Vec<usize>,
+}
+
+struct Stage {
+    site: Site,
+    stream: BufferId,
+    sequence: SequenceId,
+    prefill: ProgramId,
+    verify: ProgramId,
+}
+
+pub struct Staged {
+    stages: Vec<Stage>,
+    pub taps: Vec<Taps>,
+    /// The output matrix, on the last stage's site.
+    pub output: (Site, MatrixId),
+    /// Gives the logits of one row of a prompt chunk.
+    head: ProgramId,
+    embedding: Tensor,
+    /// A tree repeats tokens, so each is decoded and sent once, to here, and gathered into the stream.
+    distinct_rows: BufferId,
+    distinct_tokens: Vec<u32>,
+    sources: Vec<usize>,
+    decoded: Vec<f32>,
+}
+
+impl Staged {
+    /// Writes `model` into the blueprints, of which there is one per site.
+    pub fn install(model: &Model, layout: &Layout<'_>, blueprints: &mut [Blueprint]) -> Self {
+        let (mut stages, mut taps, mut first_layer) = (Vec::new(), Vec::new(), 0);
+        for &(site, layers) in layout.stages {
+            let range = first_layer..first_layer + layers;
+            let (stage, kept) = Stage::install(model, layout, range, site, &mut blueprints[site.0]);
+            stages.push(stage);
+            taps.extend(kept);
+            first_layer += layers;
+        }
+        let (first, last) = (&stages[0], &stages[stages.len() - 1]);
+
+        let blueprint = &mut blueprints[first.site.0];
+        let distinct_rows = blueprint.add_buffer(Buffer { rows: layout.rows, width: model.width });
+        blueprint.programs[first.verify.0].ops.insert(0, Op::Gather { from: distinct_rows, to: first.stream });
+
+        let blueprint = &mut blueprints[last.site.0];
+        let (norm, matrix) = (model.output_norm.install(blueprint), model.output.install(blueprint));
+        let predict = |from| [Op::Normalize { from, norm }, Op::Project { matrix }, Op::Select];
+        blueprint.programs[last.verify.0].ops.extend(predict(last.stream));
+        let row = blueprint.add_buffer(Buffer { rows: 1, width: model.width });
+        let ops = [Op::Gather { from: last.stream, to: row }].into_iter().chain(predict(row)).collect();
+        let head = blueprint.add_program(Program { kind: ProgramKind::Block, rows: 1, ops });
+
+        let (output, embedding) = ((last.site, matrix), model.embedding.clone());
+        let (distinct_tokens, sources, decoded) = Default::default();
+        Self { stages, taps, output, head, embedding, distinct_rows, distinct_tokens, sources, decoded }
+    }
+
+    pub fn reset(&self, devices: &mut Devices) -> Result<()> {
+        self.stages.iter().try_for_each(|stage| devices[stage.site].reset(stage.sequence))
+    }
+
+    /// Runs and commits one chunk of a prompt.
+    pub fn prefill(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
+        let first = &self.stages[0];
+        devices[first.site].write(first.stream, embed(&self.embedding, tokens, &mut self.decoded))?;
+        self.forward(devices, |stage| stage.prefill, Pass::new(start, Rows::Consecutive(tokens.len())))?;
+        Ok(())
+    }
+
+    /// What follows a prompt of `length` tokens, whose last chunk has just run.
+    pub fn predict(&self, devices: &mut Devices, length: usize, selection: Selection) -> Result<Choice> {
+        let (start, rows) = (length - 1, Rows::Consecutive(1));
+        let pass = Pass { start, rows, sources: &[start % PREFILL_CHUNK], selection };
+        Ok(devices[self.output.0].run(self.head, &pass)?.remove(0))
+    }
+
+    /// What follows each node from `first` on, for a tree whose root is at `start`.
+    pub fn evaluate(
+        &mut self,
+        devices: &mut Devices,
+        start: usize,
+        tree: &Tree,
+        first: usize,
+        selection: Selection,
+    ) -> Result<Vec<Choice>> {
+        self.distinct_tokens.clear();
+        self.sources.clear();
+        for token in &tree.tokens()[first..] {
+            let known = self.distinct_tokens.iter().position(|earlier| earlier == token);
+            self.sources.push(known.unwrap_or(self.distinct_tokens.len()));
+            self.distinct_tokens.extend(known.is_none().then_some(token));
+        }
+        let rows = embed(&self.embedding, &self.distinct_tokens, &mut self.decoded);
+        devices[self.stages[0].site].write(self.distinct_rows, rows)?;
+        let pass = Pass { start, rows: Rows::Nodes { tree, first }, sources: &self.sources, selection };
+        self.forward(devices, |stage| stage.verify, pass)
+    }
+
+    pub fn commit(&self, devices: &mut Devices, start: usize, path: &[usize]) -> Result<()> {
+        self.stages.iter().try_for_each(|stage| devices[stage.site].commit(stage.sequence, start, path))
+    }
+
+    /// Runs each stage in turn, carrying the stream from one to the next through the host.
+    fn forward(&self, devices: &mut Devices, program: fn(&Stage) -> ProgramId, pass: Pass<'_>) -> Result<Vec<Choice>> {
+        let mut choices = devices[self.stages[0].site].run(program(&self.stages[0]), &pass)?;
+        for (before, stage) in self.stages.iter().zip(&self.stages[1..]) {
+            let stream = devices[before.site].read(before.stream, pass.row_count())?;
+            devices[stage.site].write(stage.stream, &stream)?;
+            choices = devices[stage.site].run(program(stage), &Pass { sources: &[], ..pass })?;
+        }
+        Ok(choices)
+    }
+}
+
+impl Stage {
+    fn install(
+        model: &Model,
+        layout: &Layout<'_>,
+        layers: std::ops::Range<usize>,
+        site: Site,
+        blueprint: &mut Blueprint,
+    ) -> (Self, Option<Taps>) {
+        let stream = blueprint.add_buffer(Buffer { rows: MAX_ROWS, width: model.width });
+        let sequence = blueprint.add_sequence(layout.sequence);
+        let shared = Installed { stream, sequence, rope: model.rotation.install(blueprint) };
+        let places: Vec<usize> = (0..layout.taps.len()).filter(|&place| layers.contains(&layout.taps[place])).collect();
+        let taps = (!places.is_empty()).then(|| {
+            let buffer = blueprint.add_buffer(Buffer { rows: MAX_ROWS, width: places.len() * model.width });
+            Taps { site, buffer, places }
+        });
+
+        let mut ops = Vec::new();
+        for layer in layers {
+            ops.extend(model.layers[layer].install(blueprint, shared));
+            if let Some(Taps { buffer, places, .. }) = &taps {
+                let slots = (0..places.len()).filter(|&slot| layout.taps[places[slot]] == layer);
+                ops.extend(slots.map(|slot| Op::Copy { from: stream, to: *buffer, column: slot * model.width }));
+            }
+        }
+        let prefill = Program { kind: ProgramKind::Prefill, rows: PREFILL_CHUNK, ops: ops.clone() };
+        let prefill = blueprint.add_program(prefill);
+        let verify = blueprint.add_program(Program { kind: ProgramKind::Tree, rows: layout.rows, ops });
+        (Self { site, stream, sequence, prefill, verify }, taps)
+    }
+}
+
+/// Decodes the tokens' rows into `room`, which only ever grows.
+pub fn embed<'a>(embedding: &Tensor, tokens: &[u32], room: &'a mut Vec<f32>) -> &'a mut [f32] {
+    let values = tokens.len() * embedding.columns;
+    room.resize(room.len().max(values), 0.0);
+    for (&token, row) in tokens.iter().zip(room.chunks_exact_mut(embedding.columns)) {
+        // A draft may lack the padding rows at the end of its target's vocabulary; any row will do for those.
+        embedding.decode_row((token as usize).min(embedding.rows - 1), row);
+    }
+    &mut room[..values]
+}
