@@ -1,4 +1,19 @@
 //! Exact tree speculative decoding for GGUF models.
+//!
+//! ```no_run
+//! use std::ops::ControlFlow;
+//! use std::sync::Arc;
+//!
+//! use draftree::{Engine, Prompt, Request, Setup, Silent};
+//!
+//! let mut engine = Engine::load(&Setup::default(), 4096, Arc::new(Silent))?;
+//! for text in ["def fibonacci(n):", "def factorial(n):"] {
+//!     let prompt = engine.encode(Prompt::Raw(text))?;
+//!     let answer = engine.generate(&prompt, &Request::default(), |_piece| ControlFlow::Continue(()))?;
+//!     println!("{text}{}", answer.text);
+//! }
+//! # anyhow::Ok(())
+//! ```
 #![allow(dead_code, unused_imports)]
 
 mod backend;
@@ -13,5 +28,10 @@ mod support;
 mod text;
 mod tree;
 
+pub use backend::KvType;
 #[doc(hidden)]
 pub use cli::main as command_line;
+pub use decode::{Budget, Finish, Generation, Phases, Request, Stats};
+pub use engine::{DeviceName, Engine, Prompt, Setup};
+pub use support::{Interrupted, Monitor, Refusal, Silent};
+pub use tree::Sampling;

@@ -2,6 +2,7 @@
 
 mod models;
 mod pull;
+mod flags;
 mod run;
 mod signals;
 mod terminal;

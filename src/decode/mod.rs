@@ -1,1 +1,145 @@
-//! The `decode` layer.
+//! The loop. Plain decoding is the same loop with a tree that has only its root.
+//!
+//! ```text
+//! anchor ─► propose ─► tree ─► verify all nodes in one pass ─► walk ─► commit the path ─► next anchor
+//! ```
+
+mod output;
+mod request;
+mod stats;
+mod transcript;
+
+use std::ops::ControlFlow;
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+
+pub use output::{Finish, Generation};
+pub use request::{Budget, Request};
+pub use stats::{Phases, Stats};
+
+use crate::backend::{Choice, Rule, Selection};
+use crate::draft::{Anchor, Proposer, Shape, grow};
+use crate::model::{Devices, PREFILL_CHUNK, Staged};
+use crate::support::Monitor;
+use crate::text::Tokenizer;
+use crate::tree::Tree;
+use output::Output;
+use stats::Clock;
+
+/// Hears each piece of text as it becomes final, and may call the run off.
+pub type Listener<'a> = dyn FnMut(&str) -> ControlFlow<()> + 'a;
+
+/// Everything that one prompt runs on.
+pub struct Decoder<'a> {
+    pub devices: &'a mut Devices,
+    pub target: &'a mut Staged,
+    pub proposer: Option<&'a mut dyn Proposer>,
+    pub shape: Shape,
+    pub tokenizer: &'a Tokenizer,
+    pub monitor: &'a dyn Monitor,
+    pub context: usize,
+    pub request: &'a Request,
+}
+
+impl Decoder<'_> {
+    /// The one exit: whatever ends the run, the text so far and true figures come back.
+    pub fn generate(mut self, prompt: &[u32], listener: &mut Listener<'_>) -> Generation {
+        let mut output = Output::new(self.request, self.tokenizer, self.context - prompt.len(), listener);
+        let began = Instant::now();
+        let first = self.prefill(prompt);
+        output.stats.prefill = began.elapsed();
+        let mut clock = Clock::start();
+        let outcome = first.and_then(|first| {
+            output.first(&first)?;
+            self.decode(prompt.len(), first.token, &mut output, &mut clock)
+        });
+        output.close(outcome, clock)
+    }
+
+    fn decode(&mut self, mut start: usize, mut anchor: u32, output: &mut Output<'_, '_>, clock: &mut Clock) -> Result<()> {
+        while !output.is_finished() {
+            self.monitor.check()?;
+            clock.charge(|phases| &mut phases.other);
+
+            let tree = self.propose(start, anchor, clock)?;
+
+            let choices = self.verify(start, &tree, output.stats.steps() + 1)?;
+            clock.charge(|phases| &mut phases.verify);
+
+            let path = walk(&tree, &choices);
+            output.step(&tree, &path, &choices)?;
+            clock.charge(|phases| &mut phases.accept);
+
+            output.stream();
+            clock.charge(|phases| &mut phases.other);
+
+            if !output.is_finished() {
+                self.commit(start, &tree, &path, clock)?;
+                (start, anchor) = (start + path.len(), choices[path[path.len() - 1]].token);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the target's choice of the first token.
+    fn prefill(&mut self, prompt: &[u32]) -> Result<Choice> {
+        self.target.reset(self.devices)?;
+        if let Some(proposer) = &mut self.proposer {
+            proposer.reset(self.devices)?;
+        }
+        for (start, chunk) in (0..).step_by(PREFILL_CHUNK).zip(prompt.chunks(PREFILL_CHUNK)) {
+            self.monitor.check()?;
+            self.target.prefill(self.devices, start, chunk)?;
+            if let Some(proposer) = &mut self.proposer {
+                proposer.prefill(self.devices, start, chunk)?;
+            }
+            // Otherwise a long prompt would queue up on a GPU, beyond the reach of an interrupt.
+            self.devices.synchronize()?;
+        }
+        self.target.predict(self.devices, prompt.len(), self.selection())
+    }
+
+    fn propose(&mut self, start: usize, token: u32, clock: &mut Clock) -> Result<Tree> {
+        let Some(proposer) = &mut self.proposer else { return Ok(Tree::new(token)) };
+        let rule = self.request.sampling.map_or(Rule::Greedy, Rule::Anticipate);
+        let root = proposer.begin(self.devices, Anchor { token, start, rule, shape: self.shape })?;
+        loop {
+            clock.charge(|phases| &mut phases.draft);
+            let (tree, frontier) = grow(*proposer, token, root, self.shape);
+            clock.charge(|phases| &mut phases.tree);
+            if !proposer.explore(self.devices, &frontier)? {
+                return Ok(tree);
+            }
+        }
+    }
+
+    fn verify(&mut self, start: usize, tree: &Tree, step: usize) -> Result<Vec<Choice>> {
+        if self.request.fail_at_step == Some(step) {
+            bail!("the device failed in step {step}, as asked");
+        }
+        self.target.evaluate(self.devices, start, tree, 0, self.selection())
+    }
+
+    fn commit(&mut self, start: usize, tree: &Tree, path: &[usize], clock: &mut Clock) -> Result<()> {
+        self.target.commit(self.devices, start, path)?;
+        self.devices.synchronize()?;
+        clock.charge(|phases| &mut phases.commit);
+        if let Some(proposer) = &mut self.proposer {
+            // No wait: what the device has yet to do falls into the next proposal, which is the same phase.
+            proposer.commit(self.devices, start, tree, path)?;
+            clock.charge(|phases| &mut phases.draft);
+        }
+        Ok(())
+    }
+
+    fn selection(&self) -> Selection {
+        Selection { rule: self.request.sampling.map_or(Rule::Greedy, Rule::Sample), top: self.request.logprobs, lead: 1 }
+    }
+}
+
+/// The root, and then each child that holds the token which the target chose at its parent.
+fn walk(tree: &Tree, choices: &[Choice]) -> Vec<usize> {
+    let next = |&node: &usize| choices[node].range.and_then(|_| tree.child(node, choices[node].token));
+    std::iter::successors(Some(0), next).collect()
+}

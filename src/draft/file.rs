@@ -8,8 +8,7 @@ use super::small::SmallModel;
 use crate::backend::{Blueprint, KvType};
 use crate::format::{Gguf, quoted};
 use crate::model::{Model, Site, Source, Staged};
-
-const TOKENS: &str = "tokenizer.ggml.tokens";
+use crate::text::vocabulary_difference;
 
 /// Where a draft goes, and what it must have room for.
 #[derive(Clone, Copy)]
@@ -43,12 +42,16 @@ impl Draft {
             }
             _ => Self::Model(Model::read(source)?),
         };
-        match (source.file.get::<Vec<&str>>(TOKENS)?, &draft) {
-            (Some(tokens), _) => compare_vocabularies(source, &tokens, &target_file.require::<Vec<&str>>(TOKENS)?)?,
-            (None, Self::Model(model)) if model.vocabulary() != target.vocabulary() => {
-                return Err(different_sizes(source, model.vocabulary(), target.vocabulary()));
+        // A draft need not carry a tokenizer.
+        let difference = match &draft {
+            _ if source.file.is_array("tokenizer.ggml.tokens") => vocabulary_difference(target_file, source.file)?,
+            Self::Model(model) if model.vocabulary() != target.vocabulary() => {
+                Some(format!("the target has {} tokens and the draft {}", target.vocabulary(), model.vocabulary()))
             }
-            (None, _) => {}
+            _ => None,
+        };
+        if let Some(difference) = difference {
+            return Err(source.refusal(format_args!("this draft's vocabulary is not the target's: {difference}")));
         }
         Ok(draft)
     }
@@ -88,26 +91,4 @@ impl Draft {
             Self::Model(model) => Box::new(SmallModel::install(model, target.0, room, blueprints)),
         }
     }
-}
-
-/// Models of one family differ in their padding and in the names of special tokens, and neither harms a draft.
-fn compare_vocabularies(source: &Source<'_>, draft: &[&str], target: &[&str]) -> Result<()> {
-    let is_spare = |token: &str| token.starts_with("[PAD") || token.starts_with('<') && token.ends_with('>');
-    let shared = draft.len().min(target.len());
-    if !draft[shared..].iter().chain(&target[shared..]).all(|token| is_spare(token)) {
-        return Err(different_sizes(source, draft.len(), target.len()));
-    }
-    let differs = |&id: &usize| draft[id] != target[id] && !(is_spare(draft[id]) && is_spare(target[id]));
-    let Some(id) = (0..shared).find(differs) else { return Ok(()) };
-    Err(source.refusal(format_args!(
-        "the draft's vocabulary of {} tokens is not the target's, of {}: token {id} is {} here and {} there",
-        draft.len(),
-        target.len(),
-        quoted(draft[id]),
-        quoted(target[id])
-    )))
-}
-
-fn different_sizes(source: &Source<'_>, draft: usize, target: usize) -> anyhow::Error {
-    source.refusal(format_args!("the draft's vocabulary has {draft} tokens, but the target's has {target}"))
 }

@@ -1,0 +1,197 @@
+//! The flags that say which models run where, and how they answer.
+
+use anyhow::Result;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use crate::backend::{Checks, KvType};
+use crate::decode::{Budget, Request};
+use crate::engine::{DeviceName, Prompt, Setup};
+use crate::hub::DEFAULT_MODEL;
+use crate::support::Monitor;
+use crate::tree::Sampling;
+
+pub const KV_TYPES: [(&str, KvType); 2] = [("f16", KvType::F16), ("q8_0", KvType::Q8_0)];
+
+#[derive(clap::Args, PartialEq)]
+pub struct ModelFlags {
+    /// A name that `draftree models` lists, a GGUF file, or hf:owner/repo/file.gguf
+    #[arg(short, long, default_value = DEFAULT_MODEL, help_heading = "Models")]
+    model: String,
+    /// The same, or none [default: the model's partner]
+    #[arg(short, long, help_heading = "Models")]
+    draft: Option<String>,
+    /// Replace a value that the draft's file has wrong or lacks, such as rope.freq_base=1e7
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value, help_heading = "Models")]
+    draft_set: Vec<(String, String)>,
+    /// Prompt and new tokens together at most [default: both, within the model's limit]
+    #[arg(long, value_name = "TOKENS", help_heading = "Models")]
+    pub ctx: Option<usize>,
+
+    /// auto, cpu or cuda:N, or a list of them to spread the layers over
+    #[arg(long, value_name = "A,B", default_value = "auto", value_parser = list::<DeviceName>, help_heading = "Devices")]
+    device: List<DeviceName>,
+    /// Layers for each device of that list [default: by free memory]
+    #[arg(long, value_name = "N,M", value_parser = list::<usize>, help_heading = "Devices")]
+    split: Option<List<usize>>,
+    /// The draft's device; auto is that of the target's output matrix
+    #[arg(long, value_name = "DEVICE", default_value = "auto", help_heading = "Devices")]
+    draft_device: DeviceName,
+    /// Precision of cached keys and values
+    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = kv_type(), ignore_case = true)]
+    #[arg(help_heading = "Devices")]
+    kv_type: KvType,
+    /// CPU threads [default: the cores we may use]
+    #[arg(long, value_name = "N", help_heading = "Devices")]
+    threads: Option<usize>,
+    /// Cap for each GPU entry of --device, such as 7.5GiB [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Devices")]
+    max_memory: Option<u64>,
+
+    /// Fill fresh memory with NaN bits
+    #[arg(long, hide = true)]
+    poison: bool,
+    /// Force a set of kernels
+    #[arg(long, value_name = "NAME", hide = true)]
+    kernels: Option<String>,
+}
+
+impl ModelFlags {
+    pub fn setup(&self, budget: Budget, scripted: bool) -> Setup {
+        Setup {
+            model: self.model.clone(),
+            draft: self.draft.clone(),
+            draft_set: self.draft_set.clone(),
+            budget,
+            devices: self.device.clone(),
+            split: self.split.clone().unwrap_or_default(),
+            draft_device: self.draft_device,
+            kv_type: self.kv_type,
+            threads: self.threads,
+            max_memory: self.max_memory,
+            checks: Checks { poison: self.poison },
+            kernels: self.kernels.clone(),
+            scripted,
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct AnswerFlags {
+    /// Continue the prompt as it is, with no chat template
+    #[arg(long, conflicts_with_all = ["system", "think"], help_heading = "Prompt")]
+    pub raw: bool,
+    /// A system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = "Prompt")]
+    pub system: Option<String>,
+    /// Let the model reason before it answers
+    #[arg(long, help_heading = "Prompt")]
+    pub think: bool,
+
+    /// New tokens at most
+    #[arg(short = 'n', long, value_name = "N", default_value_t = Request::default().max_tokens, help_heading = "Decoding")]
+    max_tokens: usize,
+    /// Draft nodes per step: auto, or 0 (plain decoding) to 255
+    #[arg(long, value_name = "N", default_value = "auto", help_heading = "Decoding")]
+    pub budget: Budget,
+    /// No siblings: verify only the draft's own best sequence
+    #[arg(long, help_heading = "Decoding")]
+    chain: bool,
+
+    /// Sample at this temperature; 0 is greedy
+    #[arg(long, value_name = "T", default_value_t = 0.0, help_heading = "Sampling")]
+    temperature: f32,
+    /// Keep the K likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "K", help_heading = "Sampling")]
+    top_k: Option<u32>,
+    /// Keep the likeliest tokens that together have this probability
+    #[arg(long, value_name = "P", help_heading = "Sampling")]
+    top_p: Option<f32>,
+    /// Keep the tokens with at least this share of the best one's probability
+    #[arg(long, value_name = "P", help_heading = "Sampling")]
+    min_p: Option<f32>,
+    /// The same seed gives the same tokens [default: drawn and reported]
+    #[arg(long, value_name = "N", help_heading = "Sampling")]
+    pub seed: Option<u64>,
+}
+
+impl AnswerFlags {
+    pub fn prompt<'a>(&'a self, text: &'a str) -> Prompt<'a> {
+        if self.raw { Prompt::Raw(text) } else { Prompt::Chat { user: text, system: self.system.as_deref(), think: self.think } }
+    }
+
+    pub fn request(&self, monitor: &dyn Monitor) -> Result<Request> {
+        let Self { max_tokens, budget, chain, .. } = *self;
+        Ok(Request { max_tokens, budget: Some(budget), chain, sampling: self.sampling(monitor)?, ..Request::default() })
+    }
+
+    fn sampling(&self, monitor: &dyn Monitor) -> Result<Option<Sampling>> {
+        let sampling = Sampling {
+            temperature: self.temperature,
+            top_k: self.top_k.unwrap_or(0) as usize,
+            top_p: self.top_p.unwrap_or(1.0),
+            min_p: self.min_p.unwrap_or(0.0),
+            // Below 2^53, so that every reader of JSON gets it back exactly.
+            seed: self.seed.unwrap_or_else(|| rand::random::<u64>() >> 11),
+        };
+        if self.temperature != 0.0 {
+            return Ok(Some(sampling));
+        }
+        Request::check_sampling(&Sampling { temperature: 1.0, ..sampling })?;
+        let given = [self.top_k.is_some(), self.top_p.is_some(), self.min_p.is_some(), self.seed.is_some()];
+        for (flag, _) in ["--top-k", "--top-p", "--min-p", "--seed"].iter().zip(given).filter(|(_, given)| *given) {
+            monitor.notice(&format!("{flag} has no effect: decoding is greedy unless --temperature is above 0"));
+        }
+        Ok(None)
+    }
+}
+
+/// Under its own name, clap takes a `Vec` for one value, so that a repeated flag replaces the list and does not extend it.
+type List<T> = Vec<T>;
+
+fn list<T: std::str::FromStr<Err: ToString>>(text: &str) -> Result<List<T>, String> {
+    text.split(',').map(|item| item.trim().parse().map_err(|error: T::Err| error.to_string())).collect()
+}
+
+fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    Ok((key.trim().to_owned(), value.to_owned()))
+}
+
+fn kv_type() -> impl TypedValueParser<Value = KvType> {
+    let named = |name: String| KV_TYPES.iter().find(|(known, _)| known.eq_ignore_ascii_case(&name)).map(|known| known.1);
+    PossibleValuesParser::new(KV_TYPES.map(|(name, _)| name)).map(move |name| named(name).unwrap_or_default())
+}
+
+/// GB and the like count in thousands. GiB counts in 1024s, and so does a bare G, as in most tools.
+fn size(text: &str) -> Result<u64, &'static str> {
+    const EXPECTED: &str = "expected a size above zero, such as 7.5GiB, 8GB or 512MiB";
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let factor = match unit.as_bytes() {
+        [] | [b'b'] => 1.0,
+        [prefix, rest @ ..] => {
+            let power = b"kmgt".iter().position(|known| known == prefix).ok_or(EXPECTED)? as i32 + 1;
+            match rest {
+                b"" | b"i" | b"ib" => 1024_f64.powi(power),
+                b"b" => 1000_f64.powi(power),
+                _ => return Err(EXPECTED),
+            }
+        }
+    };
+    let bytes = number.trim().parse::<f64>().or(Err(EXPECTED))? * factor;
+    if bytes >= 1.0 { Ok(bytes as u64) } else { Err(EXPECTED) }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn sizes_are_read_in_their_own_units() {
+        let sizes = [("7.5GiB", 15 << 29), ("8 GB", 8_000_000_000), ("512m", 512 << 20), ("1kB", 1000), ("77", 77)];
+        for (text, bytes) in sizes {
+            assert_eq!(super::size(text), Ok(bytes), "{text}");
+        }
+        for text in ["", "GiB", "0GiB", "-1GiB", "7,5GiB", "1 pint", "nan", "1GiBs"] {
+            assert!(super::size(text).is_err(), "{text}");
+        }
+    }
+}

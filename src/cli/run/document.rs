@@ -1,0 +1,175 @@
+//! What `--json` prints. Scripts rely on these names.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::Job;
+use crate::cli::flags::KV_TYPES;
+use crate::decode::{Budget, Finish, Generation};
+use crate::draft::Draft;
+use crate::engine::{Engine, Pair, Plan};
+
+#[derive(Serialize)]
+pub struct Answered<'a> {
+    text: &'a str,
+    tokens: &'a [u32],
+    prompt_tokens: &'a [u32],
+    finish_reason: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+    logprobs: &'a [Vec<(u32, f32)>],
+    #[serde(flatten)]
+    planned: Planned<'a>,
+    stats: Stats<'a>,
+}
+
+/// The part that is known before loading.
+#[derive(Serialize)]
+pub struct Planned<'a> {
+    pub settings: Settings<'a>,
+    memory: Vec<Memory>,
+}
+
+#[derive(Serialize)]
+pub struct Settings<'a> {
+    model: &'a str,
+    draft: Option<&'a str>,
+    draft_kind: &'static str,
+    draft_set: Map<String, Value>,
+    device: Vec<String>,
+    draft_device: Option<String>,
+    split: &'a [usize],
+    budget: Value,
+    /// What `auto` stands for.
+    max_nodes: usize,
+    chain: bool,
+    ctx: usize,
+    max_tokens: usize,
+    kv_type: &'static str,
+    threads: usize,
+    max_memory: Option<u64>,
+    temperature: f32,
+    top_k: usize,
+    top_p: f32,
+    min_p: f32,
+    seed: Option<u64>,
+    raw: bool,
+    system: Option<&'a str>,
+    think: bool,
+    stop: &'a [String],
+    ignore_eos: bool,
+}
+
+#[derive(Serialize)]
+struct Memory {
+    device: String,
+    planned_bytes: u64,
+    /// Null in a dry run.
+    peak_bytes: Option<u64>,
+    weights_bytes: u64,
+    caches_bytes: u64,
+    state_bytes: u64,
+    work_bytes: u64,
+}
+
+#[derive(Serialize)]
+struct Stats<'a> {
+    generated: usize,
+    steps: usize,
+    drafted: usize,
+    accepted: usize,
+    step_tokens: &'a [usize],
+    step_nodes: &'a [usize],
+    tokens_per_step: Option<f64>,
+    tokens_per_second: Option<f64>,
+    load_ms: f64,
+    prefill_ms: f64,
+    decode_ms: f64,
+    phases_ms: Map<String, Value>,
+}
+
+pub fn milliseconds(time: Duration) -> f64 {
+    time.as_nanos() as f64 / 1e6
+}
+
+impl<'a> Answered<'a> {
+    pub(super) fn new(engine: &'a Engine, job: &'a Job, prompt: &'a [u32], generation: &'a Generation) -> Self {
+        let Generation { text, tokens, logprobs, finish, stats, .. } = generation;
+        let (finish_reason, error) = match finish {
+            Finish::Eos => ("eos", None),
+            Finish::Stop => ("stop", None),
+            Finish::Length => ("length", None),
+            Finish::Context => ("context", None),
+            Finish::Interrupted => ("interrupted", None),
+            Finish::Error(error) => ("error", Some(format!("{error:#}"))),
+        };
+        let stats = Stats {
+            generated: tokens.len(),
+            steps: stats.steps(),
+            drafted: stats.drafted(),
+            accepted: stats.accepted,
+            step_tokens: &stats.step_tokens,
+            step_nodes: &stats.step_nodes,
+            tokens_per_step: stats.tokens_per_step(),
+            tokens_per_second: stats.tokens_per_second(),
+            load_ms: milliseconds(engine.load_time),
+            prefill_ms: milliseconds(stats.prefill),
+            decode_ms: milliseconds(stats.decode()),
+            phases_ms: Map::from_iter(stats.phases.named().map(|(name, time)| (name.into(), milliseconds(time).into()))),
+        };
+        let planned = Planned::new(&engine.pair, &engine.plan, job, Some(&engine.peak_bytes()));
+        Self { text, tokens, prompt_tokens: prompt, finish_reason, error, logprobs, planned, stats }
+    }
+}
+
+impl<'a> Planned<'a> {
+    pub(super) fn new(pair: &'a Pair, plan: &'a Plan, job: &'a Job, peaks: Option<&[u64]>) -> Self {
+        let sites = pair.placement.entries.iter().zip(&plan.footprints).enumerate();
+        let memory = sites.map(|(site, (entry, footprint))| Memory {
+            device: entry.name.to_string(),
+            planned_bytes: footprint.total(),
+            peak_bytes: peaks.map(|peaks| peaks[site]),
+            weights_bytes: footprint.weights,
+            caches_bytes: footprint.caches,
+            state_bytes: footprint.state,
+            work_bytes: footprint.work,
+        });
+        Self { settings: Settings::new(pair, plan, job), memory: memory.collect() }
+    }
+}
+
+impl<'a> Settings<'a> {
+    fn new(pair: &'a Pair, plan: &'a Plan, Job { arguments, request, .. }: &'a Job) -> Self {
+        let (Pair { setup, placement, .. }, answer, sampling) = (pair, &arguments.answer, request.sampling);
+        let (draft, max_nodes) = (pair.models.draft.as_ref(), pair.shape(answer.budget, request.chain).budget);
+        Self {
+            model: &setup.model,
+            draft: pair.files.draft_name.as_deref(),
+            draft_kind: if request.script.is_some() { "script" } else { draft.map_or("none", Draft::kind) },
+            draft_set: setup.draft_set.iter().map(|(key, value)| (key.clone(), value.as_str().into())).collect(),
+            device: placement.target_entries().iter().map(|entry| entry.name.to_string()).collect(),
+            draft_device: draft.map(|_| placement.entries[placement.draft_site.0].name.to_string()),
+            split: &plan.split,
+            budget: if answer.budget == Budget::Auto && max_nodes > 0 { "auto".into() } else { max_nodes.into() },
+            max_nodes,
+            chain: request.chain,
+            ctx: plan.context,
+            max_tokens: request.max_tokens,
+            kv_type: KV_TYPES.iter().find(|(_, kind)| *kind == setup.kv_type).expect("every type has a name").0,
+            threads: placement.threads,
+            max_memory: setup.max_memory,
+            temperature: sampling.map_or(0.0, |sampling| sampling.temperature),
+            top_k: sampling.map_or(0, |sampling| sampling.top_k),
+            top_p: sampling.map_or(1.0, |sampling| sampling.top_p),
+            min_p: sampling.map_or(0.0, |sampling| sampling.min_p),
+            seed: sampling.map(|sampling| sampling.seed).or(answer.seed),
+            raw: answer.raw,
+            system: answer.system.as_deref(),
+            think: answer.think,
+            stop: &request.stop,
+            ignore_eos: request.ignore_eos,
+        }
+    }
+}

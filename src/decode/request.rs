@@ -1,0 +1,110 @@
+//! What may change from one prompt to the next.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::Result;
+
+use crate::backend::MAX_TOP;
+use crate::draft::Script;
+use crate::support::refuse;
+use crate::tree::Sampling;
+
+const MAX_STOP_BYTES: usize = 1024;
+
+/// The draft's nodes per step, root excluded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Budget {
+    /// What suits the device and the kind of draft.
+    #[default]
+    Auto,
+    /// So many, if the draft offers as many. Zero is plain decoding.
+    Nodes(u8),
+}
+
+impl FromStr for Budget {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text == "auto" { Ok(Self::Auto) } else { text.parse().map(Self::Nodes).or(Err("expected auto, or 0 to 255")) }
+    }
+}
+
+impl fmt::Display for Budget {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => formatter.write_str("auto"),
+            Self::Nodes(nodes) => nodes.fmt(formatter),
+        }
+    }
+}
+
+/// How one prompt is answered. Start from [`Request::default`], which is greedy.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Request {
+    /// New tokens at most.
+    pub max_tokens: usize,
+    pub sampling: Option<Sampling>,
+    /// The text ends before the first of these.
+    pub stop: Vec<String>,
+    /// Stop tokens are kept, and do not stop.
+    pub ignore_eos: bool,
+    /// How many of the target's best tokens to list for each new token.
+    pub logprobs: usize,
+    /// At most the budget that the engine was loaded with, which is the default.
+    pub budget: Option<Budget>,
+    /// No siblings: the draft's own best sequence.
+    pub chain: bool,
+    pub(crate) script: Option<Script>,
+    /// Makes the target's pass fail in this step, counted from one.
+    pub(crate) fail_at_step: Option<usize>,
+}
+
+impl Default for Request {
+    fn default() -> Self {
+        Self {
+            max_tokens: 2048,
+            sampling: None,
+            stop: Vec::new(),
+            ignore_eos: false,
+            logprobs: 0,
+            budget: None,
+            chain: false,
+            script: None,
+            fail_at_step: None,
+        }
+    }
+}
+
+impl Request {
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.max_tokens == 0 {
+            refuse!("--max-tokens must be at least 1");
+        }
+        if self.logprobs > MAX_TOP {
+            refuse!("--logprobs {} is above the limit of {MAX_TOP}", self.logprobs);
+        }
+        if let Some(stop) = self.stop.iter().find(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
+            refuse!("a --stop text must have 1 to {MAX_STOP_BYTES} bytes, not {}", stop.len());
+        }
+        if self.chain && self.budget == Some(Budget::Nodes(0)) {
+            refuse!("--chain contradicts --budget 0, which is plain decoding");
+        }
+        self.sampling.as_ref().map_or(Ok(()), Self::check_sampling)
+    }
+
+    pub(crate) fn check_sampling(&Sampling { temperature, top_p, min_p, .. }: &Sampling) -> Result<()> {
+        // Within these bounds a logit divided by the temperature stays finite.
+        if !(1e-20..=1e20).contains(&temperature) {
+            refuse!("--temperature {temperature:?} is out of range: use 0 for greedy decoding, or 1e-20 to 1e20");
+        }
+        if !(top_p > 0.0 && top_p <= 1.0) {
+            refuse!("--top-p {top_p} is out of range: it must be above 0, and at most 1");
+        }
+        if !(0.0..=1.0).contains(&min_p) {
+            refuse!("--min-p {min_p} is out of range: it must be 0 to 1");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,89 @@
+//! What a run did, and where its time went.
+
+use std::time::{Duration, Instant};
+
+/// Totals that add up to the decoding's wall time. A device's work is charged to the phase that asked for it.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Phases {
+    /// The draft's passes, those that take in accepted tokens included.
+    pub draft: Duration,
+    /// Choosing the tree's nodes.
+    pub tree: Duration,
+    /// The target's pass, with the choice of each row's token.
+    pub verify: Duration,
+    /// The walk and the stop rules.
+    pub accept: Duration,
+    /// Moving the accepted path into the target's caches and state.
+    pub commit: Duration,
+    /// Streaming the text, and any step that did not finish.
+    pub other: Duration,
+}
+
+impl Phases {
+    pub(crate) fn named(&self) -> [(&'static str, Duration); 6] {
+        let Self { draft, tree, verify, accept, commit, other } = *self;
+        [("draft", draft), ("tree", tree), ("verify", verify), ("accept", accept), ("commit", commit), ("other", other)]
+    }
+}
+
+/// The first token comes from the prefill. A *step* is one later pass of the target.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The tokens kept from each step.
+    pub step_tokens: Vec<usize>,
+    /// The size of each step's tree, root excluded.
+    pub step_nodes: Vec<usize>,
+    /// The nodes that were kept. The target's own token at the end of a step is not one.
+    pub accepted: usize,
+    pub prefill: Duration,
+    pub phases: Phases,
+}
+
+impl Stats {
+    pub fn steps(&self) -> usize {
+        self.step_tokens.len()
+    }
+
+    pub fn drafted(&self) -> usize {
+        self.step_nodes.iter().sum()
+    }
+
+    /// Wall time from the first token to the last.
+    pub fn decode(&self) -> Duration {
+        self.phases.named().iter().map(|(_, time)| time).sum()
+    }
+
+    /// `None` if there was no step.
+    pub fn tokens_per_step(&self) -> Option<f64> {
+        self.tokens_per(self.steps() as f64)
+    }
+
+    /// `None` if there was no step.
+    pub fn tokens_per_second(&self) -> Option<f64> {
+        self.tokens_per(self.decode().as_secs_f64())
+    }
+
+    fn tokens_per(&self, unit: f64) -> Option<f64> {
+        (self.steps() > 0).then(|| self.step_tokens.iter().sum::<usize>() as f64 / unit)
+    }
+}
+
+/// Gives each moment to exactly one phase.
+pub struct Clock {
+    last: Instant,
+    pub phases: Phases,
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        Self { last: Instant::now(), phases: Phases::default() }
+    }
+
+    /// Charges the time since the last charge.
+    pub fn charge(&mut self, phase: fn(&mut Phases) -> &mut Duration) {
+        let now = Instant::now();
+        *phase(&mut self.phases) += now - std::mem::replace(&mut self.last, now);
+    }
+}

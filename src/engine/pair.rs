@@ -1,0 +1,181 @@
+//! A target and its draft, opened and checked, with their devices. No weight has been read yet.
+
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::placement::Placement;
+use super::{DeviceName, Setup};
+use crate::backend::KvType;
+use crate::decode::Budget;
+use crate::draft::{Draft, Shape};
+use crate::format::Gguf;
+use crate::hub::{LocatedPair, locate, locate_pair};
+use crate::model::{Model, Source, is_target_architecture};
+use crate::support::{Monitor, refuse};
+use crate::text::Tokenizer;
+
+/// A bad header is refused within this time, and so before a GPU is opened for nothing.
+const HEAD_START: Duration = Duration::from_millis(20);
+
+/// What the model is asked.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Prompt<'a> {
+    /// Text to continue. Spellings of control tokens become those tokens.
+    Raw(&'a str),
+    /// One message, in the model's chat template. Spellings of control tokens stay text.
+    Chat { user: &'a str, system: Option<&'a str>, think: bool },
+}
+
+pub struct Models {
+    pub target: Model,
+    pub tokenizer: Tokenizer,
+    pub draft: Option<Draft>,
+}
+
+pub struct Pair {
+    pub setup: Setup,
+    pub files: LocatedPair,
+    pub models: Models,
+    pub placement: Placement,
+    pub monitor: Arc<dyn Monitor>,
+    /// Downloads excluded.
+    pub open_time: Duration,
+}
+
+impl Pair {
+    pub fn open(setup: &Setup, monitor: Arc<dyn Monitor>) -> Result<Self> {
+        setup.check()?;
+        Placement::check(setup)?;
+        let files = locate_files(setup, &*monitor)?;
+        let began = Instant::now();
+        // Opening a GPU takes half a second, in which a large vocabulary can be read.
+        let (models, placement) = thread::scope(|scope| {
+            let (sender, receiver) = mpsc::channel();
+            let (files, listener) = (&files, &*monitor);
+            scope.spawn(move || sender.send(Models::read(files, setup, listener)).ok());
+            let early = receiver.recv_timeout(HEAD_START).ok().transpose()?;
+            let placement = Placement::open(setup, files.draft.is_some(), &monitor);
+            anyhow::Ok((early.map_or_else(|| receiver.recv()?, Ok)?, placement?))
+        })?;
+        Ok(Self { setup: setup.clone(), files, models, placement, monitor, open_time: began.elapsed() })
+    }
+
+    pub fn encode(&self, prompt: Prompt<'_>) -> Result<Vec<u32>> {
+        match prompt {
+            Prompt::Raw(text) => self.models.tokenizer.encode_raw(text),
+            Prompt::Chat { user, system, think } => {
+                let chat = self.models.tokenizer.encode_chat(user, system, think)?;
+                chat.notices.iter().for_each(|notice| self.monitor.notice(notice));
+                Ok(chat.tokens)
+            }
+        }
+    }
+
+    /// Refuses a prompt that leaves no room for a new token in `context`, or that the model cannot take.
+    pub fn check_prompt(&self, prompt: &[u32], context: usize) -> Result<()> {
+        let (length, target) = (prompt.len(), &self.models.target);
+        if length == 0 {
+            refuse!("the prompt has no tokens");
+        }
+        if length >= context {
+            let advice = if length < target.context_limit { "raise --ctx" } else { "it is too long for this model" };
+            refuse!("the prompt has {length} tokens, which leaves no room for more in a context of {context}: {advice}");
+        }
+        if let Some(token) = prompt.iter().find(|&&token| token as usize >= target.vocabulary()) {
+            refuse!("the prompt holds token {token}, but the model's embedding has {} rows", target.vocabulary());
+        }
+        Ok(())
+    }
+
+    /// The trees that a budget stands for. A number is filled; `auto` also leaves out what is not worth its time.
+    pub fn shape(&self, budget: Budget, chain: bool) -> Shape {
+        let free = |budget| Shape { budget, chain, node_cost: 0.0, pass_cost: 0.0 };
+        let on_gpu = self.placement.target_entries().iter().all(|entry| entry.name.is_gpu());
+        let Models { target, draft, .. } = &self.models;
+        let share = |model: &Model| model.pass_bytes() as f32 / target.pass_bytes() as f32;
+        match (budget, draft) {
+            (_, None) if !self.setup.scripted => free(0),
+            (Budget::Nodes(nodes), _) => free(nodes.into()),
+            // A GPU spends more of a small model's pass on starting kernels than on reading weights.
+            (Budget::Auto, Some(Draft::Model(model))) if on_gpu => Shape { pass_cost: share(model).max(0.2), ..free(7) },
+            (Budget::Auto, _) if on_gpu => free(31),
+            (Budget::Auto, Some(Draft::Model(model))) => Shape { node_cost: 0.15, pass_cost: share(model), ..free(3) },
+            (Budget::Auto, _) => Shape { node_cost: 0.15, ..free(3) },
+        }
+    }
+}
+
+/// Finds the files, and says so if a setting about the draft will have no effect.
+fn locate_files(setup: &Setup, monitor: &dyn Monitor) -> Result<LocatedPair> {
+    let no_budget = setup.budget == Budget::Nodes(0);
+    let files = if setup.declines_draft() || no_budget {
+        LocatedPair { model: locate(&setup.model, monitor)?, draft: None, draft_name: None }
+    } else {
+        locate_pair(&setup.model, setup.draft.as_deref(), monitor)?
+    };
+    if files.draft.is_some() || setup.scripted {
+        return Ok(files);
+    }
+    match (&setup.draft, no_budget) {
+        (None, false) => monitor.notice("decoding plainly: this model has no partner, so name a draft with --draft"),
+        (Some(_), true) if !setup.declines_draft() => monitor.notice("--budget 0 is plain decoding: the draft is not loaded"),
+        _ => {}
+    }
+    let idle = [
+        ("--budget", matches!(setup.budget, Budget::Nodes(1..))),
+        ("--draft-set", !setup.draft_set.is_empty()),
+        ("--draft-device", setup.draft_device != DeviceName::Auto),
+    ];
+    for (flag, _) in idle.iter().filter(|(_, given)| *given) {
+        monitor.notice(&format!("{flag} has no effect without a draft"));
+    }
+    Ok(files)
+}
+
+impl Models {
+    fn read(files: &LocatedPair, setup: &Setup, monitor: &dyn Monitor) -> Result<Self> {
+        let target_file = Gguf::open(&files.model)?;
+        let draft_file = files.draft.as_deref().map(open_draft).transpose()?;
+        refuse_draft_as_target(&target_file, draft_file.as_ref())?;
+        let target = Model::read(&Source::new(&target_file, &[]))?;
+        let draft = draft_file.map(|file| Draft::read(&Source::new(&file, &setup.draft_set), &target, &target_file));
+        let draft = draft.transpose()?;
+        if matches!(&draft, Some(Draft::Model(model)) if model.pass_bytes() > target.pass_bytes()) {
+            monitor.notice("the draft is larger than the target, so it can only slow it down: are they swapped?");
+        }
+        let models = Self { tokenizer: Tokenizer::from_gguf(&target_file, monitor)?, target, draft };
+        if let Some(size) = models.head_unfit_for_q8_0().filter(|_| setup.kv_type == KvType::Q8_0) {
+            refuse!("--kv-type q8_0 needs heads whose size is a multiple of 32, but these are of {size}");
+        }
+        Ok(models)
+    }
+
+    /// The size of a head that is not whole blocks, if either model has one.
+    pub fn head_unfit_for_q8_0(&self) -> Option<usize> {
+        let mut sizes = self.draft.iter().map(Draft::head_size).chain([self.target.rotation.head_size]);
+        sizes.find(|size| !size.is_multiple_of(32))
+    }
+}
+
+fn open_draft(path: &Path) -> Result<Gguf> {
+    if path.join("config.json").is_file() {
+        refuse!("{}: drafts in a checkpoint folder are not supported; use the draft's GGUF file", path.display());
+    }
+    Gguf::open(path)
+}
+
+fn refuse_draft_as_target(target: &Gguf, draft: Option<&Gguf>) -> Result<()> {
+    if !Draft::is_only_a_draft(target) {
+        return Ok(());
+    }
+    let advice = match draft.filter(|draft| is_target_architecture(draft.architecture())) {
+        Some(draft) => format!("and {} is a {} model: swap --model and --draft", draft.path().display(), draft.architecture()),
+        None => "which cannot run by itself: give it as --draft, and its target as --model".to_owned(),
+    };
+    refuse!("{} is a {} draft, {advice}", target.path().display(), target.architecture())
+}

@@ -1,0 +1,135 @@
+//! What is fixed for the life of an engine.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::Result;
+
+use crate::backend::{Checks, KvType};
+use crate::decode::Budget;
+use crate::hub::DEFAULT_MODEL;
+use crate::support::refuse;
+
+const MAX_THREADS: usize = 1024;
+
+/// A device, written `auto`, `cpu` or `cuda:N`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeviceName {
+    /// For a target, the GPU with most free memory, or else the CPU. For a draft, the device of the output matrix.
+    #[default]
+    Auto,
+    Cpu,
+    Cuda(usize),
+}
+
+impl DeviceName {
+    pub(crate) fn is_gpu(self) -> bool {
+        matches!(self, Self::Cuda(_))
+    }
+}
+
+impl FromStr for DeviceName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            other => (other.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda))
+                .ok_or("expected auto, cpu or cuda:N"),
+        }
+    }
+}
+
+impl fmt::Display for DeviceName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => formatter.write_str("auto"),
+            Self::Cpu => formatter.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(formatter, "cuda:{ordinal}"),
+        }
+    }
+}
+
+/// Which models to load, and where. Start from [`Setup::default`], which is the default pair on the best device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Setup {
+    /// A name in `models.toml`, a GGUF file, or `hf:owner/repo/file.gguf`.
+    pub model: String,
+    /// The same, or `none`. By default, the model's partner.
+    pub draft: Option<String>,
+    /// Keys and values that replace those in the draft's file.
+    pub draft_set: Vec<(String, String)>,
+    /// The largest budget that a request may use.
+    pub budget: Budget,
+    /// The devices that take the target's layers, in order.
+    pub devices: Vec<DeviceName>,
+    /// The layers for each of them. If empty, by free memory.
+    pub split: Vec<usize>,
+    pub draft_device: DeviceName,
+    pub kv_type: KvType,
+    /// CPU threads. By default, the cores that we may use.
+    pub threads: Option<usize>,
+    /// The most bytes for each GPU entry. By default, what is free.
+    pub max_memory: Option<u64>,
+    pub(crate) checks: Checks,
+    /// Forces a set of kernels by name.
+    pub(crate) kernels: Option<String>,
+    /// Keeps room for trees even with no draft, for a script.
+    pub(crate) scripted: bool,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            model: DEFAULT_MODEL.to_owned(),
+            draft: None,
+            draft_set: Vec::new(),
+            budget: Budget::Auto,
+            devices: vec![DeviceName::Auto],
+            split: Vec::new(),
+            draft_device: DeviceName::Auto,
+            kv_type: KvType::F16,
+            threads: None,
+            max_memory: None,
+            checks: Checks::default(),
+            kernels: None,
+            scripted: false,
+        }
+    }
+}
+
+impl Setup {
+    pub(crate) fn declines_draft(&self) -> bool {
+        self.draft.as_deref() == Some("none")
+    }
+
+    /// Refuses what is wrong whatever the files hold.
+    pub(super) fn check(&self) -> Result<()> {
+        let (devices, parts) = (self.devices.len(), self.split.len());
+        if devices == 0 || devices > 1 && self.devices.contains(&DeviceName::Auto) {
+            refuse!("--device takes auto by itself, or a list of cpu and cuda:N");
+        }
+        if parts > 0 && parts != devices {
+            let split = comma_list(&self.split);
+            refuse!("--split {split} needs one number for each device, but --device lists {devices}, not {parts}");
+        }
+        if self.split.contains(&0) {
+            refuse!("--split gives a device no layers; leave that device out of --device");
+        }
+        if let Some(threads) = self.threads.filter(|threads| !(1..=MAX_THREADS).contains(threads)) {
+            refuse!("--threads {threads} is out of range: it must be 1 to {MAX_THREADS}");
+        }
+        if let Some(kind @ ("mtp" | "ngram")) = self.draft.as_deref() {
+            refuse!("{kind} drafts are not supported; name a DFlash draft, a small model, or none");
+        }
+        Ok(())
+    }
+}
+
+pub fn comma_list(items: &[impl ToString]) -> String {
+    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+}
