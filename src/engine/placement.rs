@@ -92,8 +92,13 @@ impl Opener<'_> {
     }
 
     fn cpu(&self) -> Result<Entry> {
-        let device = CpuDevice::new(self.threads, self.setup.checks, Arc::clone(self.monitor));
-        let description = format!("{} threads", self.threads);
+        let mut device = CpuDevice::new(self.threads, self.setup.checks, Arc::clone(self.monitor));
+        // Beside a GPU, forced kernels are the GPU's.
+        let alone = !self.setup.devices.iter().chain([&self.setup.draft_device]).any(|name| name.is_gpu());
+        if let Some(name) = self.setup.kernels.as_deref().filter(|_| alone) {
+            device = device.with_variant(name)?;
+        }
+        let description = format!("{} threads, {} kernels", self.threads, device.variant());
         Ok(Entry { name: DeviceName::Cpu, description, limit: device.free_bytes()?, device: Box::new(device) })
     }
 
