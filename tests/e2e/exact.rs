@@ -1,0 +1,216 @@
+//! Tokens and log-probabilities are those of plain decoding, bit for bit, whatever the draft, tree or prefix.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::batch::{CODE, FIBONACCI, Line, SAMPLED, assert_same, count, counting, expect_plain, line, run_batch};
+use crate::harness::{DFLASH, Finish, Sandbox, TARGET, device, integers, logprobs, on_gpu, skip, variable};
+use crate::patch::Patch;
+
+/// Both sides of each row bucket, counting the root.
+const BUDGETS: [u64; 20] = [1, 2, 3, 4, 7, 8, 15, 16, 22, 23, 24, 31, 32, 47, 48, 63, 64, 127, 128, 255];
+
+fn command(sandbox: &Sandbox, draft: impl AsRef<Path>, flags: &str) -> Command {
+    let mut command = sandbox.run(TARGET, draft.as_ref());
+    command.args(flags.split_whitespace());
+    command
+}
+
+fn greedy_and_sampled(flags: &str) -> [Line; 2] {
+    [line(CODE, flags), line(CODE, &format!("{flags} {SAMPLED}"))]
+}
+
+/// The tiny target without its last layer: a hybrid model that is often right, and often not.
+fn shallow_target(sandbox: &Sandbox) -> PathBuf {
+    Patch::of(TARGET).set("qwen35.nextn_predict_layers", 2_u32).save(sandbox, "shallow.gguf")
+}
+
+fn check_budgets(sandbox: &Sandbox, draft: impl AsRef<Path>, flags: &str, budgets: &[u64]) {
+    let trees = budgets.iter().map(|budget| format!("--budget {budget}"));
+    let ways: Vec<String> = trees.chain(["--budget 5 --chain", "--budget auto"].map(str::to_owned)).collect();
+    let command = || command(sandbox, &draft, &format!("--budget 255 {flags}"));
+    for documents in expect_plain(sandbox, command, &greedy_and_sampled("-n 24 --ignore-eos"), &ways) {
+        for (document, &budget) in documents.iter().zip(budgets.iter().chain(&[5])) {
+            assert!(count(document, "accepted") > 0, "nothing was accepted at budget {budget}");
+            assert_eq!(integers(&document["stats"]["step_nodes"]).into_iter().max(), Some(budget));
+        }
+    }
+}
+
+#[test]
+fn dflash_gives_plain_bits_at_every_budget() {
+    check_budgets(&Sandbox::new(), DFLASH, "", &BUDGETS);
+}
+
+#[test]
+fn a_small_model_gives_plain_bits_at_every_budget() {
+    let sandbox = Sandbox::new();
+    check_budgets(&sandbox, shallow_target(&sandbox), "", &BUDGETS);
+}
+
+#[test]
+fn a_q8_0_cache_gives_plain_bits_with_each_draft() {
+    let sandbox = Sandbox::new();
+    for draft in [DFLASH.into(), shallow_target(&sandbox)] {
+        check_budgets(&sandbox, draft, "--kv-type q8_0", &[1, 8, 31, 64]);
+    }
+    let run = |kind| command(&sandbox, "none", "-n 8 --raw --logprobs 2").args([CODE, "--kv-type", kind]).json();
+    let (wide, narrow) = (run("f16"), run("q8_0"));
+    assert_ne!(wide["logprobs"], narrow["logprobs"]);
+    assert!(narrow["memory"][0]["caches_bytes"].as_u64() < wide["memory"][0]["caches_bytes"].as_u64());
+}
+
+/// A draft that is the target itself must be right every time, which it is only if its own caches follow each path.
+#[test]
+fn the_target_as_its_own_draft_is_always_right() {
+    let sandbox = Sandbox::new();
+    let lines = [line(CODE, "-n 43"), line(&counting(250), "-n 43 --ignore-eos --temperature 1 --seed 3")];
+    let documents = expect_plain(&sandbox, || command(&sandbox, TARGET, "--budget 6"), &lines, &["--chain"]);
+    for document in documents.concat() {
+        assert_eq!(integers(&document["stats"]["step_tokens"]), [7; 6]);
+    }
+}
+
+#[test]
+fn the_loaded_budget_context_and_threads_change_nothing() {
+    let sandbox = Sandbox::new();
+    let lines = greedy_and_sampled("-n 24 --logprobs 4");
+    let plain = run_batch(&sandbox, &mut command(&sandbox, "none", ""), &lines);
+    for flags in ["", "--budget 1 --ctx 35", "--budget 8 --threads 1", "--budget 22 --ctx 9000", "--budget 64 --threads 3"] {
+        for (document, plain) in run_batch(&sandbox, &mut command(&sandbox, DFLASH, flags), &lines).iter().zip(&plain) {
+            assert_same(document, plain, flags);
+        }
+    }
+}
+
+/// Prompts as long as a tree, a tile or a prefill chunk, and trees that reach across each of those edges.
+#[test]
+fn prefixes_on_both_sides_of_each_edge_give_plain_bits() {
+    let sandbox = Sandbox::new();
+    for (kv_type, edges) in [("f16", &[2, 8, 16, 32, 64, 96, 128, 256, 512][..]), ("q8_0", &[2, 32, 128, 256])] {
+        let lengths: Vec<usize> =
+            edges.iter().flat_map(|&edge: &usize| [edge.saturating_sub(6), edge - 1, edge, edge + 1]).filter(|&length| length > 0).collect();
+        let lines: Vec<Line> = lengths.iter().map(|&length| line(&counting(length), "-n 14 --ignore-eos")).collect();
+        let command = || command(&sandbox, DFLASH, &format!("--budget 31 --kv-type {kv_type}"));
+        let documents = expect_plain(&sandbox, command, &lines, &["--budget 15", "--script 8/10x2+"]);
+        for (documents, length) in documents.iter().zip(lengths) {
+            assert_eq!(integers(&documents[0]["prompt_tokens"]).len(), length);
+            assert_eq!(integers(&documents[1]["stats"]["step_tokens"]), [9, 4]);
+        }
+    }
+}
+
+#[test]
+fn no_path_leaves_stale_recurrent_state() {
+    let scripts: [(&str, &[u64]); 7] = [
+        ("3/3,0/0", &[4, 1]),
+        ("4/4x4", &[5]),
+        ("0/6x2", &[1]),
+        ("6/12x2+", &[7]),
+        ("1/1x60,2/3x8+,0/0,5/5", &[2, 3, 1, 6]),
+        ("20/40", &[21]),
+        ("3/5x2+ --budget 255", &[4]),
+    ];
+    let sandbox = Sandbox::new();
+    let ways = scripts.map(|(script, _)| format!("--budget 63 --script {script}"));
+    let command = || command(&sandbox, DFLASH, "--budget 255");
+    for documents in expect_plain(&sandbox, command, &greedy_and_sampled("-n 44 --ignore-eos"), &ways) {
+        for (document, (script, pattern)) in documents.iter().zip(scripts) {
+            let kept = integers(&document["stats"]["step_tokens"]);
+            let whole = &kept[..kept.len() - 1];
+            assert!(whole.iter().eq(pattern.iter().cycle().take(whole.len())), "{script} kept {kept:?}");
+        }
+    }
+}
+
+#[test]
+fn a_chain_of_255_is_accepted_whole() {
+    let sandbox = Sandbox::new();
+    let lines = [line(CODE, "-n 262 --ignore-eos")];
+    let documents = expect_plain(&sandbox, || command(&sandbox, TARGET, "--budget 255"), &lines, &["--script 255/255"]);
+    assert_eq!(integers(&documents[0][0]["stats"]["step_tokens"]), [256, 5]);
+}
+
+#[test]
+fn ties_go_to_the_lower_id_on_every_path() {
+    // The space (220) comes first and often. Its twins are "#" (2), and a token that the prompt never leads to.
+    for (twin, winner) in [(2, 2), (4000, 220)] {
+        let sandbox = Sandbox::new();
+        let model = Patch::of(TARGET).edit("output.weight", |rows| rows.copy_row(220, twin)).save(&sandbox, "tie.gguf");
+        let lines = [line(FIBONACCI, "-n 40"), line(FIBONACCI, "-n 40 --temperature 1 --top-k 1 --seed 1")];
+        let command = || {
+            let mut command = sandbox.run(&model, DFLASH);
+            command.args(["--budget", "31"]);
+            command
+        };
+        for document in expect_plain(&sandbox, command, &lines, &["", "--budget 4 --chain", "--script 3/3x2"]).concat() {
+            let (tokens, loser) = (integers(&document["tokens"]), twin as u64 + 220 - winner);
+            let first = &logprobs(&document["logprobs"])[0];
+            assert_eq!([first[0], first[1]], [(winner, first[0].1), (loser, first[0].1)]);
+            assert!(tokens[0] == winner && !tokens.contains(&loser), "{tokens:?}");
+        }
+    }
+}
+
+#[test]
+fn no_state_leaks_from_one_prompt_to_the_next() {
+    let sandbox = Sandbox::new();
+    let first = line(CODE, "-n 30 --logprobs 4");
+    let lines = [first.clone(), line(&counting(300), "-n 37 --temperature 1"), first];
+    for draft in ["none".into(), DFLASH.into(), shallow_target(&sandbox)] {
+        let documents = run_batch(&sandbox, &mut command(&sandbox, draft, "--budget 15"), &lines);
+        assert_same(&documents[2], &documents[0], "the same prompt again");
+        // A leak in the draft would change only its guesses.
+        assert_eq!(documents[2]["stats"]["step_tokens"], documents[0]["stats"]["step_tokens"]);
+    }
+}
+
+#[test]
+fn each_placement_is_obeyed_and_gives_its_own_plain_bits() {
+    let (sandbox, one) = (Sandbox::new(), device());
+    let mut placements = vec![(format!("{one},{one} --split 3,5"), 2), (format!("{one},{one},{one} --split 1,6,1"), 3)];
+    if on_gpu() {
+        placements.push((format!("{one},cpu --split 5,3"), 2));
+        placements.push((format!("{one} --draft-device cpu"), 2));
+        placements.push((format!("cpu --draft-device {one}"), 2));
+    }
+    let lines = [line(CODE, "-n 40"), line(&counting(260), &format!("-n 20 {SAMPLED}"))];
+    let together = run_batch(&sandbox, &mut command(&sandbox, DFLASH, "--budget 15"), &lines).remove(0);
+    for (placement, sites) in placements {
+        let command = || command(&sandbox, DFLASH, &format!("--budget 15 --device {placement}"));
+        let apart = expect_plain(&sandbox, command, &lines, &["", "--script 4/5x3"]).remove(0).remove(0);
+        let devices: Vec<&str> = placement.split(' ').next().unwrap().split(',').collect();
+        assert_eq!(apart["settings"]["device"], serde_json::json!(devices));
+        assert_eq!(apart["memory"].as_array().unwrap().len(), sites);
+        assert!(apart["memory"].as_array().unwrap().iter().all(|site| site["weights_bytes"].as_u64() > Some(100_000)));
+        // Taps that arrived in the wrong place would spoil the guesses. Unlike devices round differently.
+        assert!(count(&apart, "steps").abs_diff(count(&together, "steps")) <= 2, "{placement}");
+    }
+}
+
+/// Real shapes with random weights, whose draft is never right, so scripts force the deep and sibling paths.
+#[test]
+fn the_27b_shaped_pair_gives_plain_bits() {
+    let Some(folder) = variable("DRAFTREE_TEST_27B").map(PathBuf::from) else {
+        return skip("DRAFTREE_TEST_27B does not name a folder with the synthetic 27B pair");
+    };
+    let sandbox = Sandbox::new();
+    let (largest, tokens, prompt_bytes) = if on_gpu() { (255, 40, 250) } else { (31, 10, 28) };
+    let command = || {
+        let mut command = sandbox.run(folder.join("synthetic-27b-q4_k_m.gguf"), folder.join("synthetic-27b-dflash-q8_0.gguf"));
+        command.args(["--ignore-eos", "-n", &tokens.to_string(), "--budget", &largest.to_string()]);
+        command
+    };
+    let scripts = [("6/12x2+", 7), ("4/4x5", 5), ("8/8,0/0,0/3x3", 9)];
+    let mut ways = scripts.map(|(script, _)| format!("--budget 31 --script {script}")).to_vec();
+    let budgets: &[u64] = if on_gpu() { &[1, 7, 8, 15, 16, 22, 31, 32, 63, 64, 255] } else { &[7] };
+    ways.extend(budgets.iter().map(|budget| format!("--budget {budget}")));
+    ways.extend(on_gpu().then(|| "--script 30/40x3+".to_owned()));
+    let lines = [line(FIBONACCI, ""), line(&counting(prompt_bytes), SAMPLED)];
+    for documents in expect_plain(&sandbox, command, &lines, &ways) {
+        for (document, (script, kept)) in documents.iter().zip(scripts) {
+            assert_eq!(document["stats"]["step_tokens"][0], kept, "{script}");
+        }
+        assert!(documents.iter().all(|document| count(document, "drafted") > 0));
+    }
+}
