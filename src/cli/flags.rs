@@ -116,7 +116,11 @@ pub struct AnswerFlags {
 
 impl AnswerFlags {
     pub fn prompt<'a>(&'a self, text: &'a str) -> Prompt<'a> {
-        if self.raw { Prompt::Raw(text) } else { Prompt::Chat { user: text, system: self.system.as_deref(), think: self.think } }
+        if self.raw {
+            Prompt::Raw(text)
+        } else {
+            Prompt::Chat { user: text, system: self.system.as_deref(), think: self.think }
+        }
     }
 
     pub fn request(&self, monitor: &dyn Monitor) -> Result<Request> {
@@ -158,7 +162,8 @@ fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
 }
 
 fn kv_type() -> impl TypedValueParser<Value = KvType> {
-    let named = |name: String| KV_TYPES.iter().find(|(known, _)| known.eq_ignore_ascii_case(&name)).map(|known| known.1);
+    let named =
+        |name: String| KV_TYPES.iter().find(|(known, _)| known.eq_ignore_ascii_case(&name)).map(|known| known.1);
     PossibleValuesParser::new(KV_TYPES.map(|(name, _)| name)).map(move |name| named(name).unwrap_or_default())
 }
 

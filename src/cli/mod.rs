@@ -1,8 +1,8 @@
 //! The command line: parse, dispatch, and turn the outcome into an exit code. All printing happens below here.
 
+mod flags;
 mod models;
 mod pull;
-mod flags;
 mod run;
 mod signals;
 mod terminal;

@@ -57,7 +57,13 @@ impl Decoder<'_> {
         output.close(outcome, clock)
     }
 
-    fn decode(&mut self, mut start: usize, mut anchor: u32, output: &mut Output<'_, '_>, clock: &mut Clock) -> Result<()> {
+    fn decode(
+        &mut self,
+        mut start: usize,
+        mut anchor: u32,
+        output: &mut Output<'_, '_>,
+        clock: &mut Clock,
+    ) -> Result<()> {
         while !output.is_finished() {
             self.monitor.check()?;
             clock.charge(|phases| &mut phases.other);
@@ -134,7 +140,11 @@ impl Decoder<'_> {
     }
 
     fn selection(&self) -> Selection {
-        Selection { rule: self.request.sampling.map_or(Rule::Greedy, Rule::Sample), top: self.request.logprobs, lead: 1 }
+        Selection {
+            rule: self.request.sampling.map_or(Rule::Greedy, Rule::Sample),
+            top: self.request.logprobs,
+            lead: 1,
+        }
     }
 }
 

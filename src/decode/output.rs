@@ -62,7 +62,19 @@ impl<'a, 'b> Output<'a, 'b> {
     pub fn new(request: &'a Request, tokenizer: &'a Tokenizer, room: usize, listener: &'a mut Listener<'b>) -> Self {
         let (tokens, logprobs, first_logits, finish, stats) = Default::default();
         let (transcript, listening) = (Transcript::new(&request.stop), true);
-        Self { request, tokenizer, room, listener, listening, transcript, tokens, logprobs, first_logits, finish, stats }
+        Self {
+            request,
+            tokenizer,
+            room,
+            listener,
+            listening,
+            transcript,
+            tokens,
+            logprobs,
+            first_logits,
+            finish,
+            stats,
+        }
     }
 
     pub fn is_finished(&self) -> bool {
@@ -80,7 +92,8 @@ impl<'a, 'b> Output<'a, 'b> {
     /// Takes the choices along a path until a rule ends the run, and records the step whatever happens.
     pub fn step(&mut self, tree: &Tree, path: &[usize], choices: &[Choice]) -> Result<()> {
         let before = self.tokens.len();
-        let outcome = path.iter().try_for_each(|&node| if self.is_finished() { Ok(()) } else { self.take(&choices[node]) });
+        let outcome =
+            path.iter().try_for_each(|&node| if self.is_finished() { Ok(()) } else { self.take(&choices[node]) });
         let kept = self.tokens.len() - before;
         self.stats.step_tokens.push(kept);
         self.stats.step_nodes.push(tree.size() - 1);

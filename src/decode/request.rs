@@ -26,7 +26,11 @@ impl FromStr for Budget {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        if text == "auto" { Ok(Self::Auto) } else { text.parse().map(Self::Nodes).or(Err("expected auto, or 0 to 255")) }
+        if text == "auto" {
+            Ok(Self::Auto)
+        } else {
+            text.parse().map(Self::Nodes).or(Err("expected auto, or 0 to 255"))
+        }
     }
 }
 

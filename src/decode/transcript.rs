@@ -62,12 +62,15 @@ mod tests {
     #[test]
     fn the_stream_is_the_lossy_text_up_to_the_first_stop_string_however_it_is_cut() {
         let mut rng = StdRng::seed_from_u64(4);
-        let pieces: [&[u8]; 8] = [b"a", b"b", b"ab", "é".as_bytes(), "长".as_bytes(), "🙂".as_bytes(), b"\xf0\x9f", b"\x80"];
+        let pieces: [&[u8]; 8] =
+            [b"a", b"b", b"ab", "é".as_bytes(), "长".as_bytes(), "🙂".as_bytes(), b"\xf0\x9f", b"\x80"];
         for _ in 0..3000 {
             let bytes: Vec<u8> = (0..20).flat_map(|_| *pieces.choose(&mut rng).unwrap()).copied().collect();
             let stop = [["aab", "é长", "🙂a🙂", "bab", "never"].choose(&mut rng).unwrap().to_string()];
             let (mut transcript, mut streamed, mut rest) = (Transcript::new(&stop), String::new(), &bytes[..]);
-            while !rest.is_empty() && !transcript.push(rest.split_off(..rng.random_range(0..=rest.len().min(4))).unwrap()) {
+            while !rest.is_empty()
+                && !transcript.push(rest.split_off(..rng.random_range(0..=rest.len().min(4))).unwrap())
+            {
                 if rng.random() {
                     streamed += transcript.release();
                 }

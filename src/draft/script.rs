@@ -58,7 +58,12 @@ pub struct Scripted<'a> {
 }
 
 impl<'a> Scripted<'a> {
-    pub fn new(script: &'a Script, text: Vec<u32>, vocabulary: usize, understudy: Option<&'a mut dyn Proposer>) -> Self {
+    pub fn new(
+        script: &'a Script,
+        text: Vec<u32>,
+        vocabulary: usize,
+        understudy: Option<&'a mut dyn Proposer>,
+    ) -> Self {
         Self { cues: script.0.iter().cycle(), text, vocabulary, understudy, offers: Vec::new(), children: Vec::new() }
     }
 

@@ -47,7 +47,8 @@ impl Engine {
     pub(crate) fn upload(pair: Pair, plan: Plan) -> Result<Self> {
         let began = Instant::now();
         let Design { blueprints, target, proposer } = pair.design_for(&plan);
-        let backends = pair.placement.entries.iter().zip(blueprints).map(|(entry, blueprint)| entry.device.load(blueprint));
+        let backends =
+            pair.placement.entries.iter().zip(blueprints).map(|(entry, blueprint)| entry.device.load(blueprint));
         let mut devices = Devices(backends.collect::<Result<_>>()?);
         devices.synchronize()?;
         Ok(Self { devices, target, proposer, load_time: pair.open_time + began.elapsed(), pair, plan })

@@ -84,7 +84,9 @@ impl Pair {
         }
         if length >= context {
             let advice = if length < target.context_limit { "raise --ctx" } else { "it is too long for this model" };
-            refuse!("the prompt has {length} tokens, which leaves no room for more in a context of {context}: {advice}");
+            refuse!(
+                "the prompt has {length} tokens, which leaves no room for more in a context of {context}: {advice}"
+            );
         }
         if let Some(token) = prompt.iter().find(|&&token| token as usize >= target.vocabulary()) {
             refuse!("the prompt holds token {token}, but the model's embedding has {} rows", target.vocabulary());
@@ -102,7 +104,9 @@ impl Pair {
             (_, None) if !self.setup.scripted => free(0),
             (Budget::Nodes(nodes), _) => free(nodes.into()),
             // A GPU spends more of a small model's pass on starting kernels than on reading weights.
-            (Budget::Auto, Some(Draft::Model(model))) if on_gpu => Shape { pass_cost: share(model).max(0.2), ..free(7) },
+            (Budget::Auto, Some(Draft::Model(model))) if on_gpu => {
+                Shape { pass_cost: share(model).max(0.2), ..free(7) }
+            }
             (Budget::Auto, _) if on_gpu => free(31),
             (Budget::Auto, Some(Draft::Model(model))) => Shape { node_cost: 0.15, pass_cost: share(model), ..free(3) },
             (Budget::Auto, _) => Shape { node_cost: 0.15, ..free(3) },
@@ -123,7 +127,9 @@ fn locate_files(setup: &Setup, monitor: &dyn Monitor) -> Result<LocatedPair> {
     }
     match (&setup.draft, no_budget) {
         (None, false) => monitor.notice("decoding plainly: this model has no partner, so name a draft with --draft"),
-        (Some(_), true) if !setup.declines_draft() => monitor.notice("--budget 0 is plain decoding: the draft is not loaded"),
+        (Some(_), true) if !setup.declines_draft() => {
+            monitor.notice("--budget 0 is plain decoding: the draft is not loaded")
+        }
         _ => {}
     }
     let idle = [
@@ -174,7 +180,9 @@ fn refuse_draft_as_target(target: &Gguf, draft: Option<&Gguf>) -> Result<()> {
         return Ok(());
     }
     let advice = match draft.filter(|draft| is_target_architecture(draft.architecture())) {
-        Some(draft) => format!("and {} is a {} model: swap --model and --draft", draft.path().display(), draft.architecture()),
+        Some(draft) => {
+            format!("and {} is a {} model: swap --model and --draft", draft.path().display(), draft.architecture())
+        }
         None => "which cannot run by itself: give it as --draft, and its target as --model".to_owned(),
     };
     refuse!("{} is a {} draft, {advice}", target.path().display(), target.architecture())

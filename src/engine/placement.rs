@@ -103,8 +103,10 @@ impl Opener<'_> {
     }
 
     fn gpu(&self, card: &Card) -> Result<Entry> {
-        let device = CudaDevice::open(card, self.setup.kernels.as_deref(), self.setup.checks, Arc::clone(self.monitor))?;
-        let (name, description) = (DeviceName::Cuda(card.ordinal), format!("{}, {} kernels", card.name, device.variant()));
+        let device =
+            CudaDevice::open(card, self.setup.kernels.as_deref(), self.setup.checks, Arc::clone(self.monitor))?;
+        let (name, description) =
+            (DeviceName::Cuda(card.ordinal), format!("{}, {} kernels", card.name, device.variant()));
         Ok(Entry { name, description, limit: device.free_bytes()?, device: Box::new(device) })
     }
 

@@ -64,7 +64,12 @@ impl Pair {
     }
 
     pub(super) fn design_for(&self, plan: &Plan) -> Design {
-        self.design(Demand { context: plan.context, budget: plan.budget, kv_type: self.setup.kv_type, split: &plan.split })
+        self.design(Demand {
+            context: plan.context,
+            budget: plan.budget,
+            kv_type: self.setup.kv_type,
+            split: &plan.split,
+        })
     }
 
     fn design(&self, Demand { context, budget, kv_type, split }: Demand<'_>) -> Design {
@@ -85,7 +90,12 @@ impl Pair {
 
     fn price(&self, demand: Demand<'_>) -> Result<Vec<Footprint>> {
         let blueprints = self.design(demand).blueprints;
-        self.placement.entries.iter().zip(&blueprints).map(|(entry, blueprint)| entry.device.footprint(blueprint)).collect()
+        self.placement
+            .entries
+            .iter()
+            .zip(&blueprints)
+            .map(|(entry, blueprint)| entry.device.footprint(blueprint))
+            .collect()
     }
 
     /// Each site's bytes as a share of its limit.

@@ -104,7 +104,11 @@ impl SelfAttention {
 impl GatedDelta {
     fn install(&self, blueprint: &mut Blueprint, sequence: SequenceId) -> DeltaNet {
         DeltaNet {
-            state: blueprint.add_state(DeltaState { sequence, key_heads: self.key_heads, value_heads: self.value_heads }),
+            state: blueprint.add_state(DeltaState {
+                sequence,
+                key_heads: self.key_heads,
+                value_heads: self.value_heads,
+            }),
             convolution: blueprint.add_vector(self.convolution.clone()),
             decay_rate: blueprint.add_vector(self.decay_rate.clone()),
             decay_bias: blueprint.add_vector(self.decay_bias.clone()),

@@ -130,7 +130,8 @@ impl GatedDelta {
             convolution: source.matrix(&name(layer, "ssm_conv1d.weight"), CONV_TAPS, channels)?.to_f32(),
             decay_rate: source.vector(&name(layer, "ssm_a"), value_heads)?,
             // Ollama's files leave the suffix out.
-            decay_bias: source.vector(&name(layer, if has("ssm_dt") { "ssm_dt" } else { "ssm_dt.bias" }), value_heads)?,
+            decay_bias: source
+                .vector(&name(layer, if has("ssm_dt") { "ssm_dt" } else { "ssm_dt.bias" }), value_heads)?,
             norm: source.scale(&name(layer, "ssm_norm"), DELTA_HEAD)?,
         })
     }
@@ -156,7 +157,8 @@ fn delta_heads(source: &Source<'_>) -> Result<(usize, usize)> {
 impl FeedForward {
     fn read(source: &Source<'_>, layer: usize, width: usize) -> Result<Self> {
         let inner = source.width("feed_forward_length", layer)?;
-        let norm = if source.has(&name(layer, "post_attention_norm.weight")) { "post_attention_norm" } else { "ffn_norm" };
+        let norm =
+            if source.has(&name(layer, "post_attention_norm.weight")) { "post_attention_norm" } else { "ffn_norm" };
         Ok(Self {
             norm: source.scale(&name(layer, norm), width)?,
             input: source.linear(width, &[(name(layer, "ffn_gate"), inner), (name(layer, "ffn_up"), inner)])?,

@@ -66,7 +66,8 @@ fn apply_scaling(source: &Source<'_>, base: f64, frequencies: &mut [f64]) -> Res
             Ok(1.0)
         }
         "yarn" => {
-            let trained = source.count("rope.scaling.original_context_length", source.get("context_length")?, 1..=1 << 32)?;
+            let trained =
+                source.count("rope.scaling.original_context_length", source.get("context_length")?, 1..=1 << 32)?;
             yarn(frequencies, base, factor, trained as f64);
             Ok(1.0 + 0.1 * factor.ln())
         }

@@ -76,7 +76,9 @@ fn the_loaded_budget_context_and_threads_change_nothing() {
     let sandbox = Sandbox::new();
     let lines = greedy_and_sampled("-n 24 --logprobs 4");
     let plain = run_batch(&sandbox, &mut command(&sandbox, "none", ""), &lines);
-    for flags in ["", "--budget 1 --ctx 35", "--budget 8 --threads 1", "--budget 22 --ctx 9000", "--budget 64 --threads 3"] {
+    for flags in
+        ["", "--budget 1 --ctx 35", "--budget 8 --threads 1", "--budget 22 --ctx 9000", "--budget 64 --threads 3"]
+    {
         for (document, plain) in run_batch(&sandbox, &mut command(&sandbox, DFLASH, flags), &lines).iter().zip(&plain) {
             assert_same(document, plain, flags);
         }
@@ -88,8 +90,11 @@ fn the_loaded_budget_context_and_threads_change_nothing() {
 fn prefixes_on_both_sides_of_each_edge_give_plain_bits() {
     let sandbox = Sandbox::new();
     for (kv_type, edges) in [("f16", &[2, 8, 16, 32, 64, 96, 128, 256, 512][..]), ("q8_0", &[2, 32, 128, 256])] {
-        let lengths: Vec<usize> =
-            edges.iter().flat_map(|&edge: &usize| [edge.saturating_sub(6), edge - 1, edge, edge + 1]).filter(|&length| length > 0).collect();
+        let lengths: Vec<usize> = edges
+            .iter()
+            .flat_map(|&edge: &usize| [edge.saturating_sub(6), edge - 1, edge, edge + 1])
+            .filter(|&length| length > 0)
+            .collect();
         let lines: Vec<Line> = lengths.iter().map(|&length| line(&counting(length), "-n 14 --ignore-eos")).collect();
         let command = || command(&sandbox, DFLASH, &format!("--budget 31 --kv-type {kv_type}"));
         let documents = expect_plain(&sandbox, command, &lines, &["--budget 15", "--script 8/10x2+"]);
@@ -143,7 +148,8 @@ fn ties_go_to_the_lower_id_on_every_path() {
             command.args(["--budget", "31"]);
             command
         };
-        for document in expect_plain(&sandbox, command, &lines, &["", "--budget 4 --chain", "--script 3/3x2"]).concat() {
+        for document in expect_plain(&sandbox, command, &lines, &["", "--budget 4 --chain", "--script 3/3x2"]).concat()
+        {
             let (tokens, loser) = (integers(&document["tokens"]), twin as u64 + 220 - winner);
             let first = &logprobs(&document["logprobs"])[0];
             assert_eq!([first[0], first[1]], [(winner, first[0].1), (loser, first[0].1)]);
@@ -197,7 +203,8 @@ fn the_27b_shaped_pair_gives_plain_bits() {
     let sandbox = Sandbox::new();
     let (largest, tokens, prompt_bytes) = if on_gpu() { (255, 40, 250) } else { (31, 10, 28) };
     let command = || {
-        let mut command = sandbox.run(folder.join("synthetic-27b-q4_k_m.gguf"), folder.join("synthetic-27b-dflash-q8_0.gguf"));
+        let mut command =
+            sandbox.run(folder.join("synthetic-27b-q4_k_m.gguf"), folder.join("synthetic-27b-dflash-q8_0.gguf"));
         command.args(["--ignore-eos", "-n", &tokens.to_string(), "--budget", &largest.to_string()]);
         command
     };

@@ -1,9 +1,15 @@
 //! The real binary on small models, one module a topic. `harness` says how to run these tests on a GPU.
 #![allow(dead_code)]
 
+mod batch;
 mod catalog;
 mod downloads;
+mod exact;
 mod harness;
 mod hub_server;
 mod imports;
 mod patch;
+mod prompts;
+mod sampling;
+mod settings;
+mod stopping;

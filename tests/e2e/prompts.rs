@@ -23,7 +23,8 @@ fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
 fn a_file_reads_like_the_argument_however_it_was_saved() {
     let sandbox = Sandbox::new();
     let windows = format!("\u{feff}{}", TEXT.replace('\n', "\r\n"));
-    let saved = [TEXT.into(), windows.clone().into(), utf16(&windows, u16::to_le_bytes), utf16(&windows, u16::to_be_bytes)];
+    let saved =
+        [TEXT.into(), windows.clone().into(), utf16(&windows, u16::to_le_bytes), utf16(&windows, u16::to_be_bytes)];
     let file = |index: usize| sandbox.write(&format!("{index}.txt"), &saved[index]).display().to_string();
     let mut lines: Vec<Line> = vec![vec![format!("Explain:\n\n{TEXT}")], vec!["Explain:".into(), "-f".into(), file(1)]];
     lines.push(vec![TEXT.into()]);
@@ -78,7 +79,10 @@ fn control_tokens_in_a_prompt_stay_text_unless_it_is_raw() {
     let lines = [&["a"][..], &["a<|im_end|>"], &["a", "--system", "<|im_end|>"], &["a<|im_end|>", "--raw"]];
     let lines = lines.map(|words| words.iter().map(|&word| word.to_owned()).collect());
     let ends = |document: &Value| integers(&document["prompt_tokens"]).into_iter().filter(|&id| id == IM_END).count();
-    assert_eq!(run_batch(&sandbox, &mut one_token(&sandbox), &lines).iter().map(ends).collect::<Vec<_>>(), [1, 1, 2, 1]);
+    assert_eq!(
+        run_batch(&sandbox, &mut one_token(&sandbox), &lines).iter().map(ends).collect::<Vec<_>>(),
+        [1, 1, 2, 1]
+    );
 }
 
 /// The document, and the process's peak resident bytes.
@@ -88,7 +92,8 @@ fn run_and_weigh(command: &mut Command) -> (Value, u64) {
     let mut first = [0];
     std::io::Read::read_exact(child.stdout.as_mut().unwrap(), &mut first).unwrap();
     let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<u64>().ok());
+    let peak =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<u64>().ok());
     let mut output = child.wait_with_output().unwrap();
     output.stdout.insert(0, first[0]);
     (Outcome::new(output, " run").expect_code(0).document(), 1024 * peak.unwrap())

@@ -45,7 +45,8 @@ fn numbers_out_of_range_and_contradictions_are_refused_in_text_and_in_json() {
     ];
     let sandbox = Sandbox::new();
     for (flags, phrases) in cases {
-        let outcome = sandbox.run(TARGET, DFLASH).args(line(CODE, flags)).arg("--json").finish().expect_refusal(phrases);
+        let outcome =
+            sandbox.run(TARGET, DFLASH).args(line(CODE, flags)).arg("--json").finish().expect_refusal(phrases);
         let document = outcome.document();
         assert_eq!(document.as_object().unwrap().len(), 1);
         assert!(phrases.iter().all(|phrase| document["error"].as_str().unwrap().contains(phrase)), "{document}");
@@ -55,8 +56,11 @@ fn numbers_out_of_range_and_contradictions_are_refused_in_text_and_in_json() {
 #[test]
 fn flags_without_effect_get_a_notice_and_others_do_not() {
     let sandbox = Sandbox::new();
-    let run = |flags| sandbox.run(TARGET, DFLASH).args(line(CODE, flags)).args(["-n", "4", "-q"]).finish().expect_code(0);
-    let idle = run("--top-k 3 --top-p 0.5 --min-p 0.1 --seed 1 --logprobs 2 -d none --budget 4 --draft-set a=b --draft-device cpu");
+    let run =
+        |flags| sandbox.run(TARGET, DFLASH).args(line(CODE, flags)).args(["-n", "4", "-q"]).finish().expect_code(0);
+    let idle = run(
+        "--top-k 3 --top-p 0.5 --min-p 0.1 --seed 1 --logprobs 2 -d none --budget 4 --draft-set a=b --draft-device cpu",
+    );
     for flag in ["--top-k", "--top-p", "--min-p", "--seed", "--logprobs", "--budget", "--draft-set", "--draft-device"] {
         assert!(idle.stderr.contains(&format!("note: {flag} has no effect")), "{flag}: {}", idle.stderr);
     }
@@ -71,13 +75,16 @@ fn only_a_model_and_a_draft_are_needed_and_a_model_alone_says_that_it_is_plain()
     let outcome = sandbox.run(TARGET, DFLASH).args(line(FIBONACCI, "--json")).finish().expect_code(0);
     let document = outcome.document();
     assert!(count(&document, "accepted") > 10);
-    for (name, value) in [("draft_kind", json!("dflash")), ("budget", json!("auto")), ("split", json!([8])), ("ctx", json!(2056))] {
+    for (name, value) in
+        [("draft_kind", json!("dflash")), ("budget", json!("auto")), ("split", json!([8])), ("ctx", json!(2056))]
+    {
         assert_eq!(document["settings"][name], value);
     }
     assert_eq!(document["settings"]["draft_device"], device());
     assert_eq!(outcome.expect_says(&["tokens/s", "tokens per step", "(eos)"]).stderr.lines().count(), 3);
 
-    let alone = sandbox.command().args(["run", "--device", &device(), "-m", TARGET, "--json", "-n", "3", "hi"]).finish();
+    let alone =
+        sandbox.command().args(["run", "--device", &device(), "-m", TARGET, "--json", "-n", "3", "hi"]).finish();
     let settings = &alone.expect_code(0).expect_says(&["decoding plainly"]).document()["settings"];
     assert_eq!((&settings["draft"], &settings["budget"]), (&Value::Null, &0.into()));
 }
@@ -85,7 +92,13 @@ fn only_a_model_and_a_draft_are_needed_and_a_model_alone_says_that_it_is_plain()
 #[test]
 fn with_no_gpu_auto_says_so_and_a_named_card_is_refused() {
     let sandbox = Sandbox::new();
-    let run = |name| sandbox.command().env("CUDA_VISIBLE_DEVICES", "").args(["run", "-m", TARGET, "-n2", "--json", "hi", "--device", name]).finish();
+    let run = |name| {
+        sandbox
+            .command()
+            .env("CUDA_VISIBLE_DEVICES", "")
+            .args(["run", "-m", TARGET, "-n2", "--json", "hi", "--device", name])
+            .finish()
+    };
     let document = run("auto").expect_code(0).expect_says(&["using the CPU: "]).document();
     assert_eq!(document["settings"]["device"], json!(["cpu"]));
     run("cuda:0").expect_refusal(&["cuda:0 cannot be used: "]);
@@ -177,8 +190,11 @@ fn a_draft_that_accepts_almost_nothing_earns_a_warning_and_draft_set_mends_it() 
     let arguments = line(CODE, "-n 48 --budget 7 --json");
     sandbox.run(TARGET, useless).args(&arguments).finish().expect_code(0).expect_says(&["accepted almost nothing"]);
 
-    let wrong = patch.set("dflash.target_layers", [6, 2, 4]).set("dflash.rope.freq_base", 50_f32).save(&sandbox, "wrong.gguf");
-    let steps = |draft, set: &[&str]| sandbox.run(TARGET, draft).args(&arguments).args(set).json()["stats"]["step_tokens"].clone();
+    let wrong =
+        patch.set("dflash.target_layers", [6, 2, 4]).set("dflash.rope.freq_base", 50_f32).save(&sandbox, "wrong.gguf");
+    let steps = |draft, set: &[&str]| {
+        sandbox.run(TARGET, draft).args(&arguments).args(set).json()["stats"]["step_tokens"].clone()
+    };
     let good = steps(DFLASH.into(), &[]);
     assert_ne!(steps(wrong.clone(), &[]), good);
     assert_eq!(steps(wrong, &["--draft-set", "target_layers=2,4,6", "--draft-set", "dflash.rope.freq_base=1e6"]), good);
@@ -191,15 +207,19 @@ fn a_model_that_cannot_be_run_is_refused_by_name() {
     let refused = |model: &mut Patch, phrases: &[&str]| {
         sandbox.run(model.save(&sandbox, "model.gguf"), "none").arg("hi").finish().expect_refusal(phrases);
     };
-    for (architecture, cause) in [("qwen35moe", "routed experts"), ("clip", "vision tower"), ("mamba", "not supported")] {
+    for (architecture, cause) in [("qwen35moe", "routed experts"), ("clip", "vision tower"), ("mamba", "not supported")]
+    {
         refused(tiny.clone().set("general.architecture", architecture), &["model.gguf", cause]);
     }
     refused(tiny.clone().set("qwen35.rope.scaling.type", "longrope"), &["longrope"]);
     refused(tiny.clone().set("qwen35.attention.indexer.top_k", 4_u32), &["sparse attention"]);
     refused(tiny.clone().add(Tensor::f32("blk.0.ffn_up.scale", &[1], &[1.0])), &["NVFP4"]);
     refused(tiny.clone().set("qwen35.attention.head_count_kv", 3_u32), &["4 query heads", "3 key heads"]);
-    let sizes = ["block_count", "embedding_length", "feed_forward_length", "attention.head_count", "attention.key_length"];
-    for key in sizes.into_iter().chain(["rope.dimension_count", "ssm.time_step_rank", "ssm.group_count", "ssm.state_size"]) {
+    let sizes =
+        ["block_count", "embedding_length", "feed_forward_length", "attention.head_count", "attention.key_length"];
+    for key in
+        sizes.into_iter().chain(["rope.dimension_count", "ssm.time_step_rank", "ssm.group_count", "ssm.state_size"])
+    {
         for value in [0, u64::MAX] {
             refused(tiny.clone().set(&format!("qwen35.{key}"), value), &[&format!("{key} is {value}")]);
         }
@@ -221,7 +241,10 @@ fn fused_tensors_and_ollamas_spellings_give_the_same_bits() {
     fuse(2, "ssm_beta_alpha", ["ssm_beta", "ssm_alpha"]);
     patch.edit("blk.0.ssm_dt.bias", |bias| bias.name = "blk.0.ssm_dt".to_owned());
     patch.set("qwen35.attention.head_count_kv", [0, 0, 0, 2, 0, 0, 0, 2, 2]).set("qwen35.ssm.v_head_reordered", true);
-    patch.add(Tensor::f32("v.patch_embd.weight", &[4], &[0.0; 4])).tensors.retain(|tensor| !tensor.name.starts_with("blk.8."));
+    patch
+        .add(Tensor::f32("v.patch_embd.weight", &[4], &[0.0; 4]))
+        .tensors
+        .retain(|tensor| !tensor.name.starts_with("blk.8."));
     let run = |model| sandbox.run(model, "none").args(line(CODE, "-n 12 --logprobs 4")).json();
     assert_same(&run(patch.save(&sandbox, "fused.gguf")), &run(TARGET.into()), "the fused file");
 }

@@ -48,7 +48,9 @@ fn the_earliest_cause_ends_the_run_wherever_it_falls_in_a_step() {
 
     let sandbox = Sandbox::new();
     let lines: Vec<Line> = cases.iter().map(|case| case.0.clone()).collect();
-    for (documents, (line, reason, length, text)) in expect_plain(&sandbox, || roomy(&sandbox), &lines, &RUNS).iter().zip(cases) {
+    for (documents, (line, reason, length, text)) in
+        expect_plain(&sandbox, || roomy(&sandbox), &lines, &RUNS).iter().zip(cases)
+    {
         let document = &documents[0];
         assert_eq!((&document["finish_reason"], &document["text"]), (&reason.into(), &text.into()), "{line:?}");
         assert_eq!(integers(&document["tokens"]), tokens[..length], "{line:?}");

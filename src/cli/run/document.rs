@@ -117,7 +117,9 @@ impl<'a> Answered<'a> {
             load_ms: milliseconds(engine.load_time),
             prefill_ms: milliseconds(stats.prefill),
             decode_ms: milliseconds(stats.decode()),
-            phases_ms: Map::from_iter(stats.phases.named().map(|(name, time)| (name.into(), milliseconds(time).into()))),
+            phases_ms: Map::from_iter(
+                stats.phases.named().map(|(name, time)| (name.into(), milliseconds(time).into())),
+            ),
         };
         let planned = Planned::new(&engine.pair, &engine.plan, job, Some(&engine.peak_bytes()));
         Self { text, tokens, prompt_tokens: prompt, finish_reason, error, logprobs, planned, stats }

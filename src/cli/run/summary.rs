@@ -17,7 +17,9 @@ pub fn summary(engine: &Engine, request: &Request, prompt: usize, generation: &G
     let speed = stats.tokens_per_second().map(|speed| format!(" at {speed:.1} tokens/s")).unwrap_or_default();
     let seed = request.sampling.map(|sampling| format!(", seed {}", sampling.seed)).unwrap_or_default();
     let steps = match (stats.tokens_per_step(), stats.drafted()) {
-        (None, _) => "no speed to report: the first token comes from the prompt's pass, and no step followed".to_owned(),
+        (None, _) => {
+            "no speed to report: the first token comes from the prompt's pass, and no step followed".to_owned()
+        }
         (Some(rate), 0) => format!("{rate:.2} tokens per step: plain decoding"),
         (Some(rate), drafted) => format!(
             "{rate:.2} tokens per step: {} of {drafted} guesses accepted ({:.0}%) in {}",

@@ -43,7 +43,8 @@ impl Weights {
         let logit_scale = source.positive("logit_scale", Some(1.0))?;
         output_norm.weight.iter_mut().for_each(|weight| *weight *= logit_scale);
         let vocabulary = target.vocabulary();
-        let own_embedding = source.has("token_embd.weight").then(|| source.matrix("token_embd.weight", width, vocabulary));
+        let own_embedding =
+            source.has("token_embd.weight").then(|| source.matrix("token_embd.weight", width, vocabulary));
         let weights = Self {
             layers: layers.collect::<Result<_>>()?,
             block_size: source.count("block_size", Some(16), 2..=MAX_ROWS)?,
@@ -52,7 +53,10 @@ impl Weights {
             context_norm: source.scale("enc.output_norm", width)?,
             embedding: own_embedding.transpose()?.unwrap_or_else(|| target.embedding.clone()),
             embedding_scale: source.positive("embedding_scale", Some(1.0))?,
-            own_output: source.has("output.weight").then(|| source.linear(width, &[("output", vocabulary)])).transpose()?,
+            own_output: source
+                .has("output.weight")
+                .then(|| source.linear(width, &[("output", vocabulary)]))
+                .transpose()?,
             taps,
             rotation,
             output_norm,
