@@ -1,0 +1,139 @@
+//! Takes some rows' queries through their tiles, by logical position.
+//!
+//! A row whose ancestors are not in the slots of their positions gets a copy of the tile in which they are. So every
+//! row meets the very tiles that it would meet in plain decoding.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use half::f16;
+
+use super::cache::{Cache, TILE};
+use super::softmax;
+use crate::backend::cpu::Context;
+use crate::backend::cpu::memory::{Account, Array, Ledger};
+use crate::backend::cpu::simd::dispatch;
+use crate::backend::{Attention, KvType, Pass, Rows};
+use crate::tree::Mask;
+
+/// Positions are dealt to stripes in segments, and each stripe has a running softmax of its own, so that threads can
+/// share even one head of one row.
+pub const STRIPES: usize = 8;
+pub const SEGMENT: usize = 4 * TILE;
+
+/// Where the rows of a pass find the tokens before them.
+pub struct Sight<'a> {
+    pass: &'a Pass<'a>,
+    mask: Option<Mask>,
+}
+
+impl<'a> Sight<'a> {
+    pub fn new(pass: &'a Pass<'a>) -> Self {
+        let mask = if let Rows::Nodes { tree, first } = pass.rows { Some(Mask::new(tree, first)) } else { None };
+        Self { pass, mask }
+    }
+
+    pub fn positions(&self, layer: &Attention, row: usize) -> Range<usize> {
+        let own = self.pass.position(row);
+        let end = if layer.causal { own + 1 } else { self.pass.start + self.pass.row_count() };
+        layer.window.map_or(0, |window| (own + 1).saturating_sub(window))..end
+    }
+
+    /// The slot of the token that a row sees at a position.
+    fn slot(&self, row: usize, position: usize) -> usize {
+        match (&self.mask, position.checked_sub(self.pass.start)) {
+            (Some(mask), Some(depth)) => self.pass.start + mask.node(row, depth),
+            _ => position,
+        }
+    }
+}
+
+/// One thread's room for a tile.
+pub struct Scratch {
+    gathered: Array<u8>,
+    expanded: Array<f32>,
+}
+
+impl Scratch {
+    pub fn new(tile_bytes: usize, expanded_cells: usize, ledger: &mut Ledger) -> Result<Self> {
+        Ok(Self {
+            gathered: ledger.fresh(Account::Work, &[tile_bytes])?,
+            expanded: ledger.fresh(Account::Work, &[expanded_cells])?,
+        })
+    }
+}
+
+/// One stripe of one head of the cache, for some rows.
+pub struct Sweep<'a> {
+    pub context: Context<'a>,
+    pub layer: &'a Attention,
+    pub sight: &'a Sight<'a>,
+    pub cache: &'a Cache,
+    pub head: usize,
+    pub stripe: usize,
+    pub rows: Range<usize>,
+}
+
+impl Sweep<'_> {
+    /// `queries` and `partials` are by row, then by the query heads that share this head.
+    pub fn run(&self, queries: &[f32], partials: &mut [f32], scratch: &mut Scratch) {
+        let layout = self.cache.layout;
+        let sharing = self.layer.heads / self.cache.shape.kv_heads;
+        let (query_width, partial_width) = (sharing * layout.head_size, sharing * softmax::partial_width(layout));
+        partials[..self.rows.len() * partial_width].chunks_exact_mut(partial_width / sharing).for_each(softmax::clear);
+        let seen: Vec<_> = self.rows.clone().map(|row| self.sight.positions(self.layer, row)).collect();
+        let (low, high) =
+            seen.iter().fold((usize::MAX, 0), |(low, high), seen| (seen.start.min(low), seen.end.max(high)));
+        for first in (low / TILE * TILE..high).step_by(TILE).filter(|first| first / SEGMENT % STRIPES == self.stripe) {
+            let clip = |position: usize| position.clamp(first, first + TILE) - first;
+            let visible = |at: usize| clip(seen[at].start)..clip(seen[at].end);
+            // An ancestor that is out of place puts all that follow it out of place, so the last tells for all.
+            let in_place = |at: usize| {
+                let last = seen[at].end.min(first + TILE) - 1;
+                self.sight.slot(self.rows.start + at, last) == last
+            };
+            let (mut at, mut copied) = (0, false);
+            while at < seen.len() {
+                let alike = |&other: &usize| in_place(at) && in_place(other) && visible(other) == visible(at);
+                let end = at + 1 + (at + 1..seen.len()).take_while(alike).count();
+                if !visible(at).is_empty() {
+                    let mut tile = self.cache.tile(self.head, first);
+                    if !in_place(at) {
+                        let gathered = &mut scratch.gathered[..tile.len()];
+                        if !std::mem::replace(&mut copied, true) {
+                            gathered.copy_from_slice(tile);
+                        }
+                        self.gather(self.rows.start + at, first..first + visible(at).end, gathered);
+                        tile = gathered;
+                    }
+                    let queries = &queries[at * query_width..end * query_width];
+                    let partials = &mut partials[at * partial_width..end * partial_width];
+                    self.absorb(tile, visible(at), queries, partials, &mut scratch.expanded);
+                }
+                at = end;
+            }
+        }
+    }
+
+    fn gather(&self, row: usize, positions: Range<usize>, tile: &mut [u8]) {
+        for position in positions.start.max(self.sight.pass.start)..positions.end {
+            let slot = self.sight.slot(row, position);
+            let entry = self.cache.layout.read(self.cache.tile(self.head, slot), slot);
+            self.cache.layout.write(tile, position, &entry);
+        }
+    }
+
+    fn absorb(&self, tile: &[u8], visible: Range<usize>, queries: &[f32], partials: &mut [f32], expanded: &mut [f32]) {
+        let (layout, variant) = (self.cache.layout, self.context.variant);
+        match layout.kv_type {
+            KvType::F16 => {
+                let tile: &[f16] = bytemuck::cast_slice(tile);
+                dispatch!(variant, |simd| softmax::absorb(simd, layout, tile, visible, queries, partials))
+            }
+            KvType::Q8_0 => dispatch!(variant, |simd| {
+                layout.expand(simd, tile, expanded);
+                softmax::absorb(simd, layout, expanded, visible, queries, partials)
+            }),
+        }
+    }
+}

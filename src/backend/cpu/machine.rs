@@ -1,0 +1,181 @@
+//! Runs programs, one operation at a time.
+
+use std::sync::OnceLock;
+
+use anyhow::{Result, bail, ensure};
+
+use super::pool::Pool;
+use super::simd::{Variant, dispatch};
+use super::store::Store;
+use super::{Context, attention, delta, math, select};
+use crate::backend::{
+    Backend, Blueprint, BufferId, Choice, Op, Pass, Program, ProgramId, ProgramKind, Rows, SequenceId,
+};
+
+pub struct Machine {
+    pub blueprint: Blueprint,
+    pub store: Store,
+    pub pool: Pool,
+    pub variant: Variant,
+    pub bytes: u64,
+}
+
+impl Backend for Machine {
+    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
+        let buffer = &mut self.store.buffers[buffer.0];
+        let rows = values.len() / buffer.width;
+        ensure!(rows * buffer.width == values.len() && rows <= buffer.capacity(), "the rows do not fit their buffer");
+        buffer.rows_mut(rows).copy_from_slice(values);
+        Ok(())
+    }
+
+    fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>> {
+        let buffer = &self.store.buffers[buffer.0];
+        ensure!(rows <= buffer.capacity(), "cannot read {rows} rows from a buffer of {}", buffer.capacity());
+        Ok(buffer.rows(rows).to_vec())
+    }
+
+    fn run(&mut self, program: ProgramId, pass: &Pass<'_>) -> Result<Vec<Choice>> {
+        let program = &self.blueprint[program];
+        check(&self.blueprint, program, pass)?;
+        let context = Context { blueprint: &self.blueprint, pass, pool: &self.pool, variant: self.variant };
+        let (sight, steps) = (attention::Sight::new(pass), delta::steps(pass));
+        let store = &mut self.store;
+        store.attention_work.begin_pass();
+        for op in &program.ops {
+            match *op {
+                Op::Project { matrix } => store.weights.project(
+                    context,
+                    matrix,
+                    &store.operand,
+                    &mut store.product,
+                    &mut store.matmul_work,
+                )?,
+                Op::Remember(keys) => {
+                    let cache = &mut store.caches[keys.cache.0];
+                    store.attention_work.remember(context, &keys, cache, &store.product)?
+                }
+                Op::Attend(layer) => {
+                    let cache = &mut store.caches[layer.keys.cache.0];
+                    store.attention_work.attend(context, &layer, &sight, cache, &store.product, &mut store.operand)?
+                }
+                Op::DeltaNet(layer) => {
+                    let state = &mut store.states[layer.state.0];
+                    store.delta_work.run(context, &layer, &steps, state, &store.product, &mut store.operand)?
+                }
+                Op::Select => return choose(context, store),
+                _ => move_rows(context, op, store)?,
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    fn commit(&mut self, sequence: SequenceId, start: usize, path: &[usize]) -> Result<()> {
+        let room = self.blueprint[sequence];
+        ensure!(path.is_sorted_by(|a, b| a < b), "a path must run down the tree");
+        ensure!(path.last().is_none_or(|&node| node < room.tree_nodes && start < room.context), "no such path");
+        for cache in self.store.caches.iter_mut().filter(|cache| cache.shape.sequence == sequence) {
+            cache.commit(start, path);
+        }
+        for state in self.store.states.iter_mut().filter(|state| state.shape.sequence == sequence) {
+            state.commit(path, &self.pool, self.variant);
+        }
+        Ok(())
+    }
+
+    /// Caches need nothing, as no slot is read before it is written again.
+    fn reset(&mut self, sequence: SequenceId) -> Result<()> {
+        self.store.states.iter_mut().filter(|state| state.shape.sequence == sequence).for_each(delta::State::reset);
+        Ok(())
+    }
+
+    fn synchronize(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn peak_bytes(&self) -> u64 {
+        self.bytes
+    }
+}
+
+fn check(blueprint: &Blueprint, program: &Program, pass: &Pass<'_>) -> Result<()> {
+    let rows = pass.row_count();
+    ensure!((1..=program.rows).contains(&rows), "a pass of {rows} rows, in a program for {}", program.rows);
+    let (tokens, nodes) = match (pass.rows, program.kind) {
+        (Rows::Nodes { tree, .. }, ProgramKind::Tree) => (pass.start + 1, tree.size()),
+        (Rows::Consecutive(count), ProgramKind::Prefill | ProgramKind::Block) => (pass.start + count, 0),
+        (_, kind) => bail!("the wrong kind of rows for a {kind:?} program"),
+    };
+    for op in &program.ops {
+        let sequence = match *op {
+            Op::Attend(layer) => blueprint[layer.keys.cache].sequence,
+            Op::Remember(keys) => blueprint[keys.cache].sequence,
+            Op::DeltaNet(layer) => blueprint[layer.state].sequence,
+            _ => continue,
+        };
+        let room = blueprint[sequence];
+        ensure!(tokens <= room.context, "{tokens} tokens exceed the context of {}", room.context);
+        ensure!(nodes <= room.tree_nodes, "a tree of {nodes} nodes exceeds the limit of {}", room.tree_nodes);
+    }
+    Ok(())
+}
+
+/// The operations that make each row from one other row.
+fn move_rows(context: Context<'_>, op: &Op, store: &mut Store) -> Result<()> {
+    let Context { blueprint, pass, pool, variant } = context;
+    let Store { buffers, operand, product, .. } = store;
+    let rows = pass.row_count();
+    match *op {
+        Op::Load { from } => {
+            let from = &buffers[from.0];
+            operand.reshape(rows, from.width).copy_from_slice(from.rows(rows));
+        }
+        Op::Normalize { from, norm } => {
+            let from = &buffers[from.0];
+            pool.run_chunks(operand.reshape(rows, from.width), from.width, |task, row| {
+                row.copy_from_slice(from.row(task.index));
+                dispatch!(variant, |simd| math::rms_norm(simd, row, &blueprint[norm.weight], norm.epsilon));
+            })?;
+        }
+        Op::Store { to } => buffers[to.0].rows_mut(rows).copy_from_slice(product.rows(rows)),
+        Op::Add { to } => pool.run_chunks(buffers[to.0].rows_mut(rows), product.width, |task, row| {
+            row.iter_mut().zip(product.row(task.index)).for_each(|(sum, term)| *sum += term);
+        })?,
+        Op::Copy { from, to, column } => {
+            let [from, to] = buffers.get_disjoint_mut([from.0, to.0])?;
+            let width = to.width;
+            for (index, row) in to.rows_mut(rows).chunks_exact_mut(width).enumerate() {
+                row[column..][..from.width].copy_from_slice(from.row(index));
+            }
+        }
+        Op::Gather { from, to } => {
+            let [from, to] = buffers.get_disjoint_mut([from.0, to.0])?;
+            let sources = pass.sources;
+            ensure!(sources.len() == rows && sources.iter().all(|&row| row < from.capacity()), "no such rows");
+            for (row, &source) in to.rows_mut(rows).chunks_exact_mut(from.width).zip(sources) {
+                row.copy_from_slice(from.row(source));
+            }
+        }
+        Op::SwiGlu => {
+            let width = product.width / 2;
+            pool.run_chunks(operand.reshape(rows, width), width, |task, row| {
+                let (gates, ups) = product.row(task.index).split_at(width);
+                dispatch!(variant, |simd| for ((value, &gate), up) in row.iter_mut().zip(gates).zip(ups) {
+                    *value = math::silu(simd, gate) * up;
+                });
+            })?;
+        }
+        _ => unreachable!("{op:?} is not row by row"),
+    }
+    Ok(())
+}
+
+fn choose(context: Context<'_>, store: &mut Store) -> Result<Vec<Choice>> {
+    let (pass, vocabulary) = (context.pass, store.product.width);
+    let choices = vec![OnceLock::new(); pass.row_count()];
+    context.pool.run_chunks(store.product.rows_mut(choices.len()), vocabulary, |task, logits| {
+        let position = pass.position(task.index) + pass.selection.lead;
+        choices[task.index].get_or_init(|| select::choose(context.variant, logits, &pass.selection, position));
+    })?;
+    Ok(choices.into_iter().filter_map(OnceLock::into_inner).collect())
+}

@@ -1,0 +1,252 @@
+//! Matrices: how they are loaded, and how a product is shared among threads.
+
+mod formats;
+mod kernel;
+mod panel;
+
+use std::ops::Range;
+use std::sync::Mutex;
+
+use anyhow::{Context as _, Result, ensure};
+
+use self::formats::by_type;
+use self::kernel::{GROUP, Rounded};
+use super::memory::{Account, Array, Ledger};
+use super::pool::{Divided, Pool, lock};
+use super::simd::{LANES, Portable, Simd, Variant, dispatch};
+use super::table::Table;
+use super::{Context, math};
+use crate::backend::{Blueprint, MatrixId};
+use crate::format::Tensor;
+use crate::support::Monitor;
+
+/// The most weights in one task: they stay in the second-level cache while all rows pass over them.
+const TASK_BYTES: usize = 256 << 10;
+/// The fewest tasks to a thread, so that all finish at about the same time.
+const TASKS_PER_THREAD: usize = 4;
+const CACHE_LINE: usize = 64;
+
+pub struct Weights {
+    /// The panels of all parts. The reference has none: it reads the tensors as they are.
+    panels: Option<Array<u8>>,
+    /// Where each part of each matrix lies among the panels.
+    places: Vec<Vec<Range<usize>>>,
+}
+
+pub struct Work {
+    /// The operand: by batch, group and row.
+    rounded: Array<Rounded>,
+}
+
+impl Work {
+    pub fn new(operand_values: usize, ledger: &mut Ledger) -> Result<Self> {
+        Ok(Self { rounded: ledger.fresh(Account::Work, &[operand_values / GROUP])? })
+    }
+
+    fn round(&mut self, context: Context<'_>, operand: &Table, batches: &[Range<usize>]) -> Result<()> {
+        let (groups, rounded) = (operand.width / GROUP, Divided::new(&mut self.rounded));
+        Ok(context.pool.run(batches.len(), |task| {
+            let batch = &batches[task.index];
+            // SAFETY: each task has a batch of its own.
+            let rounded = unsafe { rounded.part(batch.start * groups..batch.end * groups) };
+            dispatch!(context.variant, |_simd| for (at, row) in batch.clone().enumerate() {
+                for (rounded, values) in rounded.chunks_exact_mut(batch.len()).zip(operand.row(row).as_chunks().0) {
+                    rounded[at] = Rounded::new(values);
+                }
+            })
+        })?)
+    }
+}
+
+impl Weights {
+    pub fn new(blueprint: &Blueprint, reference: bool, ledger: &mut Ledger) -> Result<Self> {
+        let mut end = 0usize;
+        let mut place = |part: &Tensor| {
+            let rows = if reference { part.rows } else { part.rows.next_multiple_of(LANES) };
+            let start = end.next_multiple_of(CACHE_LINE);
+            end = start + rows * part.row_bytes();
+            start..end
+        };
+        let places = blueprint.matrices.iter().map(|matrix| matrix.parts.iter().map(&mut place).collect()).collect();
+        if reference {
+            ledger.charge(Account::Weights, end);
+            return Ok(Self { panels: None, places });
+        }
+        let panels = ledger.zeroed(Account::Weights, &[end])?;
+        panels.prefer_huge_pages();
+        Ok(Self { panels: Some(panels), places })
+    }
+
+    /// Reads the tensors rather than mapping them, so that they are not resident twice.
+    pub fn fill(&mut self, blueprint: &Blueprint, pool: &Pool, monitor: &dyn Monitor) -> Result<()> {
+        let Some(panels) = &mut self.panels else { return Ok(()) };
+        let staging: Vec<Mutex<Vec<u8>>> = (0..pool.threads()).map(|_| Mutex::default()).collect();
+        let (failure, total) = (Mutex::new(Ok(())), panels.len() as u64);
+        let parts = blueprint.matrices.iter().flat_map(|matrix| &matrix.parts);
+        for (part, place) in parts.zip(self.places.iter().flatten()) {
+            let panel_bytes = LANES * part.row_bytes();
+            let chunk = TASK_BYTES.next_multiple_of(panel_bytes);
+            pool.run_chunks(&mut panels[place.clone()], chunk, |task, panels| {
+                let (mut rows, first) = (lock(&staging[task.thread]), task.index * chunk);
+                let present = panels.len().min(part.rows * part.row_bytes() - first);
+                rows.truncate(present);
+                rows.resize(panels.len(), 0);
+                if let Err(error) = part.read_into(first, &mut rows[..present]) {
+                    *lock(&failure) = Err(error);
+                }
+                for (rows, panel) in rows.chunks_exact(panel_bytes).zip(panels.chunks_exact_mut(panel_bytes)) {
+                    panel::pack(part.kind, rows, panel);
+                }
+            })?;
+            std::mem::replace(&mut *lock(&failure), Ok(())).with_context(|| format!("cannot read {:?}", part.name))?;
+            monitor.progress("loading weights", place.end as u64, total);
+        }
+        Ok(())
+    }
+
+    pub fn project(
+        &self,
+        context: Context<'_>,
+        id: MatrixId,
+        operand: &Table,
+        product: &mut Table,
+        work: &mut Work,
+    ) -> Result<()> {
+        let (matrix, rows) = (&context.blueprint[id], context.pass.row_count());
+        ensure!(
+            operand.width == matrix.inputs(),
+            "{} values for a matrix that takes {}",
+            operand.width,
+            matrix.inputs()
+        );
+        let batches = batches(context.variant, rows);
+        if self.panels.is_some() && matrix.parts.iter().any(|part| part.kind.block().0 > 1) {
+            work.round(context, operand, &batches)?;
+        }
+        let (pieces, width) = (self.pieces(context, id), matrix.outputs());
+        let outputs = Outputs { values: Divided::new(product.reshape(rows, width)), width };
+        context.pool.run(pieces.len(), |task| match (&pieces[task.index], &self.panels) {
+            (piece, Some(panels)) => {
+                for batch in &batches {
+                    let factors = Factors { piece, panels, operand, rounded: &work.rounded, outputs: &outputs };
+                    dispatch!(context.variant, |simd| factors.multiply(simd, batch));
+                }
+            }
+            (piece, None) => piece.multiply_plainly(operand, rows, &outputs),
+        })?;
+        if let Some(bias) = matrix.bias {
+            for row in product.rows_mut(rows).chunks_exact_mut(width) {
+                row.iter_mut().zip(&context.blueprint[bias]).for_each(|(value, bias)| *value += bias);
+            }
+        }
+        Ok(())
+    }
+
+    fn pieces<'a>(&self, context: Context<'a>, id: MatrixId) -> Vec<Piece<'a>> {
+        let bytes: usize = self.places[id.0].iter().map(Range::len).sum();
+        let task_bytes = TASK_BYTES.min(bytes / (TASKS_PER_THREAD * context.pool.threads()));
+        let (mut pieces, mut column) = (Vec::new(), 0);
+        for (part, place) in context.blueprint[id].parts.iter().zip(&self.places[id.0]) {
+            let step = (task_bytes / (LANES * part.row_bytes())).max(1) * LANES;
+            let spans = (0..part.rows).step_by(step).map(|first| first..part.rows.min(first + step));
+            pieces.extend(spans.map(|span| Piece { part, place: place.start, column, span }));
+            column += part.rows;
+        }
+        pieces
+    }
+}
+
+/// Cuts the rows of a pass into the sizes that [`Factors::multiply`] has kernels for.
+fn batches(variant: Variant, rows: usize) -> Vec<Range<usize>> {
+    fn most<S: Simd>(_: S) -> usize {
+        if S::ROOMY { 8 } else { 4 }
+    }
+    let most = dispatch!(variant, |simd| most(simd));
+    let (mut batches, mut first) = (Vec::new(), 0);
+    while let Some(size) = [8, 6, 4, 3, 2, 1].into_iter().find(|&size| size <= most.min(rows - first)) {
+        batches.push(first..first + size);
+        first += size;
+    }
+    batches
+}
+
+struct Outputs<'a> {
+    values: Divided<'a, f32>,
+    width: usize,
+}
+
+/// One task: some rows of one part of a matrix.
+struct Piece<'a> {
+    part: &'a Tensor,
+    /// Where the part starts among the panels, and among the product's columns.
+    place: usize,
+    column: usize,
+    span: Range<usize>,
+}
+
+impl Piece<'_> {
+    /// Writes the results of the part's rows from `first` on, as far as they are this piece's.
+    #[inline(always)]
+    fn store(&self, outputs: &Outputs<'_>, row: usize, first: usize, results: &[f32]) {
+        let (start, count) = (row * outputs.width + self.column + first, results.len().min(self.span.end - first));
+        // SAFETY: these columns are in this piece, which only one task has.
+        unsafe { outputs.values.part(start..start + count) }.copy_from_slice(&results[..count]);
+    }
+
+    fn multiply_plainly(&self, operand: &Table, rows: usize, outputs: &Outputs<'_>) {
+        let mut weights = vec![0.0; self.part.columns];
+        for output in self.span.clone() {
+            self.part.decode_row(output, &mut weights);
+            for row in 0..rows {
+                self.store(outputs, row, output, &[math::dot(Portable, &weights, operand.row(row))]);
+            }
+        }
+    }
+}
+
+struct Factors<'a> {
+    piece: &'a Piece<'a>,
+    panels: &'a [u8],
+    operand: &'a Table,
+    rounded: &'a [Rounded],
+    outputs: &'a Outputs<'a>,
+}
+
+impl Factors<'_> {
+    #[inline(always)]
+    fn multiply<S: Simd>(&self, simd: S, batch: &Range<usize>) {
+        match batch.len() {
+            8 if const { S::ROOMY } => self.multiply_rows::<S, 8>(simd, batch.start),
+            6 if const { S::ROOMY } => self.multiply_rows::<S, 6>(simd, batch.start),
+            4 => self.multiply_rows::<S, 4>(simd, batch.start),
+            3 => self.multiply_rows::<S, 3>(simd, batch.start),
+            2 => self.multiply_rows::<S, 2>(simd, batch.start),
+            1 => self.multiply_rows::<S, 1>(simd, batch.start),
+            size => unreachable!("no kernel for {size} rows"),
+        }
+    }
+
+    fn multiply_rows<S: Simd, const ROWS: usize>(&self, simd: S, first_row: usize) {
+        let Self { piece, operand, .. } = *self;
+        let (row_bytes, groups) = (piece.part.row_bytes(), operand.width / GROUP);
+        let rounded = &self.rounded[first_row * groups..][..ROWS * groups];
+        let exact = &operand.rows(first_row + ROWS)[first_row * operand.width..];
+        for first in piece.span.clone().step_by(LANES) {
+            let panel = &self.panels[piece.place + first * row_bytes..][..LANES * row_bytes];
+            let results = by_type!(
+                piece.part.kind,
+                |F| simd.enter(
+                    #[inline(always)]
+                    |simd| kernel::quantized::<S, F, ROWS>(simd, panel, rounded)
+                ),
+                |N| simd.enter(
+                    #[inline(always)]
+                    |simd| kernel::floats::<S, N, ROWS>(simd, panel, exact)
+                )
+            );
+            for (row, results) in results.iter().enumerate() {
+                piece.store(self.outputs, first_row + row, first, results);
+            }
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! The order in which weights are held: panels of 16 rows, with one row in each lane.
+//!
+//! A panel is its rows' blocks in turn, and takes the same bytes as in the file. The 16 blocks at one place are
+//! interleaved: first by f16, then by 32-bit word. So one load brings the same field of 16 rows.
+
+use half::f16;
+
+use super::formats::{Format, by_type};
+use crate::backend::cpu::simd::{LANES, Simd};
+use crate::format::TensorType;
+
+/// The 16 blocks at one place of a panel.
+#[derive(Clone, Copy)]
+pub struct Block<'a, S> {
+    pub simd: S,
+    halves: &'a [[u8; 2 * LANES]],
+    words: &'a [[u8; 4 * LANES]],
+}
+
+impl<'a, S: Simd> Block<'a, S> {
+    #[inline(always)]
+    pub fn new<F: Format>(simd: S, bytes: &'a [u8]) -> Self {
+        let (halves, words) = bytes.split_at(F::HALVES.len() * LANES);
+        Self { simd, halves: halves.as_chunks().0, words: words.as_chunks().0 }
+    }
+
+    #[inline(always)]
+    pub fn half(self, index: usize) -> S::Floats {
+        self.simd.load_f16(&bytemuck::cast::<_, [f16; LANES]>(self.halves[index]))
+    }
+
+    #[inline(always)]
+    pub fn words<const COUNT: usize>(self, first: usize) -> [S::Words; COUNT] {
+        let (stored, mut words) = (&self.words[first..][..COUNT], [self.simd.splat_word(0); COUNT]);
+        for at in 0..COUNT {
+            words[at] = self.simd.load_words(&stored[at]);
+        }
+        words
+    }
+}
+
+/// Interleaves 16 rows, as the file has them, into a panel of the same size.
+pub fn pack(kind: TensorType, rows: &[u8], panel: &mut [u8]) {
+    let row_bytes = rows.len() / LANES;
+    by_type!(kind, |F| pack_blocks::<F>(rows, row_bytes, panel), |N| {
+        interleave::<{ size_of::<N>() }>(rows, row_bytes, panel)
+    })
+}
+
+fn pack_blocks<F: Format>(rows: &[u8], row_bytes: usize, panel: &mut [u8]) {
+    let block_bytes = const { F::KIND.block().1 };
+    let first_word = if F::HALVES.start == 0 { F::HALVES.end } else { 0 };
+    for (index, block) in panel.chunks_exact_mut(block_bytes * LANES).enumerate() {
+        let (halves, words) = block.split_at_mut(F::HALVES.len() * LANES);
+        interleave::<2>(&rows[index * block_bytes + F::HALVES.start..], row_bytes, halves);
+        interleave::<4>(&rows[index * block_bytes + first_word..], row_bytes, words);
+    }
+}
+
+/// Fills `out` with the first field of each row, then the second, and so on.
+#[inline(always)]
+fn interleave<const FIELD: usize>(rows: &[u8], row_bytes: usize, out: &mut [u8]) {
+    let out = out.as_chunks_mut::<FIELD>().0.as_chunks_mut::<LANES>().0;
+    for (lane, row) in rows.chunks(row_bytes).take(LANES).enumerate() {
+        let fields = &row.as_chunks::<FIELD>().0[..out.len()];
+        for (vector, field) in out.iter_mut().zip(fields) {
+            vector[lane] = *field;
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Memory that is counted, can be refused, and becomes resident only when it is written.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use anyhow::{Context, Result};
+use bytemuck::Pod;
+use memmap2::MmapMut;
+
+use crate::backend::Footprint;
+
+/// The line of a [`Footprint`] that an allocation is charged to.
+#[derive(Clone, Copy)]
+pub enum Account {
+    Weights,
+    Caches,
+    State,
+    Work,
+}
+
+/// Hands out all of a back end's arrays. An estimate runs the same code, and gets empty ones.
+pub struct Ledger {
+    pub footprint: Footprint,
+    allocate: bool,
+    poison: bool,
+}
+
+impl Ledger {
+    pub fn estimating() -> Self {
+        Self { footprint: Footprint::default(), allocate: false, poison: false }
+    }
+
+    pub fn allocating(poison: bool) -> Self {
+        Self { footprint: Footprint::default(), allocate: true, poison }
+    }
+
+    /// Counts bytes that are held elsewhere.
+    pub fn charge(&mut self, account: Account, bytes: usize) {
+        *match account {
+            Account::Weights => &mut self.footprint.weights,
+            Account::Caches => &mut self.footprint.caches,
+            Account::State => &mut self.footprint.state,
+            Account::Work => &mut self.footprint.work,
+        } += bytes as u64;
+    }
+
+    /// An array that must be written before it is read.
+    pub fn fresh<T: Pod>(&mut self, account: Account, shape: &[usize]) -> Result<Array<T>> {
+        let mut array = self.zeroed(account, shape)?;
+        if let Some(map) = array.map.as_mut().filter(|_| self.poison) {
+            map.fill(0xff);
+        }
+        Ok(array)
+    }
+
+    pub fn zeroed<T: Pod>(&mut self, account: Account, shape: &[usize]) -> Result<Array<T>> {
+        // No address space is larger, and the bound keeps the footprint's sums from overflowing.
+        const LIMIT: u64 = 1 << 48;
+        let bytes = (shape.iter().try_fold(size_of::<T>(), |bytes, &length| bytes.checked_mul(length)))
+            .filter(|&bytes| bytes as u64 <= LIMIT)
+            .with_context(|| format!("out of memory: an array of shape {shape:?} is too large for any machine"))?;
+        self.charge(account, bytes);
+        let map = (self.allocate && bytes > 0).then(|| MmapMut::map_anon(bytes)).transpose();
+        let map = map.with_context(|| format!("out of memory: cannot allocate {bytes} bytes for the CPU"))?;
+        Ok(Array { map, item: PhantomData })
+    }
+}
+
+/// A slice on pages of its own.
+pub struct Array<T> {
+    map: Option<MmapMut>,
+    item: PhantomData<T>,
+}
+
+impl<T> Array<T> {
+    /// For an array that is filled at once and then streamed. It is only a hint, so a refusal does not matter.
+    pub fn prefer_huge_pages(&self) {
+        #[cfg(target_os = "linux")]
+        if let Some(map) = &self.map {
+            let _ = map.advise(memmap2::Advice::HugePage);
+        }
+    }
+}
+
+impl<T: Pod> Deref for Array<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.map.as_deref().map_or(&[], bytemuck::cast_slice)
+    }
+}
+
+impl<T: Pod> DerefMut for Array<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        self.map.as_deref_mut().map_or(&mut [], bytemuck::cast_slice_mut)
+    }
+}

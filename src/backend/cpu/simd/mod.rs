@@ -1,0 +1,138 @@
+//! Vectors of 16 lanes, on each instruction set.
+//!
+//! A kernel is a function that is generic over [`Simd`], called through [`dispatch!`]. It and all that it calls must be
+//! `#[inline(always)]`: only code that is inlined into the dispatcher is compiled for the instruction set.
+
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use half::{bf16, f16};
+
+pub use portable::Portable;
+
+pub const LANES: usize = 16;
+
+/// A set of kernels that this CPU can run.
+#[derive(Clone, Copy)]
+pub enum Variant {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(x86::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(x86::Avx2),
+    Portable,
+}
+
+impl Variant {
+    /// Fastest first.
+    pub fn available() -> Vec<Self> {
+        let candidates = [
+            #[cfg(target_arch = "x86_64")]
+            x86::Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            x86::Avx2::detect().map(Self::Avx2),
+            Some(Self::Portable),
+        ];
+        candidates.into_iter().flatten().collect()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            Self::Portable => "portable",
+        }
+    }
+}
+
+/// Evaluates an expression with `$simd` bound to the variant's [`Simd`].
+macro_rules! dispatch {
+    ($variant:expr, |$simd:ident| $body:expr) => {{
+        use $crate::backend::cpu::simd::{Portable, Simd, Variant};
+        match $variant {
+            #[cfg(target_arch = "x86_64")]
+            Variant::Avx512(simd) => simd.enter(
+                #[inline(always)]
+                |$simd| $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Variant::Avx2(simd) => simd.enter(
+                #[inline(always)]
+                |$simd| $body,
+            ),
+            Variant::Portable => Portable.enter(
+                #[inline(always)]
+                |$simd| $body,
+            ),
+        }
+    }};
+}
+pub(super) use dispatch;
+
+/// An instruction set. Holding a value proves that the CPU has it.
+pub trait Simd: Copy {
+    type Floats: Copy;
+    /// Lanes of 32 bits.
+    type Words: Copy;
+    /// Whether there are registers for 32 vectors. Otherwise there are about 8.
+    const ROOMY: bool;
+
+    /// Calls `kernel` from a function of its own, compiled for this instruction set.
+    fn enter<R>(self, kernel: impl FnOnce(Self) -> R) -> R;
+
+    /// a · b + c for one value, rounded as [`mul_add`](Self::mul_add) rounds it.
+    #[inline(always)]
+    fn fused(self, a: f32, b: f32, c: f32) -> f32 {
+        a.mul_add(b, c)
+    }
+
+    /// Asks for the cache line at an address, which need not be valid.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, values: &[f32; LANES]) -> Self::Floats;
+    fn load_f16(self, values: &[f16; LANES]) -> Self::Floats;
+    fn load_bf16(self, values: &[bf16; LANES]) -> Self::Floats;
+    fn unload(self, vector: Self::Floats) -> [f32; LANES];
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+
+    fn splat_word(self, word: u32) -> Self::Words;
+    fn load_words(self, bytes: &[u8; 4 * LANES]) -> Self::Words;
+    fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn shift_left(self, words: Self::Words, bits: u32) -> Self::Words;
+    fn shift_right(self, words: Self::Words, bits: u32) -> Self::Words;
+    /// Takes each word as signed.
+    fn to_floats(self, words: Self::Words) -> Self::Floats;
+
+    /// In each lane, the exact dot product of that lane's bytes in `weights`, which are unsigned and below 2^`bits`,
+    /// with the bytes of `operand`, which are signed and within ±127.
+    fn dot_bytes<const STEPS: usize>(
+        self,
+        bits: u32,
+        weights: &[Self::Words; STEPS],
+        operand: &[u32; STEPS],
+    ) -> Self::Words;
+}
+
+/// A number that vectors of f32 can be loaded from.
+pub trait Float: bytemuck::Pod {
+    fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats;
+}
+
+macro_rules! float {
+    ($($float:ty: $load:ident),*) => {$(
+        impl Float for $float {
+            #[inline(always)]
+            fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats {
+                simd.$load(values)
+            }
+        }
+    )*};
+}
+
+float!(f32: load, f16: load_f16, bf16: load_bf16);

@@ -1,0 +1,132 @@
+//! Plain arrays, for the compiler to vectorise as it can.
+
+use std::array::from_fn;
+
+use half::{bf16, f16};
+
+use super::{LANES, Simd};
+
+#[derive(Clone, Copy)]
+pub struct Portable;
+
+impl Simd for Portable {
+    type Floats = [f32; LANES];
+    type Words = [u32; LANES];
+    const ROOMY: bool = false;
+
+    #[inline(never)]
+    fn enter<R>(self, kernel: impl FnOnce(Self) -> R) -> R {
+        kernel(self)
+    }
+
+    /// Where the instruction may be missing, `mul_add` is a slow library call.
+    #[inline(always)]
+    fn fused(self, a: f32, b: f32, c: f32) -> f32 {
+        if cfg!(target_arch = "aarch64") { a.mul_add(b, c) } else { a * b + c }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::Floats {
+        [value; LANES]
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Self::Floats {
+        *values
+    }
+
+    /// Without branches, unlike `f16::to_f32`.
+    #[inline(always)]
+    fn load_f16(self, values: &[f16; LANES]) -> Self::Floats {
+        const REBIAS: f32 = f32::from_bits((127 + 112) << 23);
+        let mut floats = [0.0; LANES];
+        for lane in 0..LANES {
+            let bits = u32::from(values[lane].to_bits());
+            let magnitude = f32::from_bits((bits & 0x7fff) << 13) * REBIAS;
+            let not_finite = if magnitude >= 65536.0 { 0x7f80_0000 } else { 0 };
+            floats[lane] = f32::from_bits(magnitude.to_bits() | not_finite | (bits & 0x8000) << 16);
+        }
+        floats
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, values: &[bf16; LANES]) -> Self::Floats {
+        from_fn(|lane| f32::from_bits(u32::from(values[lane].to_bits()) << 16))
+    }
+
+    #[inline(always)]
+    fn unload(self, vector: Self::Floats) -> [f32; LANES] {
+        vector
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|lane| a[lane] * b[lane])
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+        from_fn(|lane| self.fused(a[lane], b[lane], c[lane]))
+    }
+
+    #[inline(always)]
+    fn splat_word(self, word: u32) -> Self::Words {
+        [word; LANES]
+    }
+
+    #[inline(always)]
+    fn load_words(self, bytes: &[u8; 4 * LANES]) -> Self::Words {
+        bytemuck::cast(*bytes)
+    }
+
+    #[inline(always)]
+    fn and(self, a: Self::Words, b: Self::Words) -> Self::Words {
+        from_fn(|lane| a[lane] & b[lane])
+    }
+
+    #[inline(always)]
+    fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words {
+        from_fn(|lane| a[lane] ^ b[lane])
+    }
+
+    #[inline(always)]
+    fn shift_left(self, words: Self::Words, bits: u32) -> Self::Words {
+        from_fn(|lane| words[lane].wrapping_shl(bits))
+    }
+
+    #[inline(always)]
+    fn shift_right(self, words: Self::Words, bits: u32) -> Self::Words {
+        from_fn(|lane| words[lane].wrapping_shr(bits))
+    }
+
+    #[inline(always)]
+    fn to_floats(self, words: Self::Words) -> Self::Floats {
+        from_fn(|lane| words[lane] as i32 as f32)
+    }
+
+    /// Products of bytes fit 16 bits, which every vector unit can multiply.
+    #[inline(always)]
+    fn dot_bytes<const STEPS: usize>(
+        self,
+        _: u32,
+        weights: &[Self::Words; STEPS],
+        operand: &[u32; STEPS],
+    ) -> Self::Words {
+        let mut sums = [0i32; LANES];
+        for (weights, operand) in weights.iter().zip(operand) {
+            let pairs: &[u16; 2 * LANES] = bytemuck::cast_ref(weights);
+            let factors: [i16; 2 * LANES] = bytemuck::cast([*operand; LANES]);
+            let (mut even, mut odd) = ([0i16; 2 * LANES], [0i16; 2 * LANES]);
+            for at in 0..2 * LANES {
+                even[at] = ((pairs[at] & 0xff) as i16).wrapping_mul(factors[at] << 8 >> 8);
+                odd[at] = ((pairs[at] >> 8) as i16).wrapping_mul(factors[at] >> 8);
+            }
+            let (even, odd): ([i32; LANES], [i32; LANES]) = (bytemuck::cast(even), bytemuck::cast(odd));
+            for lane in 0..LANES {
+                let both = |pair: i32| (pair << 16 >> 16).wrapping_add(pair >> 16);
+                sums[lane] = sums[lane].wrapping_add(both(even[lane])).wrapping_add(both(odd[lane]));
+            }
+        }
+        bytemuck::cast(sums)
+    }
+}

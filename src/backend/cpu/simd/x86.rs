@@ -1,0 +1,158 @@
+//! AVX-512 with VNNI, where a vector is one register, and AVX2, where it is two.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use half::{bf16, f16};
+
+use super::{LANES, Simd};
+
+/// Declares the proof that the CPU has some features, and the way into code that uses them.
+macro_rules! instruction_set {
+    ($name:ident: $($feature:tt),*) => {
+        #[derive(Clone, Copy)]
+        pub struct $name(());
+
+        impl $name {
+            pub fn detect() -> Option<Self> {
+                ($(is_x86_feature_detected!($feature))&&*).then_some(Self(()))
+            }
+
+            $(#[target_feature(enable = $feature)])*
+            #[inline(never)]
+            fn call<R>(self, kernel: impl FnOnce(Self) -> R) -> R {
+                kernel(self)
+            }
+        }
+    };
+}
+
+instruction_set!(Avx512: "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni");
+instruction_set!(Avx2: "avx2", "fma", "f16c");
+
+/// Methods whose bodies are intrinsics, and transmutes between vectors and arrays of numbers.
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty { $($body:tt)* })*) => {
+        #[inline(always)]
+        fn enter<R>(self, kernel: impl FnOnce(Self) -> R) -> R {
+            // SAFETY: `self` exists only if the features were detected.
+            unsafe { self.call(kernel) }
+        }
+
+        #[inline(always)]
+        fn prefetch(self, address: *const u8) {
+            // SAFETY: a prefetch never faults.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        }
+
+        $(
+            #[inline(always)]
+            fn $name(self, $($argument: $kind),*) -> $result {
+                // SAFETY: `self` exists only if the features were detected, and any bits are a valid number.
+                unsafe { $($body)* }
+            }
+        )*
+    };
+}
+
+impl Simd for Avx512 {
+    type Floats = __m512;
+    type Words = __m512i;
+    const ROOMY: bool = true;
+
+    intrinsics! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn load(values: &[f32; LANES]) -> __m512 { transmute::<[f32; LANES], __m512>(*values) }
+        fn load_f16(values: &[f16; LANES]) -> __m512 { _mm512_cvtph_ps(transmute::<[f16; LANES], __m256i>(*values)) }
+        fn load_bf16(values: &[bf16; LANES]) -> __m512 {
+            let words = _mm512_cvtepu16_epi32(transmute::<[bf16; LANES], __m256i>(*values));
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words))
+        }
+        fn unload(vector: __m512) -> [f32; LANES] { transmute::<__m512, [f32; LANES]>(vector) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn splat_word(word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
+        fn load_words(bytes: &[u8; 4 * LANES]) -> __m512i { transmute::<[u8; 4 * LANES], __m512i>(*bytes) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
+        fn shift_left(words: __m512i, bits: u32) -> __m512i { _mm512_sllv_epi32(words, _mm512_set1_epi32(bits as i32)) }
+        fn shift_right(words: __m512i, bits: u32) -> __m512i { _mm512_srlv_epi32(words, _mm512_set1_epi32(bits as i32)) }
+        fn to_floats(words: __m512i) -> __m512 { _mm512_cvtepi32_ps(words) }
+    }
+
+    #[inline(always)]
+    fn dot_bytes<const STEPS: usize>(self, _: u32, weights: &[__m512i; STEPS], operand: &[u32; STEPS]) -> __m512i {
+        let mut sums = self.splat_word(0);
+        for step in 0..STEPS {
+            // SAFETY: `self` exists only if the features were detected.
+            sums = unsafe { _mm512_dpbusd_epi32(sums, weights[step], self.splat_word(operand[step])) };
+        }
+        sums
+    }
+}
+
+/// Applies an intrinsic to both halves of some vectors.
+macro_rules! both {
+    ($intrinsic:expr, $($vector:expr),*) => { [$intrinsic($($vector[0]),*), $intrinsic($($vector[1]),*)] };
+}
+
+type Floats = [__m256; 2];
+type Words = [__m256i; 2];
+
+impl Simd for Avx2 {
+    type Floats = Floats;
+    type Words = Words;
+    const ROOMY: bool = false;
+
+    intrinsics! {
+        fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
+        fn load(values: &[f32; LANES]) -> Floats { transmute::<[f32; LANES], Floats>(*values) }
+        fn load_f16(values: &[f16; LANES]) -> Floats {
+            both!(_mm256_cvtph_ps, transmute::<[f16; LANES], [__m128i; 2]>(*values))
+        }
+        fn load_bf16(values: &[bf16; LANES]) -> Floats {
+            let words = both!(_mm256_cvtepu16_epi32, transmute::<[bf16; LANES], [__m128i; 2]>(*values));
+            transmute::<Words, Floats>(both!(_mm256_slli_epi32::<16>, words))
+        }
+        fn unload(vector: Floats) -> [f32; LANES] { transmute::<Floats, [f32; LANES]>(vector) }
+        fn mul(a: Floats, b: Floats) -> Floats { both!(_mm256_mul_ps, a, b) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(_mm256_fmadd_ps, a, b, c) }
+        fn splat_word(word: u32) -> Words { [_mm256_set1_epi32(word as i32); 2] }
+        fn load_words(bytes: &[u8; 4 * LANES]) -> Words { transmute::<[u8; 4 * LANES], Words>(*bytes) }
+        fn and(a: Words, b: Words) -> Words { both!(_mm256_and_si256, a, b) }
+        fn xor(a: Words, b: Words) -> Words { both!(_mm256_xor_si256, a, b) }
+        fn shift_left(words: Words, bits: u32) -> Words {
+            both!(_mm256_sllv_epi32, words, [_mm256_set1_epi32(bits as i32); 2])
+        }
+        fn shift_right(words: Words, bits: u32) -> Words {
+            both!(_mm256_srlv_epi32, words, [_mm256_set1_epi32(bits as i32); 2])
+        }
+        fn to_floats(words: Words) -> Floats { both!(_mm256_cvtepi32_ps, words) }
+    }
+
+    /// AVX2 adds pairs of products in 16 bits. That has room for 2^(7 - `bits`) steps, so whole bytes go by nibbles.
+    #[inline(always)]
+    fn dot_bytes<const STEPS: usize>(self, bits: u32, weights: &[Words; STEPS], operand: &[u32; STEPS]) -> Words {
+        let (nibbles, run) = if bits == 8 { (2, 8) } else { (1, 128 >> bits) };
+        let mut sums = self.splat_word(0);
+        for nibble in 0..nibbles {
+            let mut pairs = self.splat_word(0);
+            for step in 0..STEPS {
+                let mut weights = weights[step];
+                if bits == 8 {
+                    weights = self.and(self.shift_right(weights, 4 * nibble), self.splat_word(0x0f0f_0f0f));
+                }
+                // SAFETY: `self` exists only if the features were detected.
+                unsafe {
+                    let products = both!(_mm256_maddubs_epi16, weights, self.splat_word(operand[step]));
+                    pairs = both!(_mm256_add_epi16, pairs, products);
+                    if step % run == run - 1 || step == STEPS - 1 {
+                        let widened = both!(_mm256_madd_epi16, pairs, [_mm256_set1_epi16(1 << (4 * nibble)); 2]);
+                        (sums, pairs) = (both!(_mm256_add_epi32, sums, widened), self.splat_word(0));
+                    }
+                }
+            }
+        }
+        sums
+    }
+}

@@ -1,0 +1,65 @@
+//! Everything that a loaded blueprint holds.
+
+use anyhow::Result;
+
+use super::matmul::{self, Weights};
+use super::memory::{Account, Ledger};
+use super::table::Table;
+use super::{attention, delta};
+use crate::backend::{Blueprint, DELTA_HEAD, Op};
+
+pub struct Store {
+    pub weights: Weights,
+    pub buffers: Vec<Table>,
+    pub caches: Vec<attention::Cache>,
+    pub states: Vec<delta::State>,
+    pub operand: Table,
+    pub product: Table,
+    pub matmul_work: matmul::Work,
+    pub attention_work: attention::Work,
+    pub delta_work: delta::Work,
+}
+
+impl Store {
+    /// The weights are left to be filled.
+    pub fn new(blueprint: &Blueprint, threads: usize, reference: bool, ledger: &mut Ledger) -> Result<Self> {
+        ledger.charge(Account::Weights, blueprint.vectors.iter().map(|vector| size_of_val(&vector[..])).sum());
+        let operand = largest(blueprint, |op, rows| rows * operand_width(blueprint, op));
+        let product = largest(blueprint, |op, rows| match *op {
+            Op::Project { matrix } => rows * blueprint[matrix].outputs(),
+            _ => 0,
+        });
+        Ok(Self {
+            weights: Weights::new(blueprint, reference, ledger)?,
+            buffers: each(&blueprint.buffers, |buffer| Table::new(buffer.rows, buffer.width, ledger))?,
+            caches: each(&blueprint.caches, |cache| attention::Cache::new(cache, &blueprint[cache.sequence], ledger))?,
+            states: each(&blueprint.states, |state| delta::State::new(state, &blueprint[state.sequence], ledger))?,
+            operand: Table::new(1, operand, ledger)?,
+            product: Table::new(1, product, ledger)?,
+            matmul_work: matmul::Work::new(operand, ledger)?,
+            attention_work: attention::Work::new(blueprint, threads, ledger)?,
+            delta_work: delta::Work::new(blueprint, ledger)?,
+        })
+    }
+}
+
+fn each<T, U>(items: &[T], make: impl FnMut(&T) -> Result<U>) -> Result<Vec<U>> {
+    items.iter().map(make).collect()
+}
+
+/// The most that any operation needs, given the most rows of its program.
+pub fn largest(blueprint: &Blueprint, need: impl Fn(&Op, usize) -> usize) -> usize {
+    let needs = blueprint.programs.iter().flat_map(|program| program.ops.iter().map(|op| need(op, program.rows)));
+    needs.max().unwrap_or(0)
+}
+
+/// Whatever else writes the operand, a matrix then takes it whole.
+fn operand_width(blueprint: &Blueprint, op: &Op) -> usize {
+    match *op {
+        Op::Load { from } | Op::Normalize { from, .. } => blueprint[from].width,
+        Op::Project { matrix } => blueprint[matrix].inputs(),
+        Op::Attend(attention) => attention.heads * blueprint[attention.keys.cache].head_size,
+        Op::DeltaNet(layer) => blueprint[layer.state].value_heads * DELTA_HEAD,
+        _ => 0,
+    }
+}
