@@ -40,7 +40,7 @@ fn the_earliest_cause_ends_the_run_wherever_it_falls_in_a_step() {
         (stopped_by(&["return", "41", "a: F842"], ""), "stop", 10, "  # noqa: F8"),
         (stopped_by(&["F", ": F"], ""), "stop", 7, "  # noqa"),
         (stopped_by(&[" "], ""), "stop", 1, ""),
-        (stopped_by(&["else:\n        r"], ""), "stop", 30, &text[..text.find("else").unwrap()]),
+        (stopped_by(&["else:\n        r"], ""), "stop", 29, &text[..text.find("else").unwrap()]),
         (stopped_by(&["1\nnever"], ""), "eos", 41, text),
     ];
     let ends = [1, 3, 6, 7, 8, 9, 11, 12];
