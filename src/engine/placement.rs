@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::{DeviceName, Setup};
 use crate::backend::Device;
+use crate::backend::cpu::CpuDevice;
 use crate::backend::cuda::{Card, CudaDevice, cards};
 use crate::model::Site;
 use crate::support::{Monitor, refuse};
@@ -91,7 +92,14 @@ impl Opener<'_> {
     }
 
     fn cpu(&self) -> Result<Entry> {
-        refuse!("this build has no CPU back end")
+        let mut device = CpuDevice::new(self.threads, self.setup.checks, Arc::clone(self.monitor));
+        // Beside a GPU, forced kernels are the GPU's.
+        let alone = !self.setup.devices.iter().chain([&self.setup.draft_device]).any(|name| name.is_gpu());
+        if let Some(name) = self.setup.kernels.as_deref().filter(|_| alone) {
+            device = device.with_variant(name)?;
+        }
+        let description = format!("{} threads, {} kernels", self.threads, device.variant());
+        Ok(Entry { name: DeviceName::Cpu, description, limit: device.free_bytes()?, device: Box::new(device) })
     }
 
     fn gpu(&self, card: &Card) -> Result<Entry> {
