@@ -14,6 +14,8 @@ mod select;
 mod simd;
 mod store;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
