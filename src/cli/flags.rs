@@ -53,6 +53,9 @@ pub struct ModelFlags {
     /// Force a set of kernels
     #[arg(long, value_name = "NAME", hide = true)]
     kernels: Option<String>,
+    /// Plan as if the machine had this much memory
+    #[arg(long, value_name = "SIZE", value_parser = size, hide = true)]
+    host_memory: Option<u64>,
 }
 
 impl ModelFlags {
@@ -70,6 +73,7 @@ impl ModelFlags {
             max_memory: self.max_memory,
             checks: Checks { poison: self.poison },
             kernels: self.kernels.clone(),
+            host_memory: self.host_memory,
             scripted,
         }
     }

@@ -15,9 +15,9 @@ pub struct Shape {
     /// The most nodes, root excluded.
     pub budget: usize,
     pub chain: bool,
-    /// What one more node adds to a step's time, as a share of a plain step. Zero fills the budget.
-    pub node_cost: f32,
-    /// The same, for one more pass of a draft that explores.
+    /// A node less likely than this is not worth its row in the target's pass. Zero fills the budget.
+    pub min_probability: f32,
+    /// What one more pass of a draft that explores adds to a step's time, as a share of a plain step.
     pub pass_cost: f32,
 }
 
@@ -84,12 +84,12 @@ pub fn grow(proposer: &dyn Proposer, anchor: u32, root: Place, shape: Shape) -> 
         Some(Candidate { score: parent_score + score, parent_score, parent, place, rank })
     };
     let mut tree = Tree::new(anchor);
-    let mut frontier = Frontier { expected_tokens: 1.0, threshold: shape.node_cost, openings: Vec::new() };
+    let mut frontier = Frontier { expected_tokens: 1.0, threshold: shape.min_probability, openings: Vec::new() };
     let mut candidates: BinaryHeap<Candidate> = candidate(0, 0.0, root, 0).into_iter().collect();
     while tree.size() <= shape.budget {
         let Some(Candidate { score, parent_score, parent, place, rank }) = candidates.pop() else { break };
         let probability = score.exp();
-        if probability < shape.node_cost {
+        if probability < shape.min_probability {
             break;
         }
         let node = tree.push(parent, proposer.offers(place)[rank].0);
@@ -169,7 +169,7 @@ mod tests {
             all.sort_by(|left: &f32, right| right.total_cmp(left));
             all.truncate(budget);
 
-            let shape = Shape { budget, chain: false, node_cost: 0.0, pass_cost: 0.0 };
+            let shape = Shape { budget, chain: false, min_probability: 0.0, pass_cost: 0.0 };
             let (tree, _) = grow(&table, 9, Place(0), shape);
             let step = |node: &usize| table.0[tree.depth(*node) - 1][tree.tokens()[*node] as usize].1;
             let scores: Vec<f32> = (1..tree.size()).map(|node| tree.path(node)[1..].iter().map(step).sum()).collect();

@@ -1,5 +1,6 @@
 //! Placement, the memory plan and loading. One loaded [`Engine`] answers many prompts.
 
+mod host;
 mod pair;
 mod placement;
 mod plan;

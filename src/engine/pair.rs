@@ -96,7 +96,9 @@ impl Pair {
 
     /// The trees that a budget stands for. A number is filled; `auto` also leaves out what is not worth its time.
     pub fn shape(&self, budget: Budget, chain: bool) -> Shape {
-        let free = |budget| Shape { budget, chain, node_cost: 0.0, pass_cost: 0.0 };
+        let free = |budget| Shape { budget, chain, min_probability: 0.0, pass_cost: 0.0 };
+        // On a CPU a row adds about an eighth to a pass.
+        let on_cpu = Shape { min_probability: 0.15, ..free(3) };
         let on_gpu = self.placement.target_entries().iter().all(|entry| entry.name.is_gpu());
         let Models { target, draft, .. } = &self.models;
         let share = |model: &Model| model.pass_bytes() as f32 / target.pass_bytes() as f32;
@@ -108,8 +110,8 @@ impl Pair {
                 Shape { pass_cost: share(model).max(0.2), ..free(7) }
             }
             (Budget::Auto, _) if on_gpu => free(31),
-            (Budget::Auto, Some(Draft::Model(model))) => Shape { node_cost: 0.15, pass_cost: share(model), ..free(3) },
-            (Budget::Auto, _) => Shape { node_cost: 0.15, ..free(3) },
+            (Budget::Auto, Some(Draft::Model(model))) => Shape { pass_cost: share(model), ..on_cpu },
+            (Budget::Auto, _) => on_cpu,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::{DeviceName, Setup};
+use super::{DeviceName, Setup, host};
 use crate::backend::Device;
 use crate::backend::cpu::CpuDevice;
 use crate::backend::cuda::{Card, CudaDevice, cards};
@@ -99,7 +99,8 @@ impl Opener<'_> {
             device = device.with_variant(name)?;
         }
         let description = format!("{} threads, {} kernels", self.threads, device.variant());
-        Ok(Entry { name: DeviceName::Cpu, description, limit: device.free_bytes()?, device: Box::new(device) })
+        let limit = self.setup.host_memory.or(device.free_bytes()?).or_else(host::memory_bytes);
+        Ok(Entry { name: DeviceName::Cpu, description, limit, device: Box::new(device) })
     }
 
     fn gpu(&self, card: &Card) -> Result<Entry> {

@@ -169,8 +169,7 @@ impl Pair {
             None => {}
         }
         Ok(if ways.is_empty() {
-            "No one change of context, budget or cache type would fit: use a smaller file, or spread the layers over \
-             more devices, as in --device cuda:0,cpu"
+            "No one change of context, budget or cache type would fit: use a smaller file, or list more devices"
                 .to_owned()
         } else {
             format!("It would fit with {}", ways.join(", or with "))

@@ -78,6 +78,8 @@ pub struct Setup {
     pub(crate) checks: Checks,
     /// Forces a set of kernels by name.
     pub(crate) kernels: Option<String>,
+    /// Stands in for the memory that the machine has.
+    pub(crate) host_memory: Option<u64>,
     /// Keeps room for trees even with no draft, for a script.
     pub(crate) scripted: bool,
 }
@@ -97,6 +99,7 @@ impl Default for Setup {
             max_memory: None,
             checks: Checks::default(),
             kernels: None,
+            host_memory: None,
             scripted: false,
         }
     }

@@ -60,6 +60,22 @@ fn a_q8_0_cache_gives_plain_bits_with_each_draft() {
     assert!(narrow["memory"][0]["caches_bytes"].as_u64() < wide["memory"][0]["caches_bytes"].as_u64());
 }
 
+#[test]
+fn dense_targets_give_plain_bits() {
+    let sandbox = Sandbox::new();
+    for architecture in ["llama", "qwen2", "qwen3"] {
+        let model = format!("tests/fixtures/{architecture}.gguf");
+        let command = || {
+            let mut command = sandbox.run(&model, &model);
+            command.args(["--budget", "40"]);
+            command
+        };
+        let ways = ["--budget 7", "--budget 40", "--script 5/8x3+"];
+        let documents = expect_plain(&sandbox, command, &greedy_and_sampled("-n 24 --ignore-eos"), &ways);
+        assert!(documents.concat().iter().all(|document| count(document, "accepted") > 0), "{architecture}");
+    }
+}
+
 /// A draft that is the target itself must be right every time, which it is only if its own caches follow each path.
 #[test]
 fn the_target_as_its_own_draft_is_always_right() {

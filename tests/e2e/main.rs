@@ -8,6 +8,7 @@ mod exact;
 mod harness;
 mod hub_server;
 mod imports;
+mod library;
 mod patch;
 mod prompts;
 mod sampling;

@@ -23,8 +23,13 @@ fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
 fn a_file_reads_like_the_argument_however_it_was_saved() {
     let sandbox = Sandbox::new();
     let windows = format!("\u{feff}{}", TEXT.replace('\n', "\r\n"));
-    let saved =
-        [TEXT.into(), windows.clone().into(), utf16(&windows, u16::to_le_bytes), utf16(&windows, u16::to_be_bytes)];
+    let saved = [
+        TEXT.into(),
+        windows.clone().into(),
+        utf16(&windows, u16::to_le_bytes),
+        utf16(&windows, u16::to_be_bytes),
+        TEXT.replace('\n', "\r").into(),
+    ];
     let file = |index: usize| sandbox.write(&format!("{index}.txt"), &saved[index]).display().to_string();
     let mut lines: Vec<Line> = vec![vec![format!("Explain:\n\n{TEXT}")], vec!["Explain:".into(), "-f".into(), file(1)]];
     lines.push(vec![TEXT.into()]);
@@ -67,6 +72,7 @@ fn input_that_is_empty_binary_or_huge_is_refused_before_any_model_is_opened() {
         command().finish_with_input(bytes).expect_refusal(&["standard input", cause]);
     }
     command().arg("").finish().expect_refusal(&["the prompt is empty"]);
+    command().finish_with_input(b" \r\n").expect_refusal(&["the prompt is empty"]);
     command().args(["-f", "/dev/zero"]).finish().expect_refusal(&["16 MiB"]);
     command().args(["-f", "tests"]).finish().expect_refusal(&["tests cannot be read"]);
     command().args(["-f", "absent.txt"]).finish().expect_refusal(&["absent.txt cannot be read"]);

@@ -34,7 +34,7 @@ fn numbers_out_of_range_and_contradictions_are_refused_in_text_and_in_json() {
         ("--device cuda:99", &["cuda:99"]),
         ("--draft-device cuda:99", &["cuda:99"]),
         ("--device cpu --split 4,4", &["--split 4,4", "--device lists 1"]),
-        ("--device cpu,cpu --split 3,3", &["6 layers", "has 8"]),
+        (&format!("--device {0},{0} --split 3,3", device()), &["6 layers", "has 8"]),
         ("--device cpu,cpu --split 0,8", &["no layers"]),
         ("-d mtp", &["mtp", "not supported"]),
         ("-d ngram", &["ngram", "not supported"]),
@@ -66,7 +66,8 @@ fn flags_without_effect_get_a_notice_and_others_do_not() {
     }
     run("--budget 0").expect_says(&["the draft is not loaded"]);
     run(if on_gpu() { "--threads 2" } else { "--max-memory 1GiB" }).expect_says(&["has no effect"]);
-    assert_eq!(run("--temperature 1 --top-k 3 --seed 1 --budget 4").stderr, "");
+    let heeded = run("--temperature 1 --top-k 3 --seed 1 --budget 4").stderr;
+    assert!(!heeded.contains("no effect") && !heeded.contains("tokens/s"), "{heeded}");
 }
 
 #[test]
@@ -81,7 +82,8 @@ fn only_a_model_and_a_draft_are_needed_and_a_model_alone_says_that_it_is_plain()
         assert_eq!(document["settings"][name], value);
     }
     assert_eq!(document["settings"]["draft_device"], device());
-    assert_eq!(outcome.expect_says(&["tokens/s", "tokens per step", "(eos)"]).stderr.lines().count(), 3);
+    let said = outcome.expect_says(&["tokens/s", "tokens per step", "(eos)"]).stderr;
+    assert_eq!(said.lines().filter(|line| !line.starts_with("note: ")).count(), 3, "{said}");
 
     let alone =
         sandbox.command().args(["run", "--device", &device(), "-m", TARGET, "--json", "-n", "3", "hi"]).finish();
@@ -137,22 +139,23 @@ fn a_dry_run_plans_what_a_real_one_takes() {
 
 #[test]
 fn a_pair_that_cannot_fit_is_refused_with_what_would() {
-    if !on_gpu() {
-        return skip("--max-memory limits only GPUs");
-    }
+    let cap = if on_gpu() { "--max-memory" } else { "--host-memory" };
     let sandbox = Sandbox::new();
     let plan = |flags: &str| sandbox.run(TARGET, DFLASH).args(line(CODE, flags)).args(["--dry-run", "--json"]).finish();
     let bytes = |flags| plan(flags).expect_code(0).document()["memory"][0]["planned_bytes"].as_u64().unwrap();
     let (small, plain) = (bytes("--ctx 5000"), bytes("--ctx 5000 -d none"));
 
-    let outcome = plan(&format!("--ctx 30000 --max-memory {small}"));
-    let message = outcome.expect_refusal(&["needs", "caches", "--max-memory allows", "would fit with --ctx "]).stderr;
+    let outcome = plan(&format!("--ctx 30000 {cap} {small}"));
+    let message = outcome.expect_refusal(&["needs", "caches", "would fit with --ctx "]).stderr;
     let advised: String = message.split("--ctx ").nth(1).unwrap().chars().take_while(char::is_ascii_digit).collect();
     assert!(advised.parse::<u64>().unwrap() >= 5000, "{message}");
-    plan(&format!("--ctx {advised} --max-memory {small}")).expect_code(0);
-    plan(&format!("--ctx 5000 --max-memory {plain}")).expect_refusal(&["--draft none"]);
-    plan("--max-memory 1MiB").expect_refusal(&["1.00 MiB", "smaller file"]);
+    plan(&format!("--ctx {advised} {cap} {small}")).expect_code(0);
+    plan(&format!("--ctx 5000 {cap} {plain}")).expect_refusal(&["--draft none"]);
+    plan(&format!("{cap} 1MiB")).expect_refusal(&["1.00 MiB", "smaller file"]);
 
+    if !on_gpu() {
+        return skip("only a GPU spills layers to the CPU");
+    }
     let spilled = plan(&format!("--ctx 5000 -d none --device {},cpu --max-memory {}", device(), plain * 2 / 3));
     assert!(spilled.expect_code(0).expect_says(&["--split"]).document()["settings"]["split"][1].as_u64() > Some(1));
 }

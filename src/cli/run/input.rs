@@ -58,7 +58,9 @@ fn decode(bytes: &[u8]) -> Result<String, String> {
             format!("is not text in UTF-8 (see line {line}); save it as UTF-8")
         })?,
     };
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    // A lone CR ends a line only in a file that has no other line endings.
+    let line_end = if text.contains('\n') { "\r\n" } else { "\r" };
+    let text = text.trim_start_matches('\u{feff}').replace(line_end, "\n");
     if text.contains('\0') {
         Err(NOT_TEXT.to_owned())
     } else if text.is_empty() {

@@ -153,6 +153,9 @@ impl Job {
             (None, None) if arguments.dry_run && !input::has_unread_input() => ".".to_owned(),
             (prompt, file) => input::read_prompt(prompt.as_deref(), file.as_deref(), monitor)?,
         };
+        if text.trim().is_empty() && !arguments.answer.raw {
+            refuse!("the prompt is empty but for white space");
+        }
         Ok(Self { arguments, text, request })
     }
 

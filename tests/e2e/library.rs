@@ -1,0 +1,35 @@
+//! The crate's public surface, used as another program would.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use draftree::{Budget, Engine, Finish, Prompt, Refusal, Request, Setup, Silent};
+
+use crate::harness::{DFLASH, TARGET, read_json};
+
+#[test]
+fn one_engine_answers_many_prompts_and_outlives_refusals_and_interruptions() {
+    let mut setup = Setup::default();
+    (setup.model, setup.draft) = (TARGET.into(), Some(DFLASH.into()));
+    (setup.devices, setup.budget) = (vec!["cpu".parse().unwrap()], Budget::Nodes(7));
+    let mut engine = Engine::load(&setup, 128, Arc::new(Silent)).unwrap();
+    let reference = &read_json("tests/fixtures/expected.json")[0];
+    let prompt = engine.encode(Prompt::Raw(reference["prompt"].as_str().unwrap())).unwrap();
+
+    let mut too_large = Request::default();
+    too_large.budget = Some(Budget::Nodes(8));
+    for (prompt, request) in [(&prompt[..], too_large), (&[4096], Request::default()), (&[], Request::default())] {
+        assert!(engine.generate(prompt, &request, |_| unreachable!()).unwrap_err().is::<Refusal>());
+    }
+    let cut = engine.generate(&prompt, &Request::default(), |_| ControlFlow::Break(())).unwrap();
+    assert!(matches!(cut.finish, Finish::Interrupted) && cut.tokens.len() == 1);
+
+    let mut streamed = String::new();
+    let listen = |text: &str| {
+        streamed += text;
+        ControlFlow::Continue(())
+    };
+    let whole = engine.generate(&prompt, &Request::default(), listen).unwrap();
+    assert!(matches!(whole.finish, Finish::Eos) && whole.stats.accepted > 0);
+    assert_eq!([&whole.text, &streamed], [&reference["text"]; 2]);
+}
