@@ -17,7 +17,7 @@ pub(super) const DEFAULT_ALIGNMENT: usize = 32;
 
 // Each limit is several times what the largest published model needs.
 const MAX_HEADER_BYTES: usize = 64 << 20;
-const MAX_BYTES_OUTSIDE_ARRAYS: usize = 16 << 20;
+const MAX_BYTES_OUTSIDE_ARRAYS: usize = 12 << 20;
 const MAX_KEYS: usize = 1 << 14;
 const MAX_TENSORS: usize = 1 << 16;
 const MAX_NAME_BYTES: usize = 1 << 10;
@@ -68,7 +68,7 @@ impl Header {
         }
         kept.push(&file[table..reader.at]);
         let kept_bytes: usize = kept.iter().map(|bytes| bytes.len()).sum();
-        ensure!(kept_bytes <= MAX_BYTES_OUTSIDE_ARRAYS, "the header has over 16 MiB of names and text");
+        ensure!(kept_bytes <= MAX_BYTES_OUTSIDE_ARRAYS, "the header has over 12 MiB of names and text");
 
         let slim = [&[&version.to_le_bytes()[..], counts.as_flattened()], &kept[..]].concat().concat();
         let decoded = GGUFContainer::new(ByteOrder::LE, Box::new(Cursor::new(slim)), 0).decode()?;
