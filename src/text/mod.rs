@@ -10,5 +10,5 @@ mod tests;
 mod tokenizer;
 mod vocabulary;
 
-pub use tokenizer::{ChatPrompt, Tokenizer};
+pub use tokenizer::Tokenizer;
 pub use vocabulary::vocabulary_difference;

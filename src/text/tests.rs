@@ -159,7 +159,7 @@ fn long_runs_of_one_character_lose_nothing() {
 fn stop_tokens_are_found_by_id_and_by_spelling() {
     let tokenizer = Tokenizer::from_gguf(&fixture("target-q4_k_m"), &Silent).unwrap();
     assert_eq!(Vec::from_iter((0..5000).filter(|&id| tokenizer.is_stop(id))), [4064, 4066]);
-    assert_eq!((tokenizer.size(), printed(&tokenizer, &[4066, 4068, 4070, 5000]).as_str()), (4096, "<think>"));
+    assert_eq!(printed(&tokenizer, &[4066, 4068, 4070, 5000]), "<think>");
 }
 
 #[test]

@@ -64,11 +64,6 @@ impl Tokenizer {
         })
     }
 
-    /// The tokens in the file's list. The embedding may have more rows.
-    pub fn size(&self) -> usize {
-        self.printed.len()
-    }
-
     /// What a token prints, which may be part of a character. Nothing for control tokens, padding and unknown ids.
     pub fn token_bytes(&self, id: u32) -> &[u8] {
         self.printed.get(id as usize).unwrap_or_default()

@@ -133,10 +133,6 @@ impl<Buffer: std::ops::Index<std::ops::Range<usize>> + AsRef<[u8]>> Packed<Buffe
         self.ends.push(self.buffer.as_ref().len());
     }
 
-    pub fn len(&self) -> usize {
-        self.ends.len()
-    }
-
     pub fn get(&self, index: usize) -> Option<&Buffer::Output> {
         let end = *self.ends.get(index)?;
         Some(&self.buffer[index.checked_sub(1).map_or(0, |previous| self.ends[previous])..end])

@@ -98,6 +98,23 @@ fn a_tensor_that_we_cannot_read_is_named() {
 }
 
 #[test]
+fn a_missing_key_is_named() {
+    let sandbox = Sandbox::new();
+    for key in ["general.architecture", "qwen2.block_count", "tokenizer.ggml.tokens", "tokenizer.ggml.merges"] {
+        let path = Patch::of(SMALL).remove(key).save(&sandbox, "lacking.gguf");
+        expect_refused(&mut load(&sandbox, &path, "none"), &path, &[key, "missing"]);
+    }
+}
+
+#[test]
+fn a_token_beyond_the_embedding_is_refused() {
+    let sandbox = Sandbox::new();
+    let shorten = |tensor: &mut Tensor| tensor.shape[1] = 16;
+    let path = Patch::of(SMALL).edit("token_embd.weight", shorten).save(&sandbox, "short.gguf");
+    load(&sandbox, &path, "none").finish().expect_refusal(&["16"]);
+}
+
+#[test]
 fn an_unknown_tensor_in_a_draft_is_named_without_its_escapes() {
     let sandbox = Sandbox::new();
     let path = Patch::of(DFLASH).add(Tensor::f32("novel_head\u{1b}[2J", &[1], &[0.0])).save(&sandbox, "novel.gguf");

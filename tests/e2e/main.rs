@@ -1,5 +1,4 @@
 //! The real binary on small models, one module a topic. `harness` says how to run these tests on a GPU.
-#![allow(dead_code)]
 
 mod batch;
 mod catalog;
