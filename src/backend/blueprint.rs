@@ -108,7 +108,7 @@ impl Sequence {
 }
 
 /// The keys and values of one attention layer.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvCache {
     pub sequence: SequenceId,
     pub kv_heads: usize,

@@ -4,6 +4,7 @@
 //! A back end can price a blueprint before it allocates anything, then loads it and runs its programs.
 
 mod blueprint;
+pub mod check;
 pub mod cpu;
 pub mod cuda;
 mod op;
@@ -20,6 +21,12 @@ pub use pass::*;
 pub struct Checks {
     /// Fill fresh memory with NaN bits, so that a read of something unwritten shows.
     pub poison: bool,
+    /// Time each GPU kernel, and give a notice with the table when the blueprint is dropped.
+    pub profile: bool,
+}
+
+impl Checks {
+    pub const POISONED: Self = Self { poison: true, profile: false };
 }
 
 /// The bytes that a blueprint takes on a device.

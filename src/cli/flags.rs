@@ -50,6 +50,9 @@ pub struct ModelFlags {
     /// Fill fresh memory with NaN bits
     #[arg(long, hide = true)]
     poison: bool,
+    /// Time each GPU kernel, and print the table at the end
+    #[arg(long, hide = true)]
+    profile: bool,
     /// Force a set of kernels
     #[arg(long, value_name = "NAME", hide = true)]
     kernels: Option<String>,
@@ -71,7 +74,7 @@ impl ModelFlags {
             kv_type: self.kv_type,
             threads: self.threads,
             max_memory: self.max_memory,
-            checks: Checks { poison: self.poison },
+            checks: Checks { poison: self.poison, profile: self.profile },
             kernels: self.kernels.clone(),
             host_memory: self.host_memory,
             scripted,

@@ -1,5 +1,6 @@
 //! The command line: parse, dispatch, and turn the outcome into an exit code. All printing happens below here.
 
+mod doctor;
 mod flags;
 mod models;
 mod pull;
@@ -33,12 +34,15 @@ enum Command {
     Models,
     /// Download a model and its draft, or check the cached ones
     Pull(pull::Arguments),
+    /// Describe this machine, and check every kernel against the CPU reference
+    Doctor(doctor::Arguments),
 }
 
 /// Commands write their results with `writeln!(io::stdout(), …)?`, since `println!` panics on a closed pipe.
 fn dispatch(command: Command, terminal: &Arc<Terminal>) -> Result<()> {
     match command {
         Command::Run(arguments) => run::run(*arguments, terminal),
+        Command::Doctor(arguments) => doctor::run(&arguments, terminal),
         Command::Models => models::run(terminal),
         Command::Pull(arguments) => pull::run(&arguments, terminal),
     }

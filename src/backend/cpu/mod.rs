@@ -47,7 +47,7 @@ impl CpuDevice {
     /// The oracle for all other kernels: portable code, with exactly decoded weights and f32 operands.
     pub fn reference(monitor: Arc<dyn Monitor>) -> Self {
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { threads, variant: Variant::Portable, reference: true, checks: Checks { poison: true }, monitor }
+        Self { threads, variant: Variant::Portable, reference: true, checks: Checks::POISONED, monitor }
     }
 
     /// The names of the sets of kernels that this CPU can run, fastest first.

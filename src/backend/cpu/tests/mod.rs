@@ -20,7 +20,7 @@ use crate::support::Silent;
 use crate::tree::Tree;
 
 fn device(variant: &str, threads: usize) -> CpuDevice {
-    CpuDevice::new(threads, Checks { poison: true }, Arc::new(Silent)).with_variant(variant).unwrap()
+    CpuDevice::new(threads, Checks::POISONED, Arc::new(Silent)).with_variant(variant).unwrap()
 }
 
 fn numbers(count: usize, rng: &mut StdRng) -> Vec<f32> {

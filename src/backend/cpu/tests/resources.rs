@@ -48,7 +48,7 @@ impl Monitor for Countdown {
 #[test]
 fn an_interrupt_ends_a_pass_at_any_point_and_spoils_nothing() {
     let monitor = Arc::new(Countdown(AtomicUsize::new(usize::MAX)));
-    let mut backend = CpuDevice::new(2, Checks { poison: true }, monitor.clone()).load(Builder::model(1, 10)).unwrap();
+    let mut backend = CpuDevice::new(2, Checks::POISONED, monitor.clone()).load(Builder::model(1, 10)).unwrap();
     let inputs = numbers(3 * WIDTH, &mut StdRng::seed_from_u64(1));
     monitor.0.store(usize::MAX, SeqCst);
     let expected = forward(&mut *backend, 0, Rows::Consecutive(3), &inputs);

@@ -1,0 +1,277 @@
+// Attention over the cache, for a tree or for consecutive rows. Limited by latency in short contexts, and by memory
+// (or, for many rows, shared-memory) bandwidth in long ones.
+//
+// Keys are cut by position into tiles of 32 and segments of whole tiles. A block owns one segment, up to 8 query heads
+// of one KV head, and 16 rows. A warp owns two rows: their heads are the upper and lower half of its `a` operand.
+//
+//     positions   0 ............................ start ... start + depth
+//     tiles       [ shared ][ shared ][ shared ][ gathered ][ gathered ]
+//
+// Tiles that lie wholly in the committed text go through shared memory once for the block. A tile that reaches into the
+// tree is gathered for each row from that row's ancestors, so that every key meets the same instruction in the same lane
+// as in plain decoding. `merge_segments` then joins the segments in order.
+#include "common/kv_cache.cuh"
+#include "common/mma.cuh"
+#include "common/registers.cuh"
+
+constexpr int TILE = 32, THREADS = 256, BLOCK_ROWS = 16;
+constexpr float NO_SCORE = -1e30f;
+
+// Which keys a row sees, and how they are cut.
+struct Reach {
+  int window, causal;
+  int parts;  // for consecutive rows
+
+  INLINE int last_seen(const Pass* pass, int row) const { return causal ? pass->position(row) : pass->start + pass->rows - 1; }
+
+  // A tree's segments have fixed bounds: 16 of 128 keys, and then 8 each time the position doubles. Consecutive rows are
+  // never compared with a tree, so they cut what they can see into equal parts.
+  INLINE int origin(const Pass* pass) const { return max(pass->start + 1 - window, 0) / TILE * TILE; }
+  INLINE int part_length(const Pass* pass) const {
+    return max((pass->start + pass->rows - origin(pass) + parts * TILE - 1) / (parts * TILE) * TILE, 2 * TILE);
+  }
+  INLINE int segment_start(const Pass* pass, int segment) const {
+    if (!pass->is_tree) return origin(pass) + segment * part_length(pass);
+    return segment < 16 ? segment * 128 : (8 + segment % 8) << (6 + segment / 8);
+  }
+  INLINE int segment_of(const Pass* pass, int position) const {
+    if (!pass->is_tree) return (position - origin(pass)) / part_length(pass);
+    int doublings = 31 - __clz(position) - 11;
+    return doublings < 0 ? position / 128 : 8 + 8 * doublings + (position >> (8 + doublings));
+  }
+};
+
+// For each [segment][row][head]: the weighted sum of values, its highest score and its total weight.
+struct Partials {
+  float* sums;
+  float2* scores;
+  int rows, heads;
+
+  INLINE u64 index(int segment, int row, int head) const { return ((u64)segment * rows + row) * heads + head; }
+};
+
+// The paddings spread each quarter-warp's reads over all banks.
+constexpr int KEY_PITCH = VECTOR_BYTES + 64, VALUE_PITCH = VECTOR_BYTES + 16;
+constexpr int STAGE_BYTES = TILE * (KEY_PITCH + VALUE_PITCH);
+constexpr int STAGES = COPY_KIND == COPY_PLAIN ? 1 : 2;
+
+struct SharedTile {
+  u8* stage;
+
+  INLINE uint4 key(int index, int first) const { return load_eight(stage + index * KEY_PITCH, first); }
+  INLINE uint4 value(int index, int first) const { return load_eight(stage + TILE * KEY_PITCH + index * VALUE_PITCH, first); }
+
+  // By the whole block. Slots from `count` on hold stale bytes, so they become zeros.
+  INLINE void fetch(const u8* from, int count) const {
+    constexpr int PIECES = VECTOR_BYTES / 16;
+    for (int piece = threadIdx.x; piece < TILE * 2 * PIECES; piece += THREADS) {
+      int index = piece / (2 * PIECES), at = piece % (2 * PIECES) * 16;
+      u8* to = stage + (at < VECTOR_BYTES ? index * KEY_PITCH + at : TILE * KEY_PITCH + index * VALUE_PITCH + at - VECTOR_BYTES);
+      if (index >= count) *(uint4*)to = make_uint4(0, 0, 0, 0);
+#if COPY_KIND == COPY_PLAIN
+      else *(uint4*)to = ((const uint4*)from)[piece];
+#else
+      else cp_async_16(to, from + piece * 16);
+#endif
+    }
+  }
+};
+
+struct GatheredTile {
+  const u8* head;
+  int lane_slot;  // of the key with this lane's index, or -1 beyond the row's position
+
+  INLINE uint4 load(int index, int offset, int first) const {
+    int slot = __shfl_sync(ALL_LANES, lane_slot, index);
+    return slot < 0 ? make_uint4(0, 0, 0, 0) : load_eight(head + (u64)slot * 2 * VECTOR_BYTES + offset, first);
+  }
+  INLINE uint4 key(int index, int first) const { return load(index, 0, first); }
+  INLINE uint4 value(int index, int first) const { return load(index, VECTOR_BYTES, first); }
+};
+
+// One warp's running softmax. Lane 4g + t serves head g of both rows.
+struct Softmax {
+  float sums[WIDTH / 8][4] = {};  // [8c + j][2 × row + i] is dimension 64c + 16t + 8i + j
+  float highest[2] = {NO_SCORE, NO_SCORE}, weight[2] = {};
+  int first_seen[2], last_seen[2];
+
+  // Takes in a tile for the rows named by the bits of WHICH. The other row's results are dropped, not multiplied by zero.
+  // `query(row, c)` gives the lane's eight of dimensions 32c to 32c + 31.
+  template <int WHICH, class Query, class Tile>
+  INLINE void absorb(Query query, const Tile& tile, int tile_start) {
+    int g = lane_index() / 4, t = lane_index() % 4;
+    float scores[4][4] = {};
+#pragma unroll
+    for (int c = 0; c < WIDTH / 32; c++) {
+      uint4 upper = WHICH & 1 ? query(0, c) : uint4{}, lower = WHICH & 2 ? query(1, c) : uint4{};
+#pragma unroll
+      for (int n = 0; n < 4; n++) {
+        uint4 key = tile.key(8 * n + g, 32 * c + 8 * t);
+        mma(scores[n], {upper.x, lower.x, upper.y, lower.y}, key.x, key.y);
+        mma(scores[n], {upper.z, lower.z, upper.w, lower.w}, key.z, key.w);
+      }
+    }
+
+    u32 weights[2][4] = {};
+#pragma unroll
+    for (int row = 0; row < 2; row++)
+      if (WHICH >> row & 1) weigh(row, scores, tile_start + 2 * t, weights);
+
+#pragma unroll
+    for (int c = 0; c < WIDTH / 64; c++)
+#pragma unroll
+      for (int step = 0; step < 2; step++) {
+        uint4 values[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) values[i] = tile.value(16 * step + i / 2 * 8 + 2 * t + i % 2, 64 * c + 8 * g);
+#pragma unroll
+        for (int j = 0; j < 8; j++) {
+          auto of_two_keys = [&](int i) {
+            return __byte_perm(one_of(values[i], j / 2), one_of(values[i + 1], j / 2), j % 2 ? 0x7632 : 0x5410);
+          };
+          float(&kept)[4] = sums[8 * c + j];
+          float next[4] = {kept[0], kept[1], kept[2], kept[3]};
+          mma(next, weights[step], of_two_keys(0), of_two_keys(2));
+#pragma unroll
+          for (int i = 0; i < 4; i++)
+            if (WHICH >> i / 2 & 1) kept[i] = next[i];
+        }
+      }
+  }
+
+  // Turns one row's scores into f16 weights, and brings what it has summed so far to the same scale.
+  INLINE void weigh(int row, const float (&scores)[4][4], int lane_position, u32 (&weights)[2][4]) {
+    float seen[8], peak = highest[row];
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      int position = lane_position + i / 2 * 8 + i % 2;
+      bool visible = position >= first_seen[row] && position <= last_seen[row];
+      seen[i] = visible ? scores[i / 2][2 * row + i % 2] : 2 * NO_SCORE;
+      peak = fmaxf(peak, seen[i]);
+    }
+    peak = across_lanes<1, 4>(peak, Highest());
+    if (__any_sync(ALL_LANES, peak != highest[row])) {
+      float shrink = quick_exp2(highest[row] - peak);
+      highest[row] = peak, weight[row] *= shrink;
+#pragma unroll
+      for (int i = 0; i < WIDTH / 8; i++) sums[i][2 * row] *= shrink, sums[i][2 * row + 1] *= shrink;
+    }
+#pragma unroll
+    for (int n = 0; n < 4; n++) {
+      float first = quick_exp2(seen[2 * n] - peak), second = quick_exp2(seen[2 * n + 1] - peak);
+      weight[row] += first + second;
+      weights[n / 2][n % 2 * 2 + row] = pack_halves(first, second);
+    }
+  }
+
+  template <int ROW, class Query>
+  INLINE void absorb_gathered(Query query, const Pass* pass, const u8* head, int row, int begin, int end) {
+    for (int tile_start = begin; tile_start < end && tile_start <= last_seen[ROW]; tile_start += TILE) {
+      int position = tile_start + lane_index(), depth = position - pass->start;
+      int slot = position > last_seen[ROW] ? -1 : depth < 0 ? position : pass->start + pass->mask_row(row)[depth];
+      absorb<1 << ROW>(query, GatheredTile{head, slot}, tile_start);
+    }
+  }
+};
+
+// Grid: blocks of rows (x), KV heads × blocks of 8 query heads (y), segments from the last and longest to the first (z).
+KERNEL(THREADS, 1) attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials partials) {
+  DYNAMIC_SHARED(stages);
+  let_next_kernel_start();
+  int segment = gridDim.z - 1 - blockIdx.z, block_row = blockIdx.x * BLOCK_ROWS, rows = pass->rows;
+  if (block_row >= rows) return;
+  int horizon = pass->is_tree ? pass->start + pass->mask_stride : reach.last_seen(pass, min(block_row + BLOCK_ROWS, rows) - 1) + 1;
+  int begin = reach.segment_start(pass, segment), end = min(reach.segment_start(pass, segment + 1), horizon);
+  if (begin >= end) return;
+  int shared_end = pass->is_tree ? min(end, pass->start / TILE * TILE) : end;
+
+  int g = lane_index() / 4, t = lane_index() % 4, first_row = block_row + 2 * warp_index();
+  int group = partials.heads / cache.kv_heads, kv_head = blockIdx.y % cache.kv_heads;
+  int member = blockIdx.y / cache.kv_heads * 8 + g, head = kv_head * group + min(member, group - 1);
+  const u8* keys = cache.key_at(kv_head, 0);
+  Softmax softmax;
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    bool live = first_row + r < rows;
+    softmax.first_seen[r] = live ? pass->position(first_row + r) + 1 - reach.window : 0;
+    softmax.last_seen[r] = live ? reach.last_seen(pass, first_row + r) : -1;
+  }
+  pass.wait_for_inputs();
+
+  auto fetch = [&](int tile_start) {
+    SharedTile{stages + tile_start / TILE % STAGES * STAGE_BYTES}.fetch(keys + (u64)tile_start * 2 * VECTOR_BYTES, shared_end - tile_start);
+  };
+  if (STAGES > 1 && begin < shared_end) fetch(begin);
+  auto load_query = [&](int r, int c) {
+    return queries[(min(first_row + r, rows - 1) * partials.heads + head) * (WIDTH / 8) + 4 * c + t];
+  };
+  // Held in registers for the shared tiles only: gathering needs those registers for its loads.
+  uint4 held[2][WIDTH / 32];
+#pragma unroll
+  for (int i = 0; i < WIDTH / 16; i++) held[i % 2][i / 2] = load_query(i % 2, i / 2);
+  auto held_query = [&](int r, int c) { return held[r][c]; };
+
+  for (int tile_start = begin; tile_start < shared_end; tile_start += TILE) {
+#if COPY_KIND == COPY_PLAIN
+    __syncthreads();
+    fetch(tile_start);
+    __syncthreads();
+#else
+    cp_async_wait_all();
+    __syncthreads();
+    if (tile_start + TILE < shared_end) fetch(tile_start + TILE);
+#endif
+    if (first_row < rows) softmax.absorb<3>(held_query, SharedTile{stages + tile_start / TILE % STAGES * STAGE_BYTES}, tile_start);
+  }
+  softmax.absorb_gathered<0>(load_query, pass, keys, first_row, max(begin, shared_end), end);
+  softmax.absorb_gathered<1>(load_query, pass, keys, first_row + 1, max(begin, shared_end), end);
+
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    float weight = across_lanes<1, 4>(softmax.weight[r], Sum());
+    if (member >= group || softmax.last_seen[r] < begin) continue;
+    u64 index = partials.index(segment, first_row + r, head);
+    if (t == 0) partials.scores[index] = make_float2(softmax.highest[r], weight);
+#pragma unroll
+    for (int n = 0; n < WIDTH / 8; n += 4)
+#pragma unroll
+      for (int i = 0; i < 2; i++) {
+        auto sum = [&](int j) { return softmax.sums[n + j][2 * r + i]; };
+        store4(partials.sums + index * WIDTH + n / 8 * 64 + 16 * t + 8 * i + n % 8, make_float4(sum(0), sum(1), sum(2), sum(3)));
+      }
+  }
+}
+
+// operand = each head's result, times the sigmoid of its gate if the product is `gated`. A warp owns a chunk of a row.
+KERNEL(256, 3) merge_segments(Frame pass, Reach reach, Partials partials, int head_size, Product product, int gated,
+                              Operand operand) {
+  let_next_kernel_start();
+  int row = blockIdx.y, column = (blockIdx.x * 256 + threadIdx.x) * 4, head = column / head_size, at = column % head_size;
+  if (row >= pass->rows || column / CHUNK >= operand.chunks) return;
+  int segments = reach.segment_of(pass, reach.last_seen(pass, row)) + 1;
+  pass.wait_for_inputs();
+
+  float4 result = zero4();
+  if (column < operand.width) {
+    float4 gate = gated ? sigmoid4(product.at4(row, (2 * head + 1) * head_size + at)) : make_float4(1, 1, 1, 1);
+    float highest = NO_SCORE, weight = 0;
+    constexpr int BATCH = 8;
+    for (int first = 0; first < segments; first += BATCH) {
+      float2 scores[BATCH];
+      float4 sums[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) {
+        u64 index = partials.index(min(first + i, segments - 1), row, head);
+        scores[i] = partials.scores[index], sums[i] = load4(partials.sums + index * WIDTH + at);
+      }
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) {
+        if (first + i >= segments) break;
+        float peak = fmaxf(highest, scores[i].x), shrink = quick_exp2(highest - peak), share = quick_exp2(scores[i].x - peak);
+        highest = peak, weight = fmaf(scores[i].y, share, weight * shrink), result = fma4(sums[i], share, result * shrink);
+      }
+    }
+    result = result * (1 / weight) * gate;
+  }
+  operand.store(row, column / CHUNK, result);
+}

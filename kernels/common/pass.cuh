@@ -1,0 +1,40 @@
+// What changes from one pass to the next. It lives in device memory, so that one graph serves every pass.
+// Mirrors `Header` in src/backend/cuda/pass.rs. Consecutive rows are described as a chain of nodes.
+#include "common/base.cuh"
+
+constexpr int MAX_ROWS = 256;
+
+enum Rule : int { GREEDY, SAMPLE, ANTICIPATE };
+enum StepFlag : int { RESTORE = 1 << 8, OUTPUT = 1 << 9, ADVANCE = 1 << 10, SAVE = 1 << 11 };
+
+struct Pass {
+  int start, rows, first_node, is_tree;
+  int step_count, mask_stride;
+  Rule rule;
+  int top, top_k;
+  float temperature, top_p, min_p;
+  u8 parents[MAX_ROWS], depths[MAX_ROWS];  // by node
+  u8 sources[MAX_ROWS];                    // by row
+  u64 noise[MAX_ROWS];                     // by row
+
+  // The recurrent layers' route: a node in the low byte, and flags above it.
+  INLINE const u16* steps() const { return (const u16*)(this + 1); }
+  // The nodes that a row of a tree sees, by depth.
+  INLINE const u8* mask_row(int row) const { return (const u8*)(steps() + step_count) + row * mask_stride; }
+  INLINE int position(int row) const { return start + depths[first_node + row]; }
+};
+
+// Every kernel's first argument.
+struct Frame {
+  const Pass* pass;
+  u64* stamp;  // null, except in a profile
+
+  INLINE const Pass* operator->() const { return pass; }
+  INLINE operator const Pass*() const { return pass; }
+
+  // The block that notes the time is one that has work in every kernel.
+  INLINE void wait_for_inputs() const {
+    wait_for_earlier_kernels();
+    if (stamp && threadIdx.x + blockIdx.x + blockIdx.y == 0 && blockIdx.z == gridDim.z - 1) *stamp = nanoseconds_now();
+  }
+};

@@ -1,0 +1,160 @@
+// Every inline instruction that the kernels use, and nothing else. NVRTC comes without CUDA's headers, and the
+// emulator in tests/emulator replaces exactly this file, by defining its guard.
+#ifndef DRAFTREE_PTX
+#define DRAFTREE_PTX
+
+// `blocks` that must fit a multiprocessor caps the registers, which leaves room for the neighbouring kernels to start.
+#define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
+#define OUT_OF_LINE __device__ __noinline__
+#define INLINE __device__ __forceinline__
+#define DYNAMIC_SHARED(name) extern __shared__ __align__(128) u8 name[]
+
+INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// Halves travel in pairs, as the bits of a u32.
+INLINE u32 pack_halves(float low, float high) {
+  u32 pair;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+  asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+      : "=r"(pair) : "f"(low), "f"(high));
+#endif
+  return pair;
+}
+INLINE float2 unpack_halves(u32 pair) {
+  float2 both;
+  asm("{.reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+      : "=f"(both.x), "=f"(both.y) : "r"(pair));
+  return both;
+}
+INLINE u32 halves_fma(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+INLINE u32 halves_mul(u32 a, u32 b) {
+  u32 result;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+// Written as moves, which the assembler folds into the instruction that reads them.
+INLINE u32 both_halves(u32 pair, int which) {
+  u32 result;
+  if (which == 0) asm("{.reg .f16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(result) : "r"(pair));
+  else asm("{.reg .f16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(result) : "r"(pair));
+  return result;
+}
+
+INLINE float quick_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+INLINE u64 nanoseconds_now() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+INLINE void sync_first_threads(int count) { asm volatile("bar.sync 1, %0;" ::"r"(count) : "memory"); }
+INLINE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+// sm_75
+INLINE void mma_m16n8k8(float (&c)[4], u32 a0, u32 a1, u32 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(b));
+}
+INLINE uint4 ldmatrix_x4(const void* lane_row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(lane_row)) : "memory");
+  return m;
+}
+
+// sm_80
+INLINE void mma_m16n8k16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+INLINE void cp_async_16(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+INLINE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+INLINE void cp_async_arrive(u64* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+INLINE void mbarrier_init(u64* barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+INLINE void mbarrier_arrive(u64* barrier) {
+  asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(barrier)) : "memory");
+}
+INLINE bool mbarrier_passed(u64* barrier, u32 parity) {
+  u32 passed;
+#if __CUDA_ARCH__ >= 900
+#define MBARRIER_POLL "try_wait"
+#else
+#define MBARRIER_POLL "test_wait"
+#endif
+  asm volatile("{.reg .pred p; mbarrier." MBARRIER_POLL ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(passed) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+  return passed;
+}
+
+// sm_90
+INLINE void griddep_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void griddep_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void mbarrier_expect_bytes(u64* barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
+}
+// Bytes that are read `once` leave L2 first, so that the weights streaming by do not push out everything else.
+INLINE void bulk_copy(void* to, const void* from, u32 bytes, u64* barrier, bool once) {
+  u64 policy;
+  if (once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy) : "memory");
+}
+INLINE void bulk_prefetch(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// sm_90a
+template <int COUNT>
+INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT>
+INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+// Keeps the compiler from moving a use of an accumulator across a wait.
+INLINE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+#define SUMS_1(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define SUMS_2(i) SUMS_1(i), SUMS_1(i + 1)
+#define SUMS_4(i) SUMS_2(i), SUMS_2(i + 2)
+#define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
+#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
+#define NAMES_1 "%0,%1,%2,%3"
+#define NAMES_2 NAMES_1 ",%4,%5,%6,%7"
+#define NAMES_4 NAMES_2 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define NAMES_8 NAMES_4 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define NAMES_16 NAMES_8 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+                         ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define DEFINE_WGMMA(GROUPS, N, INPUTS)                                                                       \
+  INLINE void wgmma(float (&c)[GROUPS][4], const u32 (&a)[4], u64 b) {                                        \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" NAMES_##GROUPS "}, " INPUTS       \
+                 ", 1, 1, 1, 0;" : SUMS_##GROUPS(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));    \
+  }
+DEFINE_WGMMA(1, 8, "{%4,%5,%6,%7}, %8")
+DEFINE_WGMMA(2, 16, "{%8,%9,%10,%11}, %12")
+DEFINE_WGMMA(4, 32, "{%16,%17,%18,%19}, %20")
+DEFINE_WGMMA(8, 64, "{%32,%33,%34,%35}, %36")
+DEFINE_WGMMA(16, 128, "{%64,%65,%66,%67}, %68")
+
+#endif

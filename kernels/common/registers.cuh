@@ -1,0 +1,75 @@
+// The two registers of a program: the operand that a matmul reads, and the product that it writes.
+#include "common/pass.cuh"
+
+// An operand is f16, cut into slabs of SLAB_ROWS rows and chunks of 128 columns. One chunk of one slab holds
+//
+//     128 bytes            a signed exponent per row: true value = stored value × 2^exponent
+//     2048 bytes × groups  for each 8 rows, 16 matrices of 8 rows × 8 halves, as the tensor cores read them
+//
+// so a pass of few rows reads a prefix of it. Columns are dealt to the matrices so that the lane that holds slots 2t,
+// 2t + 1 of each meets columns 32t to 32t + 31: a lane then decodes whole quantisation groups, with one scale each.
+constexpr int CHUNK = 128;
+constexpr int EXPONENT_BYTES = 128;
+constexpr int GROUP_BYTES = 8 * CHUNK * 2;
+constexpr int CHUNK_BYTES = EXPONENT_BYTES + SLAB_ROWS / 8 * GROUP_BYTES;
+
+// An RMS norm needs the whole row, which no one warp sees. So a normed operand is stored before the division, with
+// each chunk's sum of `squares` ([row][chunk]; otherwise null), and the matmul divides its results instead.
+struct Operand {
+  u8* data;
+  float* squares;
+  int chunks, width;
+  float epsilon;
+
+  INLINE u8* chunk_at(int row, int chunk) const { return data + (u64)(row / SLAB_ROWS * chunks + chunk) * CHUNK_BYTES; }
+
+  // A whole warp stores one chunk of one row, four columns a lane. Lanes beyond the width bring zeros.
+  // The exponent moves in coarse steps, so it is nearly always zero and the matmul seldom has to rescale its sums.
+  INLINE void store(int row, int chunk, float4 values) const {
+    int lane = lane_index();
+    float peak = across_lanes(magnitude4(values), Highest());
+    int exponent = peak >= 0x1p15f ? 24 : peak < 0x1p-10f && peak > 0 ? -24 : 0;
+    values = values * power_of_two(-exponent);
+    u8* at = chunk_at(row, chunk);
+    row %= SLAB_ROWS;
+    if (lane == 0) at[row] = exponent;
+    u32* slots = (u32*)(at + EXPONENT_BYTES + row / 8 * GROUP_BYTES + lane % 8 * 256 + row % 8 * 16) + lane / 8;
+    slots[0] = pack_halves(values.x, values.y);
+    slots[32] = pack_halves(values.z, values.w);
+  }
+};
+
+// A product is f32 [slice][row][pitch]: partial sums over ranges of the inner dimension, added here in order.
+struct Product {
+  float* data;
+  const float* bias;  // or null; padded to the pitch
+  u64 slice_stride;
+  int slices, pitch;
+
+  INLINE float* row_at(int row) const { return data + (u64)row * pitch; }
+
+  // Four columns from each of several places. Loads go out in batches, since each costs a round trip to L2.
+  template <int BATCH = 3, int PLACES>
+  INLINE void at4(int row, const int (&columns)[PLACES], float4 (&sums)[PLACES]) const {
+#pragma unroll
+    for (int place = 0; place < PLACES; place++) sums[place] = bias ? load4(bias + columns[place]) : zero4();
+#pragma unroll 1
+    for (int first = 0; first < slices; first += BATCH) {
+      float4 parts[PLACES * BATCH];
+#pragma unroll
+      for (int i = 0; i < PLACES * BATCH; i++) {
+        int slice = first + i / PLACES;
+        parts[i] = slice < slices ? load4(row_at(row) + slice * slice_stride + columns[i % PLACES]) : zero4();
+      }
+#pragma unroll
+      for (int i = 0; i < PLACES * BATCH; i++) sums[i % PLACES] = sums[i % PLACES] + parts[i];
+    }
+  }
+
+  template <int BATCH = 5>
+  INLINE float4 at4(int row, int column) const {
+    float4 sum[1];
+    at4<BATCH>(row, {column}, sum);
+    return sum[0];
+  }
+};

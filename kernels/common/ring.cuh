@@ -1,0 +1,114 @@
+// A ring of slots in shared memory, which producer threads fill from global memory and consumer warps drain.
+// The three kinds of copy differ only here.
+#include "common/base.cuh"
+
+constexpr int MAX_SLOTS = 16;
+// A bulk copy takes one thread. Otherwise each thread moves 16 bytes at a time, and it takes many to fill the bus.
+constexpr int COPYING_THREADS = COPY_KIND == COPY_BULK ? 1 : 128;
+
+// Before sm_80 there are no hardware barriers, so these count arrivals and never reset.
+template <int ARRIVALS>
+struct Barrier {
+  u64 state;
+
+#if COPY_KIND == COPY_PLAIN
+  INLINE void init() { state = 0; }
+  INLINE void arrive() {
+    __threadfence_block();
+    atomicAdd((u32*)&state, 1);
+  }
+  INLINE void wait(u32 lap) {
+    while (*(volatile u32*)&state < (lap + 1) * ARRIVALS) __nanosleep(20);
+    __threadfence_block();
+  }
+#else
+  INLINE void init() { mbarrier_init(&state, ARRIVALS); }
+  INLINE void arrive() { mbarrier_arrive(&state); }
+  INLINE void wait(u32 lap) {
+    while (!mbarrier_passed(&state, lap & 1)) {}
+  }
+#endif
+};
+
+// By the copying threads: starts bringing bytes into L2.
+INLINE void prefetch(const u8* from, int bytes) {
+#if COPY_KIND == COPY_BULK
+  constexpr int PIECE = 16384;
+  for (int at = 0; at < bytes; at += PIECE) bulk_prefetch(from + at, min(PIECE, bytes - at));
+#else
+  for (int at = threadIdx.x % COPYING_THREADS * 128; at < bytes; at += COPYING_THREADS * 128) prefetch_line(from + at);
+#endif
+}
+
+struct RingPlace {
+  int slot = 0, lap = 0;
+
+  INLINE void advance(int slots) {
+    if (++slot == slots) slot = 0, lap++;
+  }
+};
+
+template <int CONSUMER_WARPS>
+struct Ring {
+  Barrier<COPYING_THREADS> filled[MAX_SLOTS];
+  Barrier<CONSUMER_WARPS> drained[MAX_SLOTS];
+
+  // By the whole block.
+  INLINE void init() {
+    if (threadIdx.x < MAX_SLOTS) {
+      filled[threadIdx.x].init();
+      drained[threadIdx.x].init();
+#if COPY_KIND == COPY_BULK
+      fence_async_proxy();
+#endif
+    }
+    __syncthreads();
+  }
+
+  // The copying threads call `open`, then `copy` until they have asked for all the bytes, then `close`.
+  INLINE void open(RingPlace place, int bytes) {
+    if (place.lap > 0) drained[place.slot].wait(place.lap - 1);
+#if COPY_KIND == COPY_BULK
+    mbarrier_expect_bytes(&filled[place.slot].state, bytes);
+#endif
+  }
+
+  INLINE void copy(int slot, u8* to, const u8* from, int bytes, bool read_once) {
+#if COPY_KIND == COPY_BULK
+    bulk_copy(to, from, bytes, &filled[slot].state, read_once);
+#else
+    constexpr int STRIDE = COPYING_THREADS * 16;
+    int first = threadIdx.x % COPYING_THREADS * 16;
+#if COPY_KIND == COPY_ASYNC
+#pragma unroll 4
+    for (int at = first; at < bytes; at += STRIDE) cp_async_16(to + at, from + at);
+#else
+    constexpr int BATCH = 10;
+    for (int at = first; at < bytes; at += BATCH * STRIDE) {
+      uint4 held[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) held[i] = *(const uint4*)(from + min(at + i * STRIDE, bytes - 16));
+#pragma unroll
+      for (int i = 0; i < BATCH; i++)
+        if (at + i * STRIDE < bytes) *(uint4*)(to + at + i * STRIDE) = held[i];
+    }
+#endif
+#endif
+  }
+
+  INLINE void close(int slot) {
+#if COPY_KIND == COPY_ASYNC
+    cp_async_arrive(&filled[slot].state);
+#elif COPY_KIND == COPY_PLAIN
+    filled[slot].arrive();
+#endif
+  }
+
+  // Every consumer warp acquires and releases every slot in turn.
+  INLINE void acquire(RingPlace place) { filled[place.slot].wait(place.lap); }
+
+  INLINE void release(RingPlace place) {
+    __syncwarp();
+    if (lane_index() == 0) drained[place.slot].arrive();
+  }
+};

@@ -1,0 +1,82 @@
+// Writing the cache: new keys and values (and the queries that go with them), and the commit of a path.
+#include "common/kv_cache.cuh"
+#include "common/registers.cuh"
+
+// The norms may be null.
+struct HeadForm {
+  const float *query_norm, *key_norm, *frequencies;
+  float query_epsilon, key_epsilon, magnitude;
+  int pairs, adjacent_pairs, size;
+};
+
+// The cosine and signed sine that turn one value, and the index of its partner.
+struct Turn {
+  float cosine = 1, sine = 0;
+  int partner;
+
+  INLINE void set(const HeadForm& form, int index, int position) {
+    partner = index;
+    if (index >= 2 * form.pairs) return;
+    bool second = form.adjacent_pairs ? index % 2 : index >= form.pairs;
+    int pair = form.adjacent_pairs ? index / 2 : index - second * form.pairs;
+    partner = form.adjacent_pairs ? index ^ 1 : pair + !second * form.pairs;
+    // In f32, the angle at a late position would keep few bits below a whole turn.
+    double turns = (double)position * form.frequencies[pair] * 0.15915494309189535;
+    sincospif(2 * (float)(turns - rint(turns)), &sine, &cosine);
+    cosine *= form.magnitude, sine *= second ? form.magnitude : -form.magnitude;
+  }
+};
+
+// A warp owns one head of one row of a product [q | k | v], where a query head takes `query_stride` columns.
+// Queries come out as f16 [row][head][WIDTH], scaled so that their dot products are exponents of two.
+KERNEL(256, 3) store_heads(Frame pass, Product product, HeadForm form, int heads, int query_stride, uint4* queries,
+                           Cache cache) {
+  __shared__ float exchange[8][256];
+  let_next_kernel_start();
+  int lane = lane_index(), row = blockIdx.y, head = blockIdx.x * 8 + warp_index(), kv_index = head - heads;
+  if (row >= pass->rows || kv_index >= 2 * cache.kv_heads) return;
+  bool is_query = kv_index < 0, is_value = kv_index >= cache.kv_heads;
+  const float* norm = is_query ? form.query_norm : is_value ? nullptr : form.key_norm;
+  int column = is_query ? head * query_stride : heads * query_stride + kv_index * form.size;
+  int slot = pass->start + pass->first_node + row;
+  float weights[8];
+  Turn turns[8];
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    weights[i] = norm && lane * 8 + i < form.size ? norm[lane * 8 + i] : 1;
+    if (!is_value) turns[i].set(form, lane * 8 + i, pass->position(row));
+  }
+  pass.wait_for_inputs();
+
+  float4 fours[2];
+  product.at4<4>(row, {column + min(lane * 8, form.size - 4), column + min(lane * 8 + 4, form.size - 4)}, fours);
+  float4 low = lane * 8 < form.size ? fours[0] : zero4(), high = lane * 8 + 4 < form.size ? fours[1] : zero4();
+  float values[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+  if (!is_value) {
+    float scale = is_query ? LOG2_E * rsqrtf(form.size) : 1, *shared = exchange[warp_index()];
+    float epsilon = is_query ? form.query_epsilon : form.key_epsilon;
+    if (norm) scale *= rsqrtf(across_lanes(dot4(high, high, dot4(low, low)), Sum()) / form.size + epsilon);
+#pragma unroll
+    for (int i = 0; i < 8; i++) shared[lane * 8 + i] = values[i] *= scale * weights[i];
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 8; i++) values[i] = fmaf(shared[turns[i].partner], turns[i].sine, values[i] * turns[i].cosine);
+  }
+  if (!is_query) store_vector(cache.key_at(kv_index % cache.kv_heads, slot) + is_value * VECTOR_BYTES, values);
+  else if (lane * 8 < WIDTH) queries[((u64)row * heads + head) * (WIDTH / 8) + lane] = pack_eight(values);
+}
+
+// Moves the bytes of each node on the accepted path to the slot of its depth. A block owns one head; the heads of
+// further layers follow those of the first. A node's index is at least its depth, so going down the path never
+// overwrites a slot that is still to be read.
+KERNEL(64, 1) commit_cache(Frame pass, Cache cache) {
+  let_next_kernel_start();
+  pass.wait_for_inputs();
+  if (threadIdx.x * 16 >= 2 * VECTOR_BYTES) return;
+  for (int depth = 1; depth < pass->step_count; depth++) {
+    int node = pass->steps()[depth] & 255;
+    if (node == depth) continue;
+    ((uint4*)cache.key_at(blockIdx.x, pass->start + depth))[threadIdx.x] =
+        ((const uint4*)cache.key_at(blockIdx.x, pass->start + node))[threadIdx.x];
+  }
+}

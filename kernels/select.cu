@@ -1,0 +1,235 @@
+// From logits to a token, its rivals and their log-sum-exp, by the rule of src/tree/sampling.rs.
+//
+// `survey` reads the logits once, with the whole card, and sums up each of at most 1024 stretches of the vocabulary.
+// `choose` is one block per row with a thread per stretch; it goes back to the logits only in the stretches that matter.
+#include "common/registers.cuh"
+
+constexpr int THREADS = 1024;
+
+// A value and its token as one integer: a higher rank is a higher value, or the same value and a lower id.
+typedef u64 Rank;
+
+INLINE Rank rank_of(float value, u32 token) {
+  u32 bits = __float_as_uint(value + 0);  // adding zero turns -0 into 0
+  return (u64)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~token;
+}
+INLINE u32 token_of(Rank rank) { return ~(u32)rank; }
+INLINE float value_of(Rank rank) {
+  u32 bits = rank >> 32;
+  return __uint_as_float(bits >> 31 ? bits & 0x7fffffff : ~bits);
+}
+
+INLINE float gumbel(u64 noise, u32 token) {
+  u64 bits = noise + (token + 1ull) * 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  float uniform = fminf(((float)(u32)((bits ^ bits >> 31) >> 32) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
+  return -logf(-log1pf(-uniform));
+}
+
+// All relative to the stretch's best logit. `drawn` is its winner under noise, ranked by score.
+struct Stretch {
+  Rank best, drawn;
+  float lowest;  // NaN if any logit is not finite
+  float weight, tempered_weight, drawn_logit;
+};
+
+struct Vocabulary {
+  Stretch* stretches;  // [row][THREADS]
+  int size, stretch_length;
+
+  INLINE int count() const { return (size + stretch_length - 1) / stretch_length; }
+
+  // Calls visit(logit, token) for a stretch, dealt among a warp's lanes.
+  template <class Visit>
+  INLINE void each_in(const float* logits, int stretch, Visit visit) const {
+    int end = min((stretch + 1) * stretch_length, size);
+    for (int first = stretch * stretch_length + lane_index() * 8; first < end; first += 256) {
+      float4 low = load4(logits + first), high = first + 4 < end ? load4(logits + first + 4) : zero4();
+      float eight[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+      for (int i = 0; i < 8; i++)
+        if (first + i < end) visit(eight[i], first + i);
+    }
+  }
+};
+
+// A warp owns one stretch of one row. The finished logits are left in the product's first slice.
+KERNEL(256, 4) survey(Frame pass, Product product, Vocabulary vocabulary) {
+  let_next_kernel_start();
+  int row = blockIdx.y, stretch = blockIdx.x * 8 + warp_index();
+  if (row >= pass->rows || stretch >= vocabulary.count()) return;
+  Rule rule = pass->rule;
+  float coldness = 1 / pass->temperature, *logits = product.row_at(row);
+  u64 noise = pass->noise[row];
+  pass.wait_for_inputs();
+
+  // Each lane writes just the logits that it reads back below.
+  if (product.slices > 1 || product.bias || rule == ANTICIPATE) {
+    int end = min((stretch + 1) * vocabulary.stretch_length, vocabulary.size);
+    for (int first = stretch * vocabulary.stretch_length + lane_index() * 8; first < end; first += 256)
+      for (int token = first; token < min(first + 8, end); token += 4) {
+        float4 four = product.at4<2>(row, token);
+        if (rule == ANTICIPATE)
+          four = four * coldness + make_float4(gumbel(noise, token), gumbel(noise, token + 1), gumbel(noise, token + 2),
+                                               gumbel(noise, token + 3));
+        store4(logits + token, four);
+      }
+  }
+
+  Stretch own = {};
+  float highest_negated = -3.4e38f, unless_finite = 0;
+  vocabulary.each_in(logits, stretch, [&](float logit, int token) {
+    own.best = Highest()(own.best, rank_of(logit, token));
+    highest_negated = fmaxf(highest_negated, -logit), unless_finite += logit * 0;
+  });
+  own.best = across_lanes(own.best, Highest());
+  own.lowest = across_lanes(unless_finite, Sum()) - across_lanes(highest_negated, Highest());
+
+  float best = value_of(own.best);
+  vocabulary.each_in(logits, stretch, [&](float logit, int token) {
+    own.weight += quick_exp2((logit - best) * LOG2_E);
+    if (rule != SAMPLE) return;
+    float tempered = (logit - best) * coldness;
+    own.tempered_weight += quick_exp2(tempered * LOG2_E);
+    Rank drawn = rank_of(tempered + gumbel(noise, token), token);
+    if (drawn > own.drawn) own.drawn = drawn, own.drawn_logit = logit;
+  });
+  own.weight = across_lanes(own.weight, Sum());
+  own.tempered_weight = across_lanes(own.tempered_weight, Sum());
+  // The lane that drew the winner also has its logit.
+  bool won = own.drawn == across_lanes(own.drawn, Highest());
+  if (rule == SAMPLE ? won : lane_index() == 0) vocabulary.stretches[row * THREADS + stretch] = own;
+}
+
+// One row's logits, as a block sees them. Neighbouring stretches go to different warps.
+struct Row {
+  const Vocabulary& vocabulary;
+  const float* logits;
+  Stretch own;  // zero beyond the vocabulary
+  Rank best;
+
+  // Calls visit(logit, token) for every stretch whose thread says it is `wanted`.
+  template <class Visit>
+  INLINE void scan(bool wanted, Visit visit) const {
+    for (u32 lanes = __ballot_sync(ALL_LANES, wanted && own.best); lanes; lanes &= lanes - 1)
+      vocabulary.each_in(logits, (__ffs(lanes) - 1) * 32 + warp_index(), visit);
+  }
+
+  template <class Visit>
+  INLINE void each_from(Rank floor, Visit visit) const {
+    scan(own.best >= floor, [&](float logit, int token) {
+      if (rank_of(logit, token) >= floor) visit(logit, token);
+    });
+  }
+
+  // A floor that exactly k tokens reach. If k is at most THREADS, they are left in `sorted`, best first.
+  INLINE Rank floor_of_best(int k, Rank* sorted) const {
+    __shared__ Rank found[THREADS];
+    __shared__ int found_count;
+    // The k best stretches hold at least k tokens, which is nearly always a close bound.
+    Rank floor = 1, ceiling = best + 1;
+    if (k <= vocabulary.count())
+      for (Rank above = ceiling; above - floor > 1;) {
+        Rank middle = floor + (above - floor) / 2;
+        int count = __syncthreads_count(own.best >= middle);
+        (count >= k ? floor : above) = middle;
+        if (count == k) break;
+      }
+
+    int count;
+    for (Rank trial = floor;; trial = floor + (ceiling - floor) / 2) {
+      __syncthreads();
+      if (threadIdx.x == 0) found_count = 0;
+      __syncthreads();
+      each_from(trial, [&](float logit, int token) {
+        int at = atomicAdd(&found_count, 1);
+        if (at < THREADS) found[at] = rank_of(logit, token);
+      });
+      __syncthreads();
+      count = found_count;
+      (count >= k ? floor : ceiling) = trial;
+      if (count == k || (count > k && count <= THREADS)) break;
+    }
+    if (count > THREADS) return floor;
+
+    if (threadIdx.x < count) {
+      int ahead = 0;
+      for (int i = 0; i < count; i++) ahead += found[i] > found[threadIdx.x];
+      sorted[ahead] = found[threadIdx.x];
+    }
+    __syncthreads();
+    return sorted[k - 1];
+  }
+
+  INLINE float weight_from(Rank floor, float coldness) const {
+    float weight = 0;
+    each_from(floor, [&](float logit, int) { weight += quick_exp2((logit - value_of(best)) * coldness * LOG2_E); });
+    return across_block(weight, Sum());
+  }
+
+  // The winner under noise among the tokens from `floor` up.
+  INLINE u32 draw(Rank floor, float coldness, u64 noise) const {
+    float offset = (value_of(own.best) - value_of(best)) * coldness;
+    Rank surveyed = rank_of(value_of(own.drawn) + offset, token_of(own.drawn));
+    bool stands = own.best && rank_of(own.drawn_logit, token_of(own.drawn)) >= floor;
+    Rank winner = across_block(stands ? surveyed : 0, Highest());
+    // A stretch whose winner is below the floor can only win if that winner would have.
+    scan(own.best >= floor && surveyed > winner, [&](float logit, int token) {
+      if (rank_of(logit, token) < floor) return;
+      winner = Highest()(winner, rank_of((logit - value_of(best)) * coldness + gumbel(noise, token), token));
+    });
+    return token_of(across_block(winner, Highest()));
+  }
+
+  INLINE u32 sample(const Pass* pass, u64 noise, Rank* sorted) const {
+    float coldness = 1 / pass->temperature;
+    bool has_top_k = pass->top_k > 0 && pass->top_k < vocabulary.size;
+    Rank floor = has_top_k ? floor_of_best(pass->top_k, sorted) : 1;
+    float total = 0;
+    if (pass->top_p < 1) {
+      float rescaled = own.tempered_weight * quick_exp2((value_of(own.best) - value_of(best)) * coldness * LOG2_E);
+      total = has_top_k ? weight_from(floor, coldness) : across_block(own.best ? rescaled : 0, Sum());
+    }
+    if (pass->min_p > 0) floor = Highest()(floor, rank_of(value_of(best) + pass->temperature * logf(pass->min_p), ~0u));
+
+    // Top-p needs no sorting. The winner stands if the tokens ahead of it weigh too little to exclude it; if not, all
+    // that top-p keeps lie ahead of it, and the draw is repeated among those.
+    while (true) {
+      u32 token = draw(floor, coldness, noise);
+      if (pass->top_p >= 1 || token == token_of(best)) return token;
+      floor = rank_of(logits[token], token) + 1;
+      if (weight_from(floor, coldness) < pass->top_p * total) return token;
+    }
+  }
+};
+
+// Each row of `choices`: the token, the lowest and highest logit, ln Σ exp(logit − highest), then `top` × (token, logit).
+KERNEL(THREADS, 1) choose(Frame pass, Product product, Vocabulary vocabulary, uint2* choices) {
+  __shared__ Rank sorted[THREADS];
+  let_next_kernel_start();
+  int index = blockIdx.x, stretch = lane_index() * 32 + warp_index(), top = pass->top;
+  if (index >= pass->rows) return;
+  pass.wait_for_inputs();
+  Row row{vocabulary, product.row_at(index), stretch < vocabulary.count() ? vocabulary.stretches[index * THREADS + stretch] : Stretch{}};
+  choices += index * (2 + top);
+  if (__syncthreads_count(row.own.lowest != row.own.lowest)) {
+    if (threadIdx.x < 2 + top) choices[threadIdx.x] = make_uint2(0, ~0u);
+    return;
+  }
+
+  row.best = across_block(row.own.best, Highest());
+  float highest = value_of(row.best);
+  float lowest = -value_of(across_block(row.own.best ? rank_of(-row.own.lowest, 0) : 0, Highest()));
+  float weight = across_block(row.own.best ? row.own.weight * expf(value_of(row.own.best) - highest) : 0, Sum());
+  if (top > 1) row.floor_of_best(top, sorted);
+  if (threadIdx.x < top) {
+    Rank listed = top > 1 ? sorted[threadIdx.x] : row.best;
+    choices[2 + threadIdx.x] = make_uint2(token_of(listed), __float_as_uint(value_of(listed)));
+  }
+  u32 token = pass->rule == SAMPLE ? row.sample(pass, pass->noise[index], sorted) : token_of(row.best);
+  if (threadIdx.x == 0) {
+    choices[0] = make_uint2(token, __float_as_uint(lowest));
+    choices[1] = make_uint2(__float_as_uint(highest), __float_as_uint(logf(weight)));
+  }
+}

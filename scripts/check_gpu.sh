@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# The checks that CI cannot run: doctor, the end-to-end tests on cuda:0, and compute-sanitizer. Needs no cargo.
+#
+# usage: scripts/check_gpu.sh FOLDER [doctor] [tests] [sanitizer]
+#
+# FOLDER is what scripts/bundle_gpu_checks.sh wrote. Set DRAFTREE_TEST_27B to the folder that scripts/synthetic_27b.py
+# wrote, and DRAFTREE_TEST_SMOLLM2 to smollm2-135m or its GGUF, to include the tests of those models.
+set -uo pipefail
+folder=$(realpath "${1:?usage: $0 FOLDER [doctor] [tests] [sanitizer]}")
+shift
+cd "$(dirname "$0")/.." || exit
+
+check_doctor() {
+    "$folder/draftree" doctor
+}
+
+check_tests() {
+    DRAFTREE_TEST_BINARY=$folder/draftree DRAFTREE_TEST_DEVICE=cuda:0 "$folder/e2e" --quiet
+}
+
+check_sanitizer() {
+    local tool status=0
+    for tool in memcheck initcheck synccheck racecheck; do
+        compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 10 "$folder/draftree" run --device cuda:0 \
+            -m tests/fixtures/target-q4_k_m.gguf -d tests/fixtures/dflash-q8_0.gguf --budget 22 -n 16 --raw -q \
+            --temperature 0.7 --top-k 20 --top-p 0.95 --seed 1 'def fibonacci(n):' || status=1
+    done
+    return "$status"
+}
+
+(($#)) || set -- doctor tests sanitizer
+failed=()
+for part in "$@"; do
+    printf '\n== %s (%d s in)\n' "$part" "$SECONDS"
+    case $part in
+        doctor) check_doctor ;;
+        tests) check_tests ;;
+        sanitizer) check_sanitizer ;;
+        *) false ;;
+    esac || failed+=("$part")
+done
+if ((${#failed[@]})); then
+    echo "failed: ${failed[*]}" >&2
+    exit 1
+fi
+echo "all passed, in $SECONDS s"

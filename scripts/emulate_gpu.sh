@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Runs a command with an emulated GPU in place of the driver and NVRTC. Needs g++ and an x86-64 CPU with AVX2.
+# It runs the kernels' real source, slowly, and finds wrong indexing and arithmetic. It cannot find races.
+#
+# usage: scripts/emulate_gpu.sh target/debug/draftree doctor
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+sources=$root/tests/emulator
+# Modules built against another device.h must not be reused, so the folder is named for the emulator's source.
+built=$root/target/emulator/$(cat "$sources"/* | sha256sum | cut -c1-12)
+if [ ! -e "$built/libcuda.so" ]; then
+    mkdir -p "$built"
+    g++ -std=c++20 -O2 -fPIC -shared -DSOURCES="\"$sources\"" "$sources"/*.cpp -o "$built/libnvrtc.so.12"
+    ln -sf libnvrtc.so.12 "$built/libnvrtc-builtins.so.12.9"
+    ln -sf libnvrtc.so.12 "$built/libcuda.so"
+fi
+export LD_PRELOAD=$built/libcuda.so LD_LIBRARY_PATH=$built DRAFTREE_NVRTC=$built/libnvrtc.so.12 DRAFTREE_CACHE=$built/cache
+exec "$@"

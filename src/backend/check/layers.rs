@@ -1,0 +1,207 @@
+//! Checks of attention and the delta rule: a prompt, then trees and commits, then the same paths a token at a time.
+
+use anyhow::Result;
+use rand::{Rng, SeedableRng, rngs::StdRng};
+
+use super::{Bench, Observed, random};
+use crate::backend::{
+    Attention, Backend, BufferId, CONV_TAPS, DELTA_HEAD, DeltaNet, DeltaState, Keys, KvCache, KvType, MAX_ROWS, Op,
+    Pairing, Pass, ProgramId, ProgramKind, Rope, Rows, Sequence, SequenceId,
+};
+use crate::format::TensorType::F16;
+use crate::tree::{MAX_NODES, Tree};
+
+const WIDTH: usize = 64;
+
+/// The size of each tree, and how far back its nodes' parents may be: bushy, deep, a chain, and the largest.
+const TREES: [(usize, usize); 4] = [(23, 20), (45, 2), (5, 1), (MAX_NODES, 60)];
+
+struct Heads {
+    heads: usize,
+    kv_heads: usize,
+    size: usize,
+    pairs: usize,
+    pairing: Pairing,
+    /// Head norms and a gate.
+    like_qwen: bool,
+    kv_type: KvType,
+    prompt: usize,
+}
+
+pub fn add_checks(bench: &mut Bench) {
+    use {KvType as Kv, Pairing::*};
+    // The prompts end just short of a tile or a segment, so that the trees cross it.
+    for (heads, kv_heads, size, pairs, pairing, like_qwen, kv_type, prompt) in [
+        (6, 1, 256, 32, Halves, true, Kv::F16, 122),
+        (2, 2, 256, 32, Halves, true, Kv::Q8_0, 3),
+        (10, 1, 128, 64, Halves, false, Kv::F16, 30),
+        (2, 1, 40, 20, Adjacent, false, Kv::F16, 2300),
+    ] {
+        attention(bench, &Heads { heads, kv_heads, size, pairs, pairing, like_qwen, kv_type, prompt });
+    }
+    draft_attention(bench);
+    for (key_heads, value_heads, prompt) in [(1, 1, 1), (2, 6, 70)] {
+        delta_net(bench, key_heads, value_heads, prompt);
+    }
+}
+
+fn add_sequence(bench: &mut Bench, prompt: usize, kv_type: KvType) -> SequenceId {
+    bench.blueprint.add_sequence(Sequence { context: prompt + 100, tree_nodes: MAX_NODES, kv_type })
+}
+
+fn attention_op(bench: &mut Bench, shape: &Heads, sequence: SequenceId) -> Attention {
+    let cache = bench.blueprint.add_cache(KvCache { sequence, kv_heads: shape.kv_heads, head_size: shape.size });
+    let frequencies = (0..shape.pairs).map(|pair| 1e4f32.powf(-(pair as f32) / shape.pairs as f32)).collect();
+    let rope = Rope { frequencies: bench.blueprint.add_vector(frequencies), pairing: shape.pairing, magnitude: 1.25 };
+    let [norm, query_norm] = [(); 2].map(|()| shape.like_qwen.then(|| bench.norm(shape.size)));
+    let keys = Keys { cache, norm, rope };
+    Attention { keys, heads: shape.heads, query_norm, gated: shape.like_qwen, window: None, causal: true }
+}
+
+fn attention(bench: &mut Bench, shape: &Heads) {
+    let sequence = add_sequence(bench, shape.prompt, shape.kv_type);
+    let mixer = Op::Attend(attention_op(bench, shape, sequence));
+    let inputs = ((shape.heads << u8::from(shape.like_qwen)) + 2 * shape.kv_heads) * shape.size;
+    let layer = Layer::new(bench, sequence, mixer, inputs, shape.heads * shape.size);
+    let name =
+        format!("attention, {}/{} heads of {}, {:?} cache", shape.heads, shape.kv_heads, shape.size, shape.kv_type);
+    // A value near the edge between two of a byte's steps can round either way.
+    let (slack, prompt) = (if shape.kv_type == KvType::Q8_0 { 10.0 } else { 4.0 }, shape.prompt);
+    bench.add(name, slack, move |backend| layer.observe(backend, prompt));
+}
+
+/// A DFlash layer: remembered context, and a block that sees all of itself through a window.
+fn draft_attention(bench: &mut Bench) {
+    let (heads, size, prompt, kv_type) = (4, 128, 200, KvType::F16);
+    let shape =
+        Heads { heads, kv_heads: 2, size, pairs: 64, pairing: Pairing::Halves, like_qwen: false, kv_type, prompt };
+    let sequence = add_sequence(bench, prompt, kv_type);
+    let op = attention_op(bench, &shape, sequence);
+    for (window, causal) in [(None, false), (Some(24), true), (Some(150), false)] {
+        let layer = Layer::new(bench, sequence, Op::Attend(Attention { window, causal, ..op }), 8 * size, heads * size);
+        let matrix = bench.matrix(WIDTH, &[(F16, 4 * size)], false);
+        let ops = [Op::Load { from: layer.stream }, Op::Project { matrix }, Op::Remember(op.keys)];
+        let remember = bench.program(ProgramKind::Block, MAX_ROWS, &ops);
+        let window = window.map_or("none".to_owned(), |window| window.to_string());
+        bench.add(format!("draft attention, window {window}"), 4.0, move |backend| {
+            let (mut observed, mut rng, mut start) = (Observed::default(), StdRng::seed_from_u64(1), 0);
+            for rows in [10, prompt - 10, 3] {
+                backend.write(layer.stream, &random::values(rows * WIDTH, &mut rng))?;
+                backend.run(remember, &Pass::new(start, Rows::Consecutive(rows)))?;
+                start += rows;
+                let block = random::values(16 * WIDTH, &mut rng);
+                observed.rows.extend(layer.run(backend, layer.prefill, start, Rows::Consecutive(16), &block)?);
+            }
+            Ok(observed)
+        });
+    }
+}
+
+fn delta_net(bench: &mut Bench, key_heads: usize, value_heads: usize, prompt: usize) {
+    let sequence = add_sequence(bench, prompt, KvType::F16);
+    let shape = DeltaState { sequence, key_heads, value_heads };
+    let mixer = Op::DeltaNet(DeltaNet {
+        state: bench.blueprint.add_state(shape),
+        convolution: bench.vector(CONV_TAPS * shape.channels(), 0.0, 0.5),
+        decay_rate: bench.vector(value_heads, -0.1, 0.05),
+        decay_bias: bench.vector(value_heads, 0.0, 0.5),
+        norm: bench.norm(DELTA_HEAD),
+    });
+    let inputs = shape.channels() + value_heads * (DELTA_HEAD + 2);
+    let layer = Layer::new(bench, sequence, mixer, inputs, value_heads * DELTA_HEAD);
+    let name = format!("delta rule, {key_heads}/{value_heads} heads");
+    bench.add(name, 4.0, move |backend| layer.observe(backend, prompt));
+}
+
+/// A mixer between two projections.
+#[derive(Clone, Copy)]
+struct Layer {
+    sequence: SequenceId,
+    stream: BufferId,
+    prefill: ProgramId,
+    /// Absent for a mixer that cannot take a tree.
+    verify: Option<ProgramId>,
+}
+
+impl Layer {
+    fn new(bench: &mut Bench, sequence: SequenceId, mixer: Op, inputs: usize, outputs: usize) -> Self {
+        let stream = bench.buffer(WIDTH);
+        let ops = [
+            Op::Load { from: stream },
+            Op::Project { matrix: bench.matrix(WIDTH, &[(F16, inputs)], true) },
+            mixer,
+            Op::Project { matrix: bench.matrix(outputs, &[(F16, WIDTH)], false) },
+            Op::Store { to: stream },
+        ];
+        let takes_trees = !matches!(mixer, Op::Attend(Attention { causal: false, .. }));
+        let verify = takes_trees.then(|| bench.program(ProgramKind::Tree, MAX_NODES, &ops));
+        Self { sequence, stream, prefill: bench.program(ProgramKind::Prefill, MAX_ROWS, &ops), verify }
+    }
+
+    fn run(
+        self,
+        backend: &mut dyn Backend,
+        program: ProgramId,
+        start: usize,
+        rows: Rows<'_>,
+        inputs: &[f32],
+    ) -> Result<Vec<Vec<f32>>> {
+        backend.write(self.stream, inputs)?;
+        backend.run(program, &Pass::new(start, rows))?;
+        Ok(backend.read(self.stream, inputs.len() / WIDTH)?.chunks_exact(WIDTH).map(<[f32]>::to_vec).collect())
+    }
+
+    fn prefill(self, backend: &mut dyn Backend, prompt: &[f32]) -> Result<Vec<Vec<f32>>> {
+        backend.reset(self.sequence)?;
+        let mut outputs = Vec::new();
+        for chunk in prompt.chunks(MAX_ROWS * WIDTH) {
+            outputs.extend(self.run(
+                backend,
+                self.prefill,
+                outputs.len(),
+                Rows::Consecutive(chunk.len() / WIDTH),
+                chunk,
+            )?);
+        }
+        Ok(outputs)
+    }
+
+    fn observe(self, backend: &mut dyn Backend, prompt_length: usize) -> Result<Observed> {
+        let verify = self.verify.expect("a causal mixer takes trees");
+        let mut rng = StdRng::seed_from_u64(prompt_length as u64);
+        let prompt = random::values(prompt_length * WIDTH, &mut rng);
+        let mut observed = Observed { rows: self.prefill(backend, &prompt)?, ..Observed::default() };
+
+        // The input and output of each node that was committed.
+        let mut accepted: Vec<(Vec<f32>, Vec<f32>)> = Vec::new();
+        for (size, reach) in TREES {
+            let (start, seed) = (prompt_length + accepted.len(), rng.random());
+            let inputs = random::values(size * WIDTH, &mut rng);
+            // The deep tree is evaluated in two passes, as a draft extends its own.
+            let (mut outputs, mut tree) = (Vec::new(), Tree::new(0));
+            for grown in if reach == 2 { vec![size / 3, size] } else { vec![size] } {
+                tree = Tree::random(grown, reach, &mut StdRng::seed_from_u64(seed));
+                let (first, tree) = (outputs.len(), &tree);
+                outputs.extend(self.run(
+                    backend,
+                    verify,
+                    start,
+                    Rows::Nodes { tree, first },
+                    &inputs[first * WIDTH..grown * WIDTH],
+                )?);
+            }
+            let path = tree.path(size - 1);
+            backend.commit(self.sequence, start, &path)?;
+            accepted.extend(path.iter().map(|&node| (inputs[node * WIDTH..][..WIDTH].to_vec(), outputs[node].clone())));
+            observed.rows.extend(outputs);
+        }
+
+        self.prefill(backend, &prompt)?;
+        for (start, (input, in_tree)) in (prompt_length..).zip(&accepted) {
+            let alone = self.run(backend, verify, start, Rows::Nodes { tree: &Tree::new(0), first: 0 }, input)?;
+            backend.commit(self.sequence, start, &[0])?;
+            observed.expect_same_bits(&alone[0], in_tree);
+        }
+        Ok(observed)
+    }
+}

@@ -1,0 +1,131 @@
+//! Checks a device's kernels against the CPU reference, on seeded random data. `doctor` runs this.
+//!
+//! All checks share one blueprint, so that their kernels compile together. Each is run on the reference once, and then
+//! on each device.
+
+mod layers;
+mod projection;
+mod random;
+mod selection;
+
+use anyhow::Result;
+use rand::{SeedableRng, rngs::StdRng};
+
+use super::{Backend, Blueprint, Device};
+
+/// What a back end gave for one check.
+#[derive(Default)]
+struct Observed {
+    /// Compared with the reference's one by one, by relative error.
+    rows: Vec<Vec<f32>>,
+    /// Must equal the reference's.
+    tokens: Vec<u32>,
+    /// Rows whose bits changed with the company they kept.
+    inexact_rows: usize,
+}
+
+impl Observed {
+    fn expect_same_bits(&mut self, first: &[f32], second: &[f32]) {
+        self.inexact_rows +=
+            usize::from(bytemuck::cast_slice::<_, u32>(first) != bytemuck::cast_slice::<_, u32>(second));
+    }
+}
+
+type Experiment = Box<dyn Fn(&mut dyn Backend) -> Result<Observed>>;
+
+struct Check {
+    name: String,
+    /// The error allowed, in units of one matmul's rounding.
+    slack: f64,
+    experiment: Experiment,
+}
+
+/// The blueprint under construction, and the checks that use it.
+struct Bench {
+    blueprint: Blueprint,
+    checks: Vec<Check>,
+    rng: StdRng,
+}
+
+impl Bench {
+    fn add(&mut self, name: String, slack: f64, experiment: impl Fn(&mut dyn Backend) -> Result<Observed> + 'static) {
+        self.checks.push(Check { name, slack, experiment: Box::new(experiment) });
+    }
+}
+
+pub struct Verdict {
+    pub name: String,
+    /// The largest ‖row − reference‖ / ‖reference‖.
+    pub error: f64,
+    /// What is wrong, if anything is.
+    pub fault: Option<String>,
+}
+
+/// The checks, with the reference's results.
+pub struct Suite {
+    blueprint: Blueprint,
+    checks: Vec<(Check, Observed)>,
+}
+
+impl Suite {
+    pub fn new(reference: &dyn Device) -> Result<Self> {
+        let mut bench = Bench { blueprint: Blueprint::default(), checks: Vec::new(), rng: StdRng::seed_from_u64(2026) };
+        projection::add_checks(&mut bench);
+        layers::add_checks(&mut bench);
+        selection::add_checks(&mut bench);
+        let mut backend = reference.load(bench.blueprint.clone())?;
+        let checks = bench.checks.into_iter().map(|check| {
+            let expected = (check.experiment)(&mut *backend)?;
+            Ok((check, expected))
+        });
+        Ok(Self { checks: checks.collect::<Result<_>>()?, blueprint: bench.blueprint })
+    }
+
+    /// `rounding` bounds the relative error of one matmul, given the precision of the device's operands.
+    pub fn run(&self, device: &dyn Device, rounding: f64) -> Result<Vec<Verdict>> {
+        let mut backend = device.load(self.blueprint.clone())?;
+        let verdicts = self.checks.iter().map(|(check, expected)| {
+            Ok(judge(&check.name, &(check.experiment)(&mut *backend)?, expected, rounding * check.slack))
+        });
+        verdicts.collect()
+    }
+}
+
+fn judge(name: &str, observed: &Observed, expected: &Observed, tolerance: f64) -> Verdict {
+    let errors = observed.rows.iter().zip(&expected.rows).map(|(row, reference)| relative_error(row, reference));
+    let error = errors.fold(0.0, f64::max);
+    let fault = if observed.tokens != expected.tokens {
+        Some("other tokens than the reference".to_owned())
+    } else if error > tolerance {
+        Some(format!("an error of {error:.1e}, where {tolerance:.1e} is allowed"))
+    } else {
+        (observed.inexact_rows > 0)
+            .then(|| format!("{} rows differ from the same row run alone", observed.inexact_rows))
+    };
+    Verdict { name: name.to_owned(), error, fault }
+}
+
+/// Infinite if anything is not a number.
+fn relative_error(row: &[f32], reference: &[f32]) -> f64 {
+    let square = |value: f32| f64::from(value).powi(2);
+    let difference: f64 = row.iter().zip(reference).map(|(value, expected)| square(value - expected)).sum();
+    let error = (difference / reference.iter().copied().map(square).sum::<f64>().max(f64::MIN_POSITIVE)).sqrt();
+    if error.is_nan() || row.len() != reference.len() { f64::INFINITY } else { error }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_kind_of_mismatch_is_a_fault() {
+        let observed =
+            |value, token, inexact_rows| Observed { rows: vec![vec![1.0, value]], tokens: vec![token], inexact_rows };
+        let is_fault = |seen| judge("", &seen, &observed(2.0, 7, 0), 1e-3).fault.is_some();
+        assert!(!is_fault(observed(2.001, 7, 0)));
+        assert!(is_fault(observed(2.01, 7, 0)));
+        assert!(is_fault(observed(f32::NAN, 7, 0)));
+        assert!(is_fault(observed(2.0, 8, 0)));
+        assert!(is_fault(observed(2.0, 7, 1)));
+    }
+}

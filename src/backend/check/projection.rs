@@ -1,0 +1,96 @@
+//! Checks of the matmul for every type, and of the operations on rows around it.
+
+use rand::{SeedableRng, rngs::StdRng};
+
+use super::{Bench, Observed, random};
+use crate::backend::{MAX_ROWS, Op, Pass, ProgramKind, Rows};
+use crate::format::TensorType::{self, F16, F32, Q4_K, Q5_K, Q6_K, Q8_0};
+use crate::tree::Tree;
+
+/// One in each bucket, and none a whole bucket but the last.
+const ROW_COUNTS: [usize; 7] = [1, 7, 13, 23, 50, 100, MAX_ROWS];
+
+pub fn add_checks(bench: &mut Bench) {
+    for kind in TensorType::ALL {
+        // The width is no multiple of a chunk, unless the type forces it.
+        matmul(bench, format!("matmul {kind:?}"), 420usize.next_multiple_of(kind.block().0), &[(kind, 300)]);
+    }
+    // Long enough to go round the ring, with parts that start on odd columns.
+    matmul(
+        bench,
+        "matmul, mixed types".into(),
+        5120,
+        &[(Q6_K, 70), (Q4_K, 20), (Q4_K, 25), (F32, 7), (Q5_K, 6), (Q8_0, 4)],
+    );
+    feed_forward(bench);
+}
+
+/// Rows of ordinary size, rows far beyond the range of f16 either way, and rows with one outlier.
+fn awkward_rows(width: usize, rng: &mut StdRng) -> Vec<f32> {
+    let mut inputs = random::values(MAX_ROWS * width, rng);
+    for (index, row) in inputs.chunks_exact_mut(width).enumerate() {
+        match index % 6 {
+            1 => row.iter_mut().for_each(|value| *value *= 1e7),
+            2 => row.iter_mut().for_each(|value| *value *= 1e-8),
+            3 => row[(index * 37 + 100) % width] = 1e5,
+            4 => row[..width / 2].iter_mut().for_each(|value| *value *= 1e-6),
+            _ => {}
+        }
+    }
+    inputs
+}
+
+fn matmul(bench: &mut Bench, name: String, width: usize, parts: &[(TensorType, usize)]) {
+    let matrix = bench.matrix(width, parts, false);
+    let outputs = bench.blueprint[matrix].outputs();
+    let (from, to) = (bench.buffer(width), bench.buffer(outputs));
+    let program =
+        bench.program(ProgramKind::Tree, MAX_ROWS, &[Op::Load { from }, Op::Project { matrix }, Op::Store { to }]);
+    let inputs = awkward_rows(width, &mut bench.rng);
+    bench.add(name, 1.0, move |backend| {
+        let mut observed = Observed::default();
+        let mut multiply = |first: usize, rows: usize| {
+            let tree = Tree::random(rows, 1, &mut StdRng::seed_from_u64(0));
+            backend.write(from, &inputs[first * width..][..rows * width])?;
+            backend.run(program, &Pass::new(0, Rows::Nodes { tree: &tree, first: 0 }))?;
+            backend.read(to, rows)
+        };
+        let all = multiply(0, MAX_ROWS)?;
+        for rows in ROW_COUNTS {
+            let first = (MAX_ROWS - rows).min(3);
+            observed.expect_same_bits(&multiply(first, rows)?, &all[first * outputs..][..rows * outputs]);
+        }
+        observed.rows.extend(all.chunks_exact(outputs).map(<[f32]>::to_vec));
+        Ok(observed)
+    });
+}
+
+/// Gather, norm, SwiGLU, bias, residual and a tap, as a model strings them together.
+fn feed_forward(bench: &mut Bench) {
+    const WIDTH: usize = 1120;
+    const HIDDEN: usize = 100;
+    let [source, stream] = [bench.buffer(WIDTH), bench.buffer(WIDTH)];
+    let taps = bench.buffer(2 * WIDTH);
+    let ops = [
+        Op::Gather { from: source, to: stream },
+        Op::Copy { from: stream, to: taps, column: 0 },
+        Op::Normalize { from: stream, norm: bench.norm(WIDTH) },
+        Op::Project { matrix: bench.matrix(WIDTH, &[(Q8_0, HIDDEN), (F16, HIDDEN)], true) },
+        Op::SwiGlu,
+        Op::Project { matrix: bench.matrix(HIDDEN, &[(F16, WIDTH)], true) },
+        Op::Add { to: stream },
+        Op::Copy { from: stream, to: taps, column: WIDTH },
+    ];
+    let program = bench.program(ProgramKind::Block, MAX_ROWS, &ops);
+    let inputs = awkward_rows(WIDTH, &mut bench.rng);
+    bench.add("norm, SwiGLU, residual, taps".into(), 2.0, move |backend| {
+        let mut observed = Observed::default();
+        backend.write(source, &inputs)?;
+        for rows in [5, 150] {
+            let sources: Vec<_> = (0..rows).map(|row| row * 101 % MAX_ROWS).collect();
+            backend.run(program, &Pass { sources: &sources, ..Pass::new(0, Rows::Consecutive(rows)) })?;
+            observed.rows.extend(backend.read(taps, rows)?.chunks_exact(WIDTH).map(<[f32]>::to_vec));
+        }
+        Ok(observed)
+    });
+}

@@ -1,0 +1,211 @@
+//! Where a blueprint's weights, buffers, caches and states lie on the card.
+//!
+//! One function decides every size. The memory plan calls it with an allocator that only counts.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use anyhow::Result;
+
+use super::arguments::{Cache, DeltaLayer, Span, Weights};
+use super::driver::Address;
+use super::pass::PASS_BYTES;
+use super::sources::HeadLayout;
+use super::tiling::{Shape, Tiling, stored_type};
+use super::variant::Variant;
+use crate::backend::{Blueprint, CONV_TAPS, DELTA_HEAD, DeltaState, SequenceId};
+use crate::format::TensorType;
+
+/// What the kernels' layout and launches depend on.
+#[derive(Clone, Copy)]
+pub struct Hardware {
+    pub variant: &'static Variant,
+    pub multiprocessors: usize,
+    pub l2_bytes: usize,
+}
+
+/// The line of the [`Footprint`](crate::backend::Footprint) that an allocation counts under.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Weights,
+    Caches,
+    State,
+    Work,
+}
+
+pub trait Allocator {
+    fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Result<Address>;
+}
+
+pub struct PlacedMatrix {
+    pub tiling: Rc<Tiling>,
+    pub weights: Weights,
+}
+
+/// The caches of one sequence that have one shape. They follow each other, so that one launch commits them all.
+pub struct CacheGroup {
+    pub sequence: SequenceId,
+    pub head: HeadLayout,
+    pub first: Cache,
+    pub layers: usize,
+}
+
+/// The same, for delta-net layers.
+pub struct StateGroup {
+    pub sequence: SequenceId,
+    pub first: DeltaLayer,
+    pub layers: usize,
+    pub state_bytes: usize,
+}
+
+#[derive(Default)]
+pub struct Layout {
+    pub pass: Address,
+    pub matrices: Vec<PlacedMatrix>,
+    /// The types that the matmul must decode.
+    pub stored_types: Vec<TensorType>,
+    pub vectors: Vec<Address>,
+    pub buffers: Vec<Address>,
+    pub caches: Vec<Cache>,
+    pub cache_groups: Vec<CacheGroup>,
+    pub states: Vec<DeltaLayer>,
+    pub state_groups: Vec<StateGroup>,
+}
+
+impl Layout {
+    pub fn new(blueprint: &Blueprint, hardware: Hardware, allocator: &mut dyn Allocator) -> Result<Self> {
+        let mut layout = Self { pass: allocator.allocate(Purpose::Work, PASS_BYTES)?, ..Self::default() };
+        layout.place_matrices(blueprint, hardware, allocator)?;
+        for vector in &blueprint.vectors {
+            layout.vectors.push(allocator.allocate(Purpose::Weights, 4 * vector.len().next_multiple_of(4))?);
+        }
+        for buffer in &blueprint.buffers {
+            layout.buffers.push(allocator.allocate(Purpose::Work, 4 * buffer.rows * buffer.width)?);
+        }
+        layout.place_caches(blueprint, allocator)?;
+        layout.place_states(blueprint, allocator)?;
+        Ok(layout)
+    }
+
+    fn place_matrices(
+        &mut self,
+        blueprint: &Blueprint,
+        hardware: Hardware,
+        allocator: &mut dyn Allocator,
+    ) -> Result<()> {
+        // Layers of one shape share their table of spans, which then stays in L2.
+        let mut known: HashMap<Shape, (Rc<Tiling>, Address)> = HashMap::new();
+        for matrix in &blueprint.matrices {
+            let shape = Shape::of(matrix);
+            if !known.contains_key(&shape) {
+                let tiling = Tiling::new(&shape, hardware.variant, hardware.multiprocessors);
+                let table_bytes = tiling.shares.len() * tiling.spans_per_block() * size_of::<Span>();
+                known.insert(shape.clone(), (Rc::new(tiling), allocator.allocate(Purpose::Weights, table_bytes)?));
+            }
+            let (tiling, spans) = known[&shape].clone();
+            let weights = Weights {
+                records: allocator.allocate(Purpose::Weights, tiling.record_bytes)?,
+                row_scales: allocator.allocate(Purpose::Weights, 4 * tiling.scale_count)?,
+                spans,
+                spans_per_block: tiling.spans_per_block() as u32,
+                blocks: tiling.shares.len() as u32,
+            };
+            self.stored_types.extend(matrix.parts.iter().map(|part| stored_type(part.kind)));
+            self.matrices.push(PlacedMatrix { tiling, weights });
+        }
+        self.stored_types.sort_unstable();
+        self.stored_types.dedup();
+        Ok(())
+    }
+
+    fn place_caches(&mut self, blueprint: &Blueprint, allocator: &mut dyn Allocator) -> Result<()> {
+        for alike in blueprint.caches.chunk_by(|a, b| a == b) {
+            let (cache, sequence) = (alike[0], blueprint[alike[0].sequence]);
+            let head = HeadLayout::new(cache.head_size, sequence.kv_type);
+            let bytes = cache.kv_heads * sequence.slots() * 2 * head.vector_bytes();
+            let data = allocator.allocate(Purpose::Caches, alike.len() * bytes)?;
+            let first = Cache { data, kv_heads: cache.kv_heads as u32, slots: sequence.slots() as u32 };
+            self.caches.extend((0..alike.len()).map(|layer| Cache { data: data + (layer * bytes) as u64, ..first }));
+            self.cache_groups.push(CacheGroup { sequence: cache.sequence, head, first, layers: alike.len() });
+        }
+        Ok(())
+    }
+
+    fn place_states(&mut self, blueprint: &Blueprint, allocator: &mut dyn Allocator) -> Result<()> {
+        for alike in blueprint.states.chunk_by(|a, b| a == b) {
+            let (state, layers) = (alike[0], alike.len());
+            let log_nodes = blueprint[state.sequence].tree_nodes;
+            let state_bytes = 4 * (state.value_heads * DELTA_HEAD * DELTA_HEAD + (CONV_TAPS - 1) * state.channels());
+            let log_bytes = 4 * log_nodes * log_pitch(state);
+            let first = DeltaLayer {
+                state: allocator.allocate(Purpose::State, layers * state_bytes)?,
+                log: allocator.allocate(Purpose::State, layers * log_bytes)?,
+                key_heads: state.key_heads as u32,
+                value_heads: state.value_heads as u32,
+                log_nodes: log_nodes as u32,
+                log_pitch: log_pitch(state) as u32,
+            };
+            self.states.extend((0..layers).map(|layer| DeltaLayer {
+                state: first.state + (layer * state_bytes) as u64,
+                log: first.log + (layer * log_bytes) as u64,
+                ..first
+            }));
+            self.state_groups.push(StateGroup {
+                sequence: state.sequence,
+                first,
+                layers,
+                state_bytes: layers * state_bytes,
+            });
+        }
+        Ok(())
+    }
+}
+
+/// Floats in one node's entry of the log, as `kernels/delta_net.cu` lays it out.
+fn log_pitch(state: DeltaState) -> usize {
+    (2 * state.channels() + 2 * state.value_heads).next_multiple_of(32)
+}
+
+/// Memory that all programs share, since they run one at a time. Programs are first translated to learn the sizes,
+/// and again once those have been allocated.
+#[derive(Clone, Default)]
+pub struct Scratch {
+    regions: [(Address, usize); Use::Choices as usize + 1],
+}
+
+#[derive(Clone, Copy)]
+pub enum Use {
+    Operand,
+    Squares,
+    /// Also holds weights on their way in.
+    Product,
+    Queries,
+    /// A tree's partial attention results, which grow with the logarithm of the context.
+    Segments,
+    /// Those of consecutive rows; and the delta rule's outputs.
+    Mixed,
+    /// The delta rule's log, for rows that are committed at once.
+    Log,
+    Stretches,
+    Choices,
+}
+
+impl Scratch {
+    pub fn take(&mut self, used_as: Use, bytes: usize) -> Address {
+        let (address, size) = &mut self.regions[used_as as usize];
+        *size = bytes.max(*size);
+        *address
+    }
+
+    pub fn region(&self, used_as: Use) -> (Address, usize) {
+        self.regions[used_as as usize]
+    }
+
+    pub fn place(&mut self, allocator: &mut dyn Allocator) -> Result<()> {
+        for (index, (address, bytes)) in self.regions.iter_mut().enumerate().filter(|(_, region)| region.1 > 0) {
+            let purpose = if index == Use::Segments as usize { Purpose::Caches } else { Purpose::Work };
+            *address = allocator.allocate(purpose, *bytes)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,176 @@
+//! A blueprint on a card.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::CudaDevice;
+use super::arguments::Launch;
+use super::driver::{Gpu, Graph};
+use super::kernels::Kernels;
+use super::layout::{Layout, Scratch, Use};
+use super::pass::{choice_words, decode_choice, encode, encode_commit};
+use super::plan::{Heap, Plan};
+use super::profile::{Profile, end_of_pass};
+use super::translate::{Site, bucket, buckets};
+use super::upload::upload;
+use crate::backend::{Backend, Blueprint, BufferId, Choice, Op, Pass, Program, ProgramId, ProgramKind, SequenceId};
+use crate::support::Monitor;
+
+enum Routine {
+    Graph(Graph),
+    Launches(Vec<Launch>),
+}
+
+pub struct Loaded {
+    blueprint: Blueprint,
+    layout: Layout,
+    scratch: Scratch,
+    /// By program and bucket.
+    routines: HashMap<(ProgramId, usize), Routine>,
+    /// By sequence: the launches that commit its caches, and its states.
+    commits: Vec<(Vec<Launch>, Vec<Launch>)>,
+    profile: Option<Profile>,
+    kernels: Kernels,
+    _heap: Heap,
+    gpu: Rc<Gpu>,
+    monitor: Arc<dyn Monitor>,
+}
+
+impl Loaded {
+    pub fn new(device: &CudaDevice, blueprint: Blueprint) -> Result<Self> {
+        let (hardware, monitor) = (device.hardware(), Arc::clone(&device.monitor));
+        let Plan { footprint, mut scratch, mut needs } = Plan::new(&blueprint, hardware)?;
+        let gpu = Gpu::new(&device.connection)?;
+        let mut profile = device.checks.profile.then(|| Profile::new(&gpu)).transpose()?;
+        if profile.is_some() {
+            needs.add(end_of_pass());
+        }
+        let kernels = Kernels::load(&needs, &device.card, hardware.variant, &gpu, &*monitor)?;
+        let mut heap = Heap::new(&gpu, footprint, device.checks)?;
+        let layout = Layout::new(&blueprint, hardware, &mut heap)?;
+        scratch.place(&mut heap)?;
+
+        let site = Site { blueprint: &blueprint, layout: &layout, hardware };
+        let (landing, landing_bytes) = scratch.region(Use::Product);
+        upload(site, landing, &gpu, &kernels, &*monitor)?;
+        if landing_bytes > 0 {
+            gpu.fill(landing, landing_bytes, heap.filler)?;
+        }
+
+        let (mut routines, mut capturing) = (HashMap::new(), true);
+        for (index, program) in blueprint.programs.iter().enumerate() {
+            for bucket in buckets(program) {
+                let mut launches = site.translate(program, bucket, &mut scratch);
+                if let Some(profile) = &mut profile {
+                    profile.watch(ProgramId(index), program.kind, bucket, &mut launches)?;
+                }
+                let wanted = capturing && program.kind != ProgramKind::Prefill;
+                let routine = match wanted.then(|| gpu.capture(|| kernels.launch(&launches))) {
+                    Some(Ok(graph)) => Routine::Graph(graph),
+                    Some(Err(error)) => {
+                        monitor.notice(&format!("going on without CUDA graphs, which is slower: {error:#}"));
+                        capturing = false;
+                        Routine::Launches(launches)
+                    }
+                    None => Routine::Launches(launches),
+                };
+                routines.insert((ProgramId(index), bucket), routine);
+            }
+        }
+        let commits = (0..blueprint.sequences.len()).map(|sequence| site.commit(SequenceId(sequence))).collect();
+        let mut loaded =
+            Self { blueprint, layout, scratch, routines, commits, profile, kernels, _heap: heap, gpu, monitor };
+        (0..loaded.commits.len()).try_for_each(|sequence| loaded.reset(SequenceId(sequence)))?;
+        loaded.synchronize()?;
+        Ok(loaded)
+    }
+
+    /// The card, with this thread's calls directed to it.
+    fn bound(&self) -> Result<&Gpu> {
+        self.gpu.connection.bind()?;
+        Ok(&self.gpu)
+    }
+
+    /// The size of the vocabulary that a program selects from, if it selects.
+    fn vocabulary(&self, program: &Program) -> Option<usize> {
+        let [earlier @ .., Op::Select] = &program.ops[..] else { return None };
+        earlier.iter().rev().find_map(|op| match op {
+            Op::Project { matrix } => Some(self.blueprint[*matrix].outputs()),
+            _ => None,
+        })
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        if let Some(profile) = &self.profile {
+            self.monitor.notice(&profile.report());
+        }
+    }
+}
+
+impl Backend for Loaded {
+    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
+        assert!(values.len() <= self.blueprint[buffer].rows * self.blueprint[buffer].width);
+        self.bound()?.upload(self.layout.buffers[buffer.0], bytemuck::cast_slice(values))
+    }
+
+    fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>> {
+        assert!(rows <= self.blueprint[buffer].rows);
+        let mut values = vec![0.0; rows * self.blueprint[buffer].width];
+        self.bound()?.download(self.layout.buffers[buffer.0], bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
+    }
+
+    fn run(&mut self, id: ProgramId, pass: &Pass<'_>) -> Result<Vec<Choice>> {
+        let (gpu, program, rows) = (self.bound()?, &self.blueprint[id], pass.row_count());
+        assert!(rows <= program.rows);
+        if program.kind == ProgramKind::Prefill {
+            self.monitor.check()?;
+        }
+        let top = self.vocabulary(program).map(|size| size.min(pass.selection.top));
+        gpu.upload(self.layout.pass, &encode(pass, top.unwrap_or(0)))?;
+        match &self.routines[&(id, bucket(rows))] {
+            Routine::Graph(graph) => gpu.replay(graph)?,
+            Routine::Launches(launches) => self.kernels.launch(launches)?,
+        }
+        if let Some(profile) = &mut self.profile {
+            profile.record(id, bucket(rows))?;
+        }
+        let Some(top) = top else { return Ok(Vec::new()) };
+        let mut words = vec![0; rows * choice_words(top)];
+        self.gpu.download(self.scratch.region(Use::Choices).0, bytemuck::cast_slice_mut(&mut words))?;
+        Ok(words.chunks_exact(choice_words(top)).map(decode_choice).collect())
+    }
+
+    fn commit(&mut self, sequence: SequenceId, start: usize, path: &[usize]) -> Result<()> {
+        let (caches, states) = &self.commits[sequence.0];
+        // Along a chain, the keys and values are already in their slots.
+        let moves = path.iter().enumerate().any(|(depth, &node)| node != depth);
+        if path.is_empty() || (!moves && states.is_empty()) {
+            return Ok(());
+        }
+        self.bound()?.upload(self.layout.pass, &encode_commit(start, path))?;
+        if moves {
+            self.kernels.launch(caches)?;
+        }
+        self.kernels.launch(states)
+    }
+
+    fn reset(&mut self, sequence: SequenceId) -> Result<()> {
+        let gpu = self.bound()?;
+        let mut groups = self.layout.state_groups.iter().filter(|group| group.sequence == sequence);
+        groups.try_for_each(|group| gpu.fill(group.first.state, group.state_bytes, 0))
+    }
+
+    fn synchronize(&mut self) -> Result<()> {
+        self.bound()?.synchronize()
+    }
+
+    fn peak_bytes(&self) -> u64 {
+        self.gpu.peak_bytes()
+    }
+}

@@ -1,0 +1,104 @@
+//! A pass as the card reads it (`kernels/common/pass.cuh`), and the choices that it writes back.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::backend::{Choice, MAX_ROWS, Pass, Rows, Rule};
+use crate::tree::{MAX_NODES, Mask, Noise, Step, route};
+
+/// Room for the header, the longest route and the largest mask. A side branch has at most half the nodes, and its
+/// route is longest when half of those are leaves at the end of a chain.
+pub const PASS_BYTES: usize = size_of::<Header>() + 2 * (MAX_NODES * MAX_NODES / 4) + MAX_NODES * MAX_NODES;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Header {
+    start: u32,
+    rows: u32,
+    first_node: u32,
+    is_tree: u32,
+    step_count: u32,
+    mask_stride: u32,
+    rule: u32,
+    top: u32,
+    top_k: u32,
+    temperature: f32,
+    top_p: f32,
+    min_p: f32,
+    parents: [u8; MAX_ROWS],
+    depths: [u8; MAX_ROWS],
+    sources: [u8; MAX_ROWS],
+    noise: [u64; MAX_ROWS],
+}
+
+/// `top` is the number of tokens to list, already cut to the vocabulary.
+pub fn encode(pass: &Pass<'_>, top: usize) -> Vec<u8> {
+    let rows = pass.row_count();
+    let mut header = Header { start: pass.start as u32, rows: rows as u32, top: top as u32, ..Header::zeroed() };
+    for (cell, &source) in header.sources.iter_mut().zip(pass.sources) {
+        *cell = source as u8;
+    }
+    if let Rule::Sample(sampling) | Rule::Anticipate(sampling) = pass.selection.rule {
+        header.rule = if matches!(pass.selection.rule, Rule::Sample(_)) { 1 } else { 2 };
+        header.top_k = sampling.top_k.min(i32::MAX as usize) as u32;
+        // The kernels multiply by its inverse, which must be finite.
+        header.temperature = sampling.temperature.max(1e-30);
+        (header.top_p, header.min_p) = (sampling.top_p, sampling.min_p);
+        for (row, noise) in header.noise[..rows].iter_mut().enumerate() {
+            *noise = Noise::new(sampling.seed, pass.position(row) + pass.selection.lead).0;
+        }
+    }
+    match pass.rows {
+        Rows::Consecutive(_) => {
+            for node in 1..rows {
+                (header.parents[node], header.depths[node]) = (node as u8 - 1, node as u8);
+            }
+            let steps: Vec<_> = (0..rows).map(|node| Step { output: true, ..Step::replay(node) }).collect();
+            assemble(header, &steps, &[])
+        }
+        Rows::Nodes { tree, first } => {
+            for node in 0..tree.size() {
+                (header.parents[node], header.depths[node]) =
+                    (tree.parent(node).unwrap_or(0) as u8, tree.depth(node) as u8);
+            }
+            let mask = Mask::new(tree, first);
+            (header.is_tree, header.first_node, header.mask_stride) = (1, first as u32, mask.stride() as u32);
+            assemble(header, &route(tree, first), mask.cells())
+        }
+    }
+}
+
+/// A commit is a pass whose route is the accepted path.
+pub fn encode_commit(start: usize, path: &[usize]) -> Vec<u8> {
+    let steps: Vec<_> = path.iter().copied().map(Step::replay).collect();
+    assemble(Header { start: start as u32, ..Header::zeroed() }, &steps, &[])
+}
+
+fn assemble(mut header: Header, steps: &[Step], mask: &[u8]) -> Vec<u8> {
+    header.step_count = steps.len() as u32;
+    let mut bytes = bytemuck::bytes_of(&header).to_vec();
+    for step in steps {
+        let flags = u8::from(step.restore)
+            | u8::from(step.output) << 1
+            | u8::from(step.advance) << 2
+            | u8::from(step.save) << 3;
+        bytes.extend([step.node as u8, flags]);
+    }
+    bytes.extend(mask);
+    assert!(bytes.len() <= PASS_BYTES);
+    bytes
+}
+
+/// Words in one row of what `choose` in `kernels/select.cu` writes.
+pub fn choice_words(top: usize) -> usize {
+    4 + 2 * top
+}
+
+pub fn decode_choice(words: &[u32]) -> Choice {
+    let [lowest, highest, log_sum] = [words[1], words[2], words[3]].map(f32::from_bits);
+    let listed = words[4..].as_chunks().0.iter();
+    Choice {
+        token: words[0],
+        top: listed.map(|&[token, logit]| (token, f32::from_bits(logit) - highest - log_sum)).collect(),
+        range: lowest.is_finite().then_some((lowest, highest)),
+    }
+}

@@ -1,0 +1,124 @@
+//! The kernels' source text, and the modules that are compiled from it.
+
+use std::collections::HashSet;
+use std::fmt::Write;
+
+use super::compiler::Target;
+use super::variant::{Mma, Variant};
+use crate::backend::KvType;
+use crate::format::TensorType;
+
+macro_rules! files {
+    ($($path:literal),* $(,)?) => {
+        [$(($path, include_str!(concat!("../../../kernels/", $path)))),*]
+    };
+}
+
+const FILES: [(&str, &str); 15] = files![
+    "attention.cu",
+    "delta_net.cu",
+    "kv_cache.cu",
+    "matmul.cu",
+    "repack.cu",
+    "rows.cu",
+    "select.cu",
+    "common/base.cuh",
+    "common/kv_cache.cuh",
+    "common/mma.cuh",
+    "common/pass.cuh",
+    "common/ptx.cuh",
+    "common/registers.cuh",
+    "common/ring.cuh",
+    "common/weights.cuh",
+];
+
+/// The form of a cached head.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct HeadLayout {
+    /// The head size, rounded up to 64.
+    pub width: usize,
+    pub kv_type: KvType,
+}
+
+impl HeadLayout {
+    pub fn new(head_size: usize, kv_type: KvType) -> Self {
+        Self { width: head_size.next_multiple_of(64), kv_type }
+    }
+
+    /// Mirrors `VECTOR_BYTES` in `kernels/common/kv_cache.cuh`.
+    pub fn vector_bytes(self) -> usize {
+        match self.kv_type {
+            KvType::F16 => 2 * self.width,
+            KvType::Q8_0 => self.width + 16,
+        }
+    }
+}
+
+/// One source file with one set of constants. Only those that a blueprint uses are compiled.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum ModuleKind {
+    Attention(HeadLayout),
+    DeltaNet,
+    KvCache(HeadLayout),
+    Matmul { rows: usize, types: Vec<TensorType> },
+    Repack(TensorType),
+    Rows,
+    Select,
+}
+
+impl ModuleKind {
+    /// A name for messages, and the whole text to compile.
+    pub fn source(&self, variant: &Variant) -> (String, String) {
+        let head = |layout: &HeadLayout| {
+            vec![format!("WIDTH {}", layout.width), format!("KV_Q8 {}", u8::from(layout.kv_type == KvType::Q8_0))]
+        };
+        let (file, mut constants) = match self {
+            Self::Attention(layout) => ("attention.cu", head(layout)),
+            Self::DeltaNet => ("delta_net.cu", vec![]),
+            Self::KvCache(layout) => ("kv_cache.cu", head(layout)),
+            Self::Matmul { rows, types } => {
+                let cases: Vec<_> = types.iter().map(|&kind| format!("X({}, {kind:?})", kind as u32)).collect();
+                ("matmul.cu", vec![format!("ROWS {rows}"), format!("EACH_TYPE(X) {}", cases.join(" "))])
+            }
+            Self::Repack(kind) => ("repack.cu", vec![format!("TYPE {kind:?}")]),
+            Self::Rows => ("rows.cu", vec![]),
+            Self::Select => ("select.cu", vec![]),
+        };
+        constants.extend([
+            format!("MMA_KIND {}", variant.mma as u32),
+            format!("COPY_KIND {}", variant.copying as u32),
+            format!("EARLY_LAUNCH {}", u8::from(variant.early_launch)),
+            format!("SLAB_ROWS {}", variant.slab_rows),
+        ]);
+        constants.extend(
+            std::env::var("KNOB_DEFINES")
+                .unwrap_or_default()
+                .split_terminator(',')
+                .map(|define| define.replace('=', " ")),
+        );
+        let mut text: String = constants.iter().flat_map(|constant| ["#define ", constant, "\n"]).collect();
+        append(file, &mut HashSet::new(), &mut text);
+        (file.to_owned(), text)
+    }
+}
+
+/// Appends a file with its includes written out, each once, so that the text alone keys the kernel cache.
+fn append(path: &'static str, included: &mut HashSet<&'static str>, text: &mut String) {
+    if !included.insert(path) {
+        return;
+    }
+    let (_, content) = FILES.iter().find(|(known, _)| *known == path).expect("every include is listed in FILES");
+    let _ = writeln!(text, "#line 1 \"{path}\"");
+    for (index, line) in content.lines().enumerate() {
+        if let Some(quoted) = line.strip_prefix("#include ") {
+            append(quoted.trim_matches('"'), included, text);
+            let _ = writeln!(text, "#line {} \"{path}\"", index + 2);
+        } else {
+            text.extend([line, "\n"]);
+        }
+    }
+}
+
+pub fn target(variant: &Variant, architecture: u32) -> Target {
+    Target { arch: architecture, specific: variant.mma == Mma::Warpgroup, ptx: false }
+}

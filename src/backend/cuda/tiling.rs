@@ -1,0 +1,209 @@
+//! How a matrix is laid out on the card and shared among its multiprocessors. See `kernels/matmul.cu`.
+//!
+//! All of it follows from the matrix's shape and the card, and none from the number of rows in a pass.
+
+use std::ops::Range;
+
+use super::arguments::Span;
+use super::variant::Variant;
+use crate::backend::Matrix;
+use crate::format::TensorType;
+
+pub const CHUNK: usize = 128;
+pub const STRIP_ROWS: usize = 32;
+
+/// A block with fewer chunks than this would spend longer on its partial sums than it saves.
+const LEAST_SHARE: usize = 4;
+/// With this many tiles for each block, shares are even enough without cutting any tile.
+const MANY_TILES: usize = 6;
+/// What multiplying a chunk costs beside reading it, in bytes.
+const CHUNK_OVERHEAD: usize = 16 << 10;
+
+/// Mirrors `RECORD_BYTES` in `kernels/common/weights.cuh`.
+fn record_bytes(kind: TensorType) -> usize {
+    let (bits, scale_bytes) = match kind {
+        TensorType::F32 | TensorType::F16 | TensorType::BF16 => (16, 0),
+        TensorType::Q8_0 => (8, 256),
+        TensorType::Q4_K => (4, 320),
+        TensorType::Q5_K => (5, 320),
+        TensorType::Q6_K => (6, 320),
+    };
+    bits * 512 + scale_bytes
+}
+
+/// The type whose decoder reads a repacked tensor.
+pub fn stored_type(kind: TensorType) -> TensorType {
+    if kind.block().0 == 1 { TensorType::F16 } else { kind }
+}
+
+/// One chunk of an operand, for so many rows.
+pub fn operand_chunk_bytes(rows: usize) -> usize {
+    128 + rows * CHUNK * 2
+}
+
+/// All that a tiling depends on.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Shape {
+    inputs: usize,
+    /// The type and rows of each part.
+    parts: Vec<(TensorType, usize)>,
+}
+
+impl Shape {
+    pub fn of(matrix: &Matrix) -> Self {
+        Self { inputs: matrix.inputs(), parts: matrix.parts.iter().map(|part| (part.kind, part.rows)).collect() }
+    }
+}
+
+/// Neighbouring parts of one type, which are tiled as one.
+pub struct Run {
+    pub kind: TensorType,
+    pub parts: Range<usize>,
+    pub rows: usize,
+    pub tile_strips: usize,
+    /// Of its first record, in bytes.
+    pub offset: usize,
+    /// Of its first row, among the row scales, which are padded to whole strips.
+    pub first_scale: usize,
+    first_column: usize,
+}
+
+impl Run {
+    pub fn strips(&self) -> usize {
+        self.rows.div_ceil(STRIP_ROWS)
+    }
+
+    /// Each tile as one span over all its chunks.
+    fn tiles(&self, chunks: usize) -> impl Iterator<Item = Span> {
+        (0..self.strips()).step_by(self.tile_strips).map(move |strip| Span {
+            offset: (self.offset + strip * chunks * record_bytes(self.kind)) as u64,
+            kind: stored_type(self.kind) as u32,
+            strips: self.tile_strips.min(self.strips() - strip) as u32,
+            record_bytes: record_bytes(self.kind) as u32,
+            chunks: chunks as u32,
+            first_scale: (self.first_scale + strip * STRIP_ROWS) as u32,
+            column: (self.first_column + strip * STRIP_ROWS) as u32,
+            columns: (self.tile_strips * STRIP_ROWS).min(self.rows - strip * STRIP_ROWS) as u32,
+            ..Span::default()
+        })
+    }
+}
+
+pub struct Tiling {
+    pub runs: Vec<Run>,
+    pub record_bytes: usize,
+    pub scale_count: usize,
+    /// For each block, its spans.
+    pub shares: Vec<Vec<Span>>,
+    /// How many partial sums each output has.
+    pub slices: usize,
+}
+
+impl Tiling {
+    pub fn new(shape: &Shape, variant: &Variant, multiprocessors: usize) -> Self {
+        let chunks = shape.inputs.div_ceil(CHUNK);
+        let (mut runs, mut part, mut offset, mut first_scale, mut first_column) = (Vec::new(), 0, 0, 0, 0);
+        for alike in shape.parts.chunk_by(|a, b| a.0 == b.0) {
+            let (kind, rows) = (alike[0].0, alike.iter().map(|part| part.1).sum());
+            // The ring needs two slots, even for a whole slab of rows.
+            let room = variant.shared_bytes / 2 - 128 - operand_chunk_bytes(variant.slab_rows);
+            let tile_strips = 1 << (room / record_bytes(kind)).min(8).ilog2();
+            let run =
+                Run { kind, parts: part..part + alike.len(), rows, tile_strips, offset, first_scale, first_column };
+            part += alike.len();
+            offset += run.strips() * chunks * record_bytes(kind);
+            first_scale += run.strips() * STRIP_ROWS;
+            first_column += rows;
+            runs.push(run);
+        }
+        let tiles: Vec<Span> = runs.iter().flat_map(|run| run.tiles(chunks)).collect();
+        let mut shares = share_out(&tiles, (tiles.len() * chunks / LEAST_SHARE).clamp(1, multiprocessors));
+        let slices = shares.iter().flatten().map(|span| span.end_slice).max().unwrap_or(1);
+        for span in shares.iter_mut().flatten().filter(|span| (span.first_chunk + span.chunks) as usize == chunks) {
+            span.end_slice = slices;
+        }
+        Self { runs, record_bytes: offset, scale_count: first_scale, shares, slices: slices as usize }
+    }
+
+    /// Each block's list is padded with at least one empty span, which ends it.
+    pub fn spans_per_block(&self) -> usize {
+        self.shares.iter().map(Vec::len).max().unwrap_or(0) + 1
+    }
+
+    pub fn span_table(&self) -> Vec<Span> {
+        let (length, empty) = (self.spans_per_block(), Span::default());
+        self.shares.iter().flat_map(|share| (0..length).map(move |at| *share.get(at).unwrap_or(&empty))).collect()
+    }
+
+    /// The most bytes of weights in one chunk of one tile.
+    pub fn chunk_bytes(&self) -> usize {
+        self.runs.iter().map(|run| run.tile_strips.min(run.strips()) * record_bytes(run.kind)).max().unwrap_or(0)
+    }
+
+    /// The most chunks in one block's share.
+    pub fn longest_share(&self) -> usize {
+        self.shares.iter().map(|share| share.iter().map(|span| span.chunks as usize).sum()).max().unwrap_or(0)
+    }
+}
+
+/// Deals the tiles' chunks, in order, into at most `blocks` shares of even cost.
+fn share_out(tiles: &[Span], blocks: usize) -> Vec<Vec<Span>> {
+    let chunk_bytes = |tile: &Span| (tile.strips * tile.record_bytes) as usize;
+    let chunk_cost = |tile: &Span| chunk_bytes(tile) + CHUNK_OVERHEAD;
+    let total: usize = tiles.iter().map(|tile| chunk_cost(tile) * tile.chunks as usize).sum();
+    let mut shares = vec![Vec::<Span>::new(); blocks];
+    let mut dealt = 0;
+    for tile in tiles {
+        let piece = if tiles.len() >= MANY_TILES * blocks { tile.chunks } else { 1 };
+        let (cost, mut slice) = (chunk_cost(tile) * piece as usize, 0);
+        for first_chunk in (0..tile.chunks).step_by(piece as usize) {
+            let share = &mut shares[(dealt + cost / 2) * blocks / total];
+            dealt += cost;
+            match share.last_mut() {
+                Some(span) if span.column == tile.column => span.chunks += piece,
+                _ => {
+                    let offset = tile.offset + (first_chunk as usize * chunk_bytes(tile)) as u64;
+                    share.push(Span { offset, first_chunk, chunks: piece, slice, end_slice: slice + 1, ..*tile });
+                    slice += 1;
+                }
+            }
+        }
+    }
+    shares.retain(|share| !share.is_empty());
+    shares
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::seq::IndexedRandom;
+    use rand::{Rng, SeedableRng, rngs::StdRng};
+
+    use super::super::variant::VARIANTS;
+    use super::*;
+
+    #[test]
+    fn shares_read_each_record_once_and_write_each_slice_once() {
+        let mut rng = StdRng::seed_from_u64(3);
+        for _ in 0..300 {
+            let part = |rng: &mut StdRng| (*TensorType::ALL.choose(rng).unwrap(), rng.random_range(1..6000));
+            let parts: Vec<_> = (0..rng.random_range(1..5)).map(|_| part(&mut rng)).collect();
+            let outputs: usize = parts.iter().map(|part| part.1).sum();
+            let (variant, multiprocessors) = (VARIANTS.choose(&mut rng).unwrap(), rng.random_range(1..150));
+            let tiling = Tiling::new(&Shape { inputs: rng.random_range(1..9000), parts }, variant, multiprocessors);
+            assert!(tiling.shares.len() <= multiprocessors);
+            assert!(2 * (tiling.chunk_bytes() + operand_chunk_bytes(variant.slab_rows)) <= variant.shared_bytes);
+
+            let (mut offset, mut writes) = (0, vec![0; tiling.slices * outputs]);
+            for span in tiling.shares.iter().flatten() {
+                assert_eq!(span.offset, offset);
+                offset += u64::from(span.chunks * span.strips * span.record_bytes);
+                for slice in span.slice..span.end_slice {
+                    let first = slice as usize * outputs + span.column as usize;
+                    writes[first..][..span.columns as usize].iter_mut().for_each(|count| *count += 1);
+                }
+            }
+            assert_eq!(offset, tiling.record_bytes as u64);
+            assert!(writes.iter().all(|&count| count == 1));
+        }
+    }
+}

@@ -1,0 +1,170 @@
+// What kernels see in place of CUDA's built-ins and of kernels/common/ptx.cuh. Put before each module's source.
+#define DRAFTREE_PTX
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+#include <utility>
+
+#include "machine.h"
+
+#define KERNEL(threads, blocks) static void
+#define INLINE inline
+#define OUT_OF_LINE static
+#define DYNAMIC_SHARED(name) unsigned char* name = machine.shared
+#define __global__
+#define __shared__ static
+#define __align__(bytes) alignas(bytes)
+#define threadIdx (Dim{machine.thread, 0, 0})
+#define blockIdx (machine.block)
+#define blockDim (Dim{machine.threads, 1, 1})
+#define gridDim (machine.grid)
+
+typedef unsigned u32;
+typedef unsigned long long u64;
+struct alignas(8) float2 { float x, y; };
+struct alignas(8) uint2 { u32 x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) uint4 { u32 x, y, z, w; };
+inline float2 make_float2(float x, float y) { return {x, y}; }
+inline uint2 make_uint2(u32 x, u32 y) { return {x, y}; }
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+inline uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return {x, y, z, w}; }
+
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a > b ? a : b; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float quick_exp2(float x) { return exp2f(x); }
+inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
+inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline float __int_as_float(int bits) { return __uint_as_float(bits); }
+inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
+inline int __float2int_rn(float value) { return value == value ? lrintf(value) : 0; }
+inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 4; i++) result |= (((u64)high << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
+template <class T>
+T atomicAdd(T* at, int step) { return std::exchange(*at, *at + step); }
+
+inline __m128 widen(u32 pair) { return _mm_cvtph_ps(_mm_cvtsi32_si128(pair)); }
+inline u32 narrow(__m128 values) { return _mm_cvtsi128_si32(_mm_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+inline u32 pack_halves(float low, float high) { return narrow(_mm_setr_ps(low, high, 0, 0)); }
+inline float2 unpack_halves(u32 pair) { return {widen(pair)[0], widen(pair)[1]}; }
+inline u32 halves_fma(u32 a, u32 b, u32 c) { return narrow(_mm_fmadd_ps(widen(a), widen(b), widen(c))); }
+inline u32 halves_mul(u32 a, u32 b) { return narrow(widen(a) * widen(b)); }
+inline u32 both_halves(u32 pair, int which) { return (pair >> 16 * which & 0xffff) * 0x10001; }
+
+// Every lane's `value`, by lane.
+template <class T>
+const T* from_all_lanes(const T& value) {
+  static_assert(sizeof(T) <= EXCHANGE_BYTES);
+  return (const T*)meet_warp(&value, sizeof value);
+}
+template <class T>
+T __shfl_sync(u32, T value, int lane) { return from_all_lanes(value)[lane & 31]; }
+template <class T>
+T __shfl_xor_sync(u32, T value, int distance) { return from_all_lanes(value)[(machine.thread ^ distance) & 31]; }
+inline u32 __ballot_sync(u32, bool vote) {
+  const bool* votes = from_all_lanes(vote);
+  u32 bits = 0;
+  for (int lane = 0; lane < 32; lane++) bits |= (u32)votes[lane] << lane;
+  return bits;
+}
+inline bool __any_sync(u32 lanes, bool vote) { return __ballot_sync(lanes, vote); }
+inline void __syncwarp() { from_all_lanes(0); }
+inline int __syncthreads_count(bool vote) { return meet_block(0, machine.threads, vote); }
+inline void __syncthreads() { __syncthreads_count(false); }
+inline void sync_first_threads(int count) { meet_block(1, count, false); }
+inline u64 nanoseconds_now() { return __rdtsc(); }
+inline void __nanosleep(int) { pause_thread(); }
+
+struct Fragments { u32 a[4], b[2]; };
+
+// c += a · b, where b(column, i) gives slots 2i and 2i + 1 of a column.
+template <class Column>
+void multiply_fragments(float (&c)[4], const Fragments* lanes, Column b) {
+  int g = machine.thread % 32 / 4, t = machine.thread % 4;
+  auto eight = [](auto pair, int first) {
+    return _mm256_cvtph_ps(_mm_setr_epi32(pair(first), pair(first + 1), pair(first + 2), pair(first + 3)));
+  };
+  for (int i = 0; i < 4; i++) {
+    auto row = [&](int pair) { return lanes[4 * g + pair % 4].a[i / 2 + pair / 4 * 2]; };
+    auto column = [&](int pair) { return b(2 * t + i % 2, pair); };
+    __m256 sums = eight(row, 0) * eight(column, 0) + eight(row, 4) * eight(column, 4);
+    c[i] += ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
+  }
+}
+[[gnu::noinline]] static void mma_m16n8k16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  const Fragments* lanes = from_all_lanes(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  multiply_fragments(c, lanes, [&](int column, int pair) { return lanes[4 * column + pair % 4].b[pair / 4]; });
+}
+inline void mma_m16n8k8(float (&c)[4], u32 a0, u32 a1, u32 b) { mma_m16n8k16(c, {a0, a1, 0, 0}, b, 0); }
+template <int GROUPS>
+[[gnu::noinline]] void wgmma(float (&c)[GROUPS][4], const u32 (&a)[4], u64 descriptor) {
+  const Fragments* lanes = from_all_lanes(Fragments{{a[0], a[1], a[2], a[3]}});
+  auto field = [&](int shift) { return (descriptor >> shift & 0x3fff) << 4; };
+  for (int n = 0; n < GROUPS; n++)
+    multiply_fragments(c[n], lanes, [&](int column, int pair) {
+      return ((const u32*)(machine.shared + field(0) + pair / 4 * field(16) + n * field(32)))[column * 4 + pair % 4];
+    });
+}
+inline uint4 ldmatrix_x4(const void* lane_row) {
+  const u32* const* rows = from_all_lanes((const u32*)lane_row);
+  int g = machine.thread % 32 / 4, t = machine.thread % 4;
+  return {rows[g][t], rows[8 + g][t], rows[16 + g][t], rows[24 + g][t]};
+}
+inline u32 shared_address(const void* pointer) { return (const unsigned char*)pointer - machine.shared; }
+
+struct Mbarrier { int arrivals : 12, pending : 12, parity : 8, bytes; };
+inline void mbarrier_count(u64* at, int arrivals, int bytes) {
+  Mbarrier& barrier = *(Mbarrier*)at;
+  barrier.pending -= arrivals, barrier.bytes += bytes;
+  if (barrier.pending == 0 && barrier.bytes == 0) barrier.pending = barrier.arrivals, barrier.parity ^= 1;
+  machine.idle_turns = 0;
+}
+inline void mbarrier_init(u64* at, int arrivals) { *(Mbarrier*)at = {arrivals, arrivals, 0, 0}; }
+inline void mbarrier_arrive(u64* at) { mbarrier_count(at, 1, 0); }
+inline void mbarrier_expect_bytes(u64* at, int bytes) { mbarrier_count(at, 1, bytes); }
+inline bool mbarrier_passed(u64* at, int parity) { return ((Mbarrier*)at)->parity != parity || (pause_thread(), false); }
+
+// Copies end at once, so the emulator finds wrong addresses and counts, but not a missing wait.
+inline void copy_aligned(void* to, const void* from, u32 bytes) {
+  if (((u64)to | (u64)from | bytes) % 16) fail("a copy is not aligned");
+  if (shared_address(to) + bytes > machine.shared_bytes) fail("a copy overruns shared memory");
+  memcpy(to, from, bytes);
+}
+inline void cp_async_16(void* to, const void* from) { copy_aligned(to, from, 16); }
+inline void cp_async_arrive(u64* barrier) { mbarrier_arrive(barrier); }
+inline void bulk_copy(void* to, const void* from, int bytes, u64* barrier, bool) {
+  copy_aligned(to, from, bytes);
+  mbarrier_count(barrier, 0, -bytes);
+}
+inline void prefetch_line(const void* from) { *(const volatile char*)from; }
+inline void bulk_prefetch(const void* from, u32 bytes) { prefetch_line((const char*)from + bytes - 1); }
+
+inline void cp_async_wait_all() {}
+inline void __threadfence_block() {}
+inline void fence_async_proxy() {}
+inline void griddep_launch_dependents() {}
+inline void griddep_wait() {}
+inline void wgmma_fence() {}
+inline void wgmma_commit() {}
+inline void pin_register(float&) {}
+template <int> void wgmma_wait() {}
+template <int> void take_registers() {}
+template <int> void give_up_registers() {}
+
+template <class... Arguments>
+Kernel describe(void (*kernel)(Arguments...)) {
+  static const size_t sizes[] = {sizeof(Arguments)..., 0};
+  return {(void*)kernel, sizes, [](void* function, void** arguments) {
+    [&]<size_t... I>(std::index_sequence<I...>) {
+      ((void (*)(Arguments...))function)(*(Arguments*)arguments[I]...);
+    }(std::index_sequence_for<Arguments...>());
+  }};
+}
