@@ -308,7 +308,8 @@ impl Walk<'_> {
 #[inline(always)]
 fn observe<S: Simd>(simd: S, strip: &Strip, index: usize, token: &Token<'_>, update: &mut Update) -> Columns {
     let mut sums = [[simd.splat(0.0); SPAN]; 2];
-    math::accumulate(simd, &mut sums, [&update.key, token.query], strip.as_flattened(), (0, SPAN));
+    let terms = math::Terms { matrix: strip.as_flattened(), first: 0, stride: SPAN, lookahead: size_of::<Strip>() / 8 };
+    math::accumulate(simd, &mut sums, [&update.key, token.query], terms);
     let mut output = [[0.0; LANES]; SPAN];
     for at in 0..SPAN {
         let surprise = simd.mul_add(simd.splat(-update.decay), sums[0][at], simd.load(&token.value[index][at]));

@@ -106,15 +106,24 @@ pub fn quantize(values: &[f32], quants: &mut [i8]) -> f32 {
     largest / 127.0
 }
 
-/// `sums[r] += Σ_i factors[r][i] · matrix[i]`, term by term, over `WIDTH` vectors of each row of the matrix from vector
-/// `first` on. The matrix has `stride` vectors to a row.
+/// Some columns of a matrix of vectors.
+#[derive(Clone, Copy)]
+pub struct Terms<'a, F> {
+    pub matrix: &'a [[F; LANES]],
+    /// The first column, and the vectors to a row.
+    pub first: usize,
+    pub stride: usize,
+    /// As each row is read, the memory so many bytes further on is asked for.
+    pub lookahead: usize,
+}
+
+/// `sums[r] += Σ_i factors[r][i] · matrix[i]`, term by term, over `WIDTH` columns.
 #[inline(always)]
 pub fn accumulate<S: Simd, F: Float, const ROWS: usize, const WIDTH: usize>(
     simd: S,
     sums: &mut [[S::Floats; WIDTH]; ROWS],
     mut factors: [&[f32]; ROWS],
-    matrix: &[[F; LANES]],
-    (first, stride): (usize, usize),
+    Terms { matrix, first, stride, lookahead }: Terms<'_, F>,
 ) {
     let terms = factors[0].len();
     for row in &mut factors {
@@ -125,6 +134,9 @@ pub fn accumulate<S: Simd, F: Float, const ROWS: usize, const WIDTH: usize>(
     for term in 0..terms {
         // SAFETY: `next` is vector `first` of row `term`, and the assertion covers `WIDTH` vectors from there.
         let stored = unsafe { &*next.cast::<[[F; LANES]; WIDTH]>() };
+        for line in 0..size_of_val(stored).div_ceil(64) {
+            simd.prefetch(next.cast::<u8>().wrapping_add(lookahead).wrapping_add(64 * line));
+        }
         next = next.wrapping_add(stride);
         let mut vectors = [simd.splat(0.0); WIDTH];
         for at in 0..WIDTH {

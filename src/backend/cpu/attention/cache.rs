@@ -118,9 +118,9 @@ impl Layout {
         halves.write(cast_slice_mut(&mut tile[quants.cells()..]), slot, &entry.halves[0], &entry.halves[1]);
     }
 
-    /// Expands a q8_0 tile to [`cells`](Self::cells) numbers.
+    /// Expands a q8_0 tile to [`cells`](Self::cells) numbers, and asks for the memory `lookahead` bytes on.
     #[inline(always)]
-    pub fn expand<S: Simd>(self, simd: S, tile: &[u8], numbers: &mut [f32]) {
+    pub fn expand<S: Simd>(self, simd: S, tile: &[u8], lookahead: usize, numbers: &mut [f32]) {
         let (quants, halves) = tile.split_at(self.cells());
         let (key_quants, value_quants) = cast_slice::<u8, i8>(quants).split_at(self.head_size * TILE);
         let (keys, values) = numbers.split_at_mut(self.head_size * TILE);
@@ -133,18 +133,19 @@ impl Layout {
         let key_rows = keys.as_chunks_mut::<TILE>().0.iter_mut().zip(key_quants.as_chunks::<TILE>().0);
         for (dimension, (row, quants)) in key_rows.enumerate() {
             let scales = &key_scales.as_chunks::<TILE>().0[dimension / BLOCK];
-            for slot in 0..TILE {
-                row[slot] = scales[slot] * f32::from(quants[slot]);
+            simd.prefetch(quants.as_ptr().wrapping_add(lookahead).cast());
+            for ((vector, quants), scales) in
+                row.as_chunks_mut().0.iter_mut().zip(quants.as_chunks().0).zip(scales.as_chunks().0)
+            {
+                *vector = simd.unload(simd.mul(simd.load(scales), simd.load_i8(quants)));
             }
         }
         let value_rows = values.chunks_exact_mut(self.value_width()).zip(value_quants.chunks_exact(self.value_width()));
         for ((row, quants), scales) in value_rows.zip(value_scales.chunks_exact(blocks)) {
             let vectors = row.as_chunks_mut::<LANES>().0.iter_mut().zip(quants.as_chunks::<LANES>().0);
             for (at, (vector, quants)) in vectors.enumerate() {
-                let scale = scales[at / (BLOCK / LANES)];
-                for lane in 0..LANES {
-                    vector[lane] = scale * f32::from(quants[lane]);
-                }
+                simd.prefetch(quants.as_ptr().wrapping_add(lookahead).cast());
+                *vector = simd.unload(simd.mul(simd.splat(scales[at / (BLOCK / LANES)]), simd.load_i8(quants)));
             }
         }
     }

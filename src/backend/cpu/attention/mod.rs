@@ -14,7 +14,7 @@ pub use self::cache::Cache;
 use self::cache::{Layout, tile_range};
 use self::rope::Turns;
 pub use self::sweep::Sight;
-use self::sweep::{SEGMENT, STRIPES, Scratch, Sweep};
+use self::sweep::{BAND, SEGMENT, STRIPES, Scratch, Sweep};
 use super::memory::{Account, Array, Ledger};
 use super::pool::{Divided, lock};
 use super::simd::{Simd, dispatch};
@@ -23,8 +23,6 @@ use super::table::Table;
 use super::{Context, math};
 use crate::backend::{Attention, Blueprint, Keys, KvCache, KvType, MAX_HEAD, Norm, Op, Rope, Rows};
 
-/// Rows that go through a tile while it is at hand.
-const BAND: usize = 16;
 /// Rows that are swept before they are merged. This bounds the memory for running softmaxes.
 const SLAB: usize = 4 * BAND;
 

@@ -2,16 +2,20 @@
 //!
 //! Queries are taken a few at a time to share the loads, but each has sums of its own, in the order of the slots.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use super::cache::{Layout, TILE};
-use crate::backend::cpu::math::{self, accumulate};
+use crate::backend::cpu::math::{self, Terms, accumulate};
 use crate::backend::cpu::simd::{Float, LANES, Simd};
 
-/// The floats that one query's running softmax takes: the weighted values, then a vector that begins with the highest
-/// score and the total weight.
+type Vector = [f32; LANES];
+type Scores = [Vector; TILE / LANES];
+
+/// The floats that one query's running softmax takes: the weighted values, a vector that sums to the total weight, and
+/// a vector that begins with the highest score.
 pub fn partial_width(layout: Layout) -> usize {
-    layout.value_width() + LANES
+    layout.value_width() + 2 * LANES
 }
 
 pub fn clear(partial: &mut [f32]) {
@@ -22,43 +26,53 @@ pub fn clear(partial: &mut [f32]) {
 /// The attention's result, from running softmaxes over different keys. Those that saw no key take no part.
 #[inline(always)]
 pub fn merge<'a, S: Simd>(simd: S, partials: impl Iterator<Item = &'a [f32]> + Clone, result: &mut [f32]) {
-    let partials = partials.map(|partial| partial.split_at(partial.len() - LANES)).filter(|(_, tail)| tail[1] != 0.0);
-    let highest = partials.clone().map(|(_, tail)| tail[0]).fold(f32::MIN, math::larger);
+    let peak = |partial: &[f32]| partial[partial.len() - LANES];
+    let highest = partials.clone().map(peak).fold(f32::MIN, math::larger);
     let mut total = 0.0;
     result.fill(0.0);
-    for (values, tail) in partials {
-        let factor = math::exp(simd, tail[0] - highest);
-        total = simd.fused(factor, tail[1], total);
-        for (sum, &value) in result.iter_mut().zip(values) {
-            *sum = simd.fused(factor, value, *sum);
+    for partial in partials {
+        let weight = math::reduce(&partial[partial.len() - 2 * LANES..][..LANES], 0.0, |a, b| a + b);
+        if weight != 0.0 {
+            let factor = math::exp(simd, peak(partial) - highest);
+            total = simd.fused(factor, weight, total);
+            for (sum, &value) in result.iter_mut().zip(partial) {
+                *sum = simd.fused(factor, value, *sum);
+            }
         }
     }
     math::scale(result, 1.0 / total);
 }
 
-/// Adds the `visible` slots of a tile to the running softmax of each query.
+/// The queries of some rows, and their running softmaxes.
+pub struct Queries<'a> {
+    pub values: &'a [f32],
+    pub partials: &'a mut [f32],
+    /// The slots of the tile that each row sees. None is empty, and all have the same start.
+    pub visible: &'a [Range<usize>],
+}
+
+/// Adds a tile to the running softmax of each query, and asks for the memory `lookahead` bytes on.
 #[inline(always)]
-pub fn absorb<S: Simd, F: Float>(
-    simd: S,
-    layout: Layout,
-    tile: &[F],
-    visible: Range<usize>,
-    queries: &[f32],
-    partials: &mut [f32],
-) {
+pub fn absorb<S: Simd, F: Float>(simd: S, layout: Layout, tile: &[F], lookahead: usize, queries: Queries<'_>) {
     let (keys, values) = tile[..layout.cells()].split_at(layout.head_size * TILE);
-    let tile = Tile { layout, keys: keys.as_chunks().0, values: values.as_chunks().0, visible };
-    for (queries, partials) in queries.chunks(4 * layout.head_size).zip(partials.chunks_mut(4 * partial_width(layout)))
-    {
-        match (queries.len() / layout.head_size, S::ROOMY) {
-            (1, _) => tile.absorb::<S, 1, 4>(simd, queries, partials),
-            (2, true) => tile.absorb::<S, 2, 4>(simd, queries, partials),
-            (3, true) => tile.absorb::<S, 3, 4>(simd, queries, partials),
-            (_, true) => tile.absorb::<S, 4, 4>(simd, queries, partials),
-            (2, false) => tile.absorb::<S, 2, 2>(simd, queries, partials),
-            (3, false) => tile.absorb::<S, 3, 1>(simd, queries, partials),
-            (_, false) => tile.absorb::<S, 4, 1>(simd, queries, partials),
+    let start = queries.visible[0].start;
+    let mut tile = Tile { layout, keys: keys.as_chunks().0, values: values.as_chunks().0, start, lookahead };
+    let sharing = queries.values.len() / (layout.head_size * queries.visible.len());
+    let mut ends = queries.visible.iter().flat_map(|visible| std::iter::repeat_n(visible.end, sharing));
+    let groups =
+        queries.values.chunks(4 * layout.head_size).zip(queries.partials.chunks_mut(4 * partial_width(layout)));
+    for (queries, partials) in groups {
+        let ends = [(); 4].map(|()| ends.next().unwrap_or(0));
+        match ends.iter().filter(|&&end| end > 0).count() {
+            2 if const { S::REGISTERS >= 32 } => tile.absorb::<S, 2, 4>(simd, queries, &ends, partials),
+            3 if const { S::REGISTERS >= 32 } => tile.absorb::<S, 3, 4>(simd, queries, &ends, partials),
+            4 if const { S::REGISTERS >= 32 } => tile.absorb::<S, 4, 4>(simd, queries, &ends, partials),
+            2 if const { S::REGISTERS < 32 } => tile.absorb::<S, 2, 2>(simd, queries, &ends, partials),
+            3 if const { S::REGISTERS < 32 } => tile.absorb::<S, 3, 1>(simd, queries, &ends, partials),
+            4 if const { S::REGISTERS < 32 } => tile.absorb::<S, 4, 1>(simd, queries, &ends, partials),
+            _ => tile.absorb::<S, 1, 4>(simd, queries, &ends, partials),
         }
+        tile.lookahead = 0;
     }
 }
 
@@ -66,7 +80,9 @@ struct Tile<'a, F> {
     layout: Layout,
     keys: &'a [[F; LANES]],
     values: &'a [[F; LANES]],
-    visible: Range<usize>,
+    /// The first slot that is seen.
+    start: usize,
+    lookahead: usize,
 }
 
 impl<F: Float> Tile<'_, F> {
@@ -76,70 +92,83 @@ impl<F: Float> Tile<'_, F> {
         &self,
         simd: S,
         queries: &[f32],
+        ends: &[usize; 4],
         partials: &mut [f32],
     ) {
-        let (size, width) = (self.layout.head_size, partial_width(self.layout));
-        let queries = std::array::from_fn(|query| &queries[query * size..][..size]);
-        let mut scores = [[[0.0; LANES]; TILE / LANES]; QUERIES];
-        for first in (0..TILE / LANES).step_by(WIDTH) {
+        let (size, vectors) = (self.layout.head_size, self.layout.value_width() / LANES);
+        let queries = from_fn(|query| &queries[query * size..][..size]);
+        let mut scores = [Scores::default(); QUERIES];
+        for first in (0..TILE / LANES / WIDTH).map(|group| group * WIDTH) {
             let mut sums = [[simd.splat(0.0); WIDTH]; QUERIES];
-            accumulate(simd, &mut sums, queries, self.keys, (first, TILE / LANES));
+            let terms = Terms { matrix: self.keys, first, stride: TILE / LANES, lookahead: self.lookahead };
+            accumulate(simd, &mut sums, queries, terms);
             for query in 0..QUERIES {
                 for at in 0..WIDTH {
                     scores[query][first + at] = simd.unload(sums[query][at]);
                 }
             }
         }
-        let mut fades = [0.0; QUERIES];
-        for query in 0..QUERIES {
-            let tail = &mut partials[query * width..][width - LANES..width];
-            fades[query] = weigh(simd, bytemuck::cast_mut(&mut scores[query]), &self.visible, tail);
+        let partials = partials.as_chunks_mut().0;
+        for (query, partial) in partials.chunks_exact_mut(vectors + 2).enumerate().take(QUERIES) {
+            weigh(simd, &mut scores[query], self.start..ends[query], partial);
         }
-        let weights = std::array::from_fn(|query| &scores[query].as_flattened()[self.visible.clone()]);
-        let vectors = self.layout.value_width() / LANES;
+        let weights = from_fn(|query| &scores[query].as_flattened()[self.start..ends[query]]);
         for first in (0..vectors / WIDTH).map(|group| group * WIDTH) {
-            self.add_values::<S, QUERIES, WIDTH>(simd, first, weights, &fades, partials);
+            self.add_values::<S, QUERIES, WIDTH>(simd, first, weights, partials);
         }
         for first in vectors / WIDTH * WIDTH..vectors {
-            self.add_values::<S, QUERIES, 1>(simd, first, weights, &fades, partials);
+            self.add_values::<S, QUERIES, 1>(simd, first, weights, partials);
         }
     }
 
-    /// Hidden slots are not read, so whatever they hold does no harm.
+    /// The queries go together as far as all see, and then each goes on alone. Hidden slots are never read.
     #[inline(always)]
     fn add_values<S: Simd, const QUERIES: usize, const WIDTH: usize>(
         &self,
         simd: S,
         first: usize,
         weights: [&[f32]; QUERIES],
-        fades: &[f32; QUERIES],
-        partials: &mut [f32],
+        partials: &mut [Vector],
     ) {
-        let (partials, vectors) = (partials.as_chunks_mut().0, self.layout.value_width() / LANES);
+        let stride = self.layout.value_width() / LANES;
+        let from =
+            |slot: usize| Terms { matrix: &self.values[slot * stride..], first, stride, lookahead: self.lookahead };
+        let shared = weights.iter().fold(TILE, |shared, weights| shared.min(weights.len()));
         let mut sums = [[simd.splat(0.0); WIDTH]; QUERIES];
-        accumulate(simd, &mut sums, weights, &self.values[self.visible.start * vectors..], (first, vectors));
+        accumulate(simd, &mut sums, from_fn(|query| &weights[query][..shared]), from(self.start));
         for query in 0..QUERIES {
-            let partial = &mut partials[query * (vectors + 1) + first..][..WIDTH];
+            let mut sums = [sums[query]];
+            if weights[query].len() > shared {
+                accumulate(simd, &mut sums, [&weights[query][shared..]], from(self.start + shared));
+            }
+            let partial = &mut partials[query * (stride + 2) + first..][..WIDTH];
             for at in 0..WIDTH {
-                partial[at] =
-                    simd.unload(simd.mul_add(simd.splat(fades[query]), simd.load(&partial[at]), sums[query][at]));
+                partial[at] = simd.unload(simd.add(simd.load(&partial[at]), sums[0][at]));
             }
         }
     }
 }
 
-/// Turns scores into weights, updates the highest score and the total, and returns the factor for the earlier sums.
+/// Turns scores into weights and adds them to the total. A new highest score first rescales the earlier sums.
 #[inline(always)]
-fn weigh<S: Simd>(simd: S, scores: &mut [f32; TILE], visible: &Range<usize>, tail: &mut [f32]) -> f32 {
+fn weigh<S: Simd>(simd: S, scores: &mut Scores, visible: Range<usize>, partial: &mut [Vector]) {
+    let [sums @ .., peak] = partial else { unreachable!("a running softmax is never empty") };
+    let flat = scores.as_flattened_mut();
     if visible.len() < TILE {
-        scores[..visible.start].fill(f32::NEG_INFINITY);
-        scores[visible.end..].fill(f32::NEG_INFINITY);
+        flat[..visible.start].fill(f32::NEG_INFINITY);
+        flat[visible.end..].fill(f32::NEG_INFINITY);
     }
-    let highest = math::reduce(scores, tail[0], math::larger);
-    for score in scores.iter_mut() {
+    let mut highest = peak[0];
+    if flat.iter().fold(false, |any, &score| any | (score > highest)) {
+        highest = math::reduce(flat, highest, math::larger);
+        math::scale(sums.as_flattened_mut(), math::exp(simd, peak[0] - highest));
+        peak[0] = highest;
+    }
+    for score in flat {
         *score = math::exp(simd, *score - highest);
     }
-    let fade = math::exp(simd, tail[0] - highest);
-    (tail[0], tail[1]) = (highest, simd.fused(fade, tail[1], math::reduce(scores, 0.0, |a, b| a + b)));
-    fade
+    let totals = &mut sums[sums.len() - 1];
+    for weights in scores {
+        *totals = simd.unload(simd.add(simd.load(totals), simd.load(weights)));
+    }
 }

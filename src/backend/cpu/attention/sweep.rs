@@ -9,7 +9,7 @@ use anyhow::Result;
 use half::f16;
 
 use super::cache::{Cache, TILE};
-use super::softmax;
+use super::softmax::{self, Queries};
 use crate::backend::cpu::Context;
 use crate::backend::cpu::memory::{Account, Array, Ledger};
 use crate::backend::cpu::simd::dispatch;
@@ -20,6 +20,9 @@ use crate::tree::Mask;
 /// share even one head of one row.
 pub const STRIPES: usize = 8;
 pub const SEGMENT: usize = 4 * TILE;
+
+/// The most rows in a sweep. They all go through a tile while it is at hand.
+pub const BAND: usize = 16;
 
 /// Where the rows of a pass find the tokens before them.
 pub struct Sight<'a> {
@@ -84,33 +87,42 @@ impl Sweep<'_> {
         let seen: Vec<_> = self.rows.clone().map(|row| self.sight.positions(self.layer, row)).collect();
         let (low, high) =
             seen.iter().fold((usize::MAX, 0), |(low, high), seen| (seen.start.min(low), seen.end.max(high)));
-        for first in (low / TILE * TILE..high).step_by(TILE).filter(|first| first / SEGMENT % STRIPES == self.stripe) {
-            let clip = |position: usize| position.clamp(first, first + TILE) - first;
-            let visible = |at: usize| clip(seen[at].start)..clip(seen[at].end);
+        let own = |first: &usize| first / SEGMENT % STRIPES == self.stripe;
+        let mut firsts = (low / TILE * TILE..high).step_by(TILE).filter(own).peekable();
+        while let Some(first) = firsts.next() {
+            let stored = self.cache.tile(self.head, first);
+            let next = firsts.peek().map_or(stored, |&next| self.cache.tile(self.head, next));
+            let mut visible = [const { 0..0 }; BAND];
+            for (visible, seen) in visible.iter_mut().zip(&seen) {
+                *visible = seen.start.clamp(first, first + TILE) - first..seen.end.clamp(first, first + TILE) - first;
+            }
             // An ancestor that is out of place puts all that follow it out of place, so the last tells for all.
             let in_place = |at: usize| {
                 let last = seen[at].end.min(first + TILE) - 1;
                 self.sight.slot(self.rows.start + at, last) == last
             };
             let (mut at, mut copied) = (0, false);
-            while at < seen.len() {
-                let alike = |&other: &usize| in_place(at) && in_place(other) && visible(other) == visible(at);
-                let end = at + 1 + (at + 1..seen.len()).take_while(alike).count();
-                if !visible(at).is_empty() {
-                    let mut tile = self.cache.tile(self.head, first);
-                    if !in_place(at) {
-                        let gathered = &mut scratch.gathered[..tile.len()];
-                        if !std::mem::replace(&mut copied, true) {
-                            gathered.copy_from_slice(tile);
-                        }
-                        self.gather(self.rows.start + at, first..first + visible(at).end, gathered);
-                        tile = gathered;
+            while let Some(lead) = (at..seen.len()).find(|&at| !visible[at].is_empty()) {
+                let joins = |&other: &usize| {
+                    !visible[other].is_empty() && visible[other].start == visible[lead].start && in_place(other)
+                };
+                let sharers = (lead..seen.len()).take_while(joins).count();
+                at = lead + sharers.max(1);
+                let mut tile = stored;
+                if sharers == 0 {
+                    let gathered = &mut scratch.gathered[..stored.len()];
+                    if !std::mem::replace(&mut copied, true) {
+                        gathered.copy_from_slice(stored);
                     }
-                    let queries = &queries[at * query_width..end * query_width];
-                    let partials = &mut partials[at * partial_width..end * partial_width];
-                    self.absorb(tile, visible(at), queries, partials, &mut scratch.expanded);
+                    self.gather(self.rows.start + lead, first..first + visible[lead].end, gathered);
+                    tile = gathered;
                 }
-                at = end;
+                let queries = Queries {
+                    values: &queries[lead * query_width..at * query_width],
+                    partials: &mut partials[lead * partial_width..at * partial_width],
+                    visible: &visible[lead..at],
+                };
+                self.absorb(tile, next, queries, &mut scratch.expanded);
             }
         }
     }
@@ -123,16 +135,18 @@ impl Sweep<'_> {
         }
     }
 
-    fn absorb(&self, tile: &[u8], visible: Range<usize>, queries: &[f32], partials: &mut [f32], expanded: &mut [f32]) {
+    /// `next` is fetched meanwhile.
+    fn absorb(&self, tile: &[u8], next: &[u8], queries: Queries<'_>, expanded: &mut [f32]) {
         let (layout, variant) = (self.cache.layout, self.context.variant);
+        let lookahead = next.as_ptr().addr().wrapping_sub(tile.as_ptr().addr());
         match layout.kv_type {
             KvType::F16 => {
                 let tile: &[f16] = bytemuck::cast_slice(tile);
-                dispatch!(variant, |simd| softmax::absorb(simd, layout, tile, visible, queries, partials))
+                dispatch!(variant, |simd| softmax::absorb(simd, layout, tile, lookahead, queries))
             }
             KvType::Q8_0 => dispatch!(variant, |simd| {
-                layout.expand(simd, tile, expanded);
-                softmax::absorb(simd, layout, expanded, visible, queries, partials)
+                layout.expand(simd, tile, lookahead, expanded);
+                softmax::absorb(simd, layout, expanded, 0, queries)
             }),
         }
     }

@@ -6,15 +6,7 @@ use super::panel::Block;
 use crate::backend::cpu::simd::Simd;
 use crate::format::TensorType;
 
-/// 32 weights of each row: weight = scale · quant + offset.
-pub struct Group<S: Simd> {
-    /// Unsigned bytes, four to a word.
-    pub quants: [S::Words; 8],
-    /// For the first 16 weights and the second. Unless the format is [`SPLIT`](Format::SPLIT), the two are equal.
-    pub scales: [S::Floats; 2],
-    pub offsets: [S::Floats; 2],
-}
-
+/// How a type's blocks are read, in groups of 32 weights: weight = scale · quant + offset.
 pub trait Format {
     const KIND: TensorType;
     /// The bytes of a block that are read as f16s. They lie at one end, and the rest is whole words.
@@ -24,7 +16,11 @@ pub trait Format {
     /// Whether 16 weights share a scale, not 32.
     const SPLIT: bool = false;
 
-    fn group<S: Simd>(block: Block<'_, S>, index: usize) -> Group<S>;
+    /// Quants 4 · `step` to 4 · `step` + 3 of a group, as unsigned bytes.
+    fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words;
+
+    /// The scale and offset of a group, or of one `half` of it if the format is [`SPLIT`](Self::SPLIT).
+    fn scaling<S: Simd>(block: Block<'_, S>, group: usize, half: usize) -> (S::Floats, S::Floats);
 }
 
 /// Evaluates `$quantized` with `$format` as the type's [`Format`], or `$float` with `$number` as its number.
@@ -93,13 +89,13 @@ impl Format for Q8 {
     const BITS: u32 = 8;
 
     #[inline(always)]
-    fn group<S: Simd>(block: Block<'_, S>, _: usize) -> Group<S> {
-        let (simd, scale) = (block.simd, block.half(0));
-        let mut quants = block.words(0);
-        for quant in &mut quants {
-            *quant = unsigned(simd, *quant);
-        }
-        Group { quants, scales: [scale; 2], offsets: [simd.mul(scale, simd.splat(-128.0)); 2] }
+    fn quants<S: Simd>(block: Block<'_, S>, _: usize, step: usize) -> S::Words {
+        unsigned(block.simd, block.word(step))
+    }
+
+    #[inline(always)]
+    fn scaling<S: Simd>(block: Block<'_, S>, _: usize, _: usize) -> (S::Floats, S::Floats) {
+        (block.half(0), block.simd.mul(block.half(0), block.simd.splat(-128.0)))
     }
 }
 
@@ -112,10 +108,16 @@ impl<const BITS: u32> Format for WithMinimums<BITS> {
     const BITS: u32 = BITS;
 
     #[inline(always)]
-    fn group<S: Simd>(block: Block<'_, S>, index: usize) -> Group<S> {
-        let simd = block.simd;
-        let [scales, minimums, low] = block.words(0);
-        let (scales, minimums) = if index < 4 {
+    fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
+        let (simd, nibbles) = (block.simd, if BITS == 4 { 3 } else { 11 });
+        let low = field(simd, block.word(nibbles + group / 2 * 8 + step), group % 2 * 4, 4, 0);
+        if BITS == 4 { low } else { simd.xor(low, field(simd, block.word(3 + step), group, 1, 4)) }
+    }
+
+    #[inline(always)]
+    fn scaling<S: Simd>(block: Block<'_, S>, group: usize, _: usize) -> (S::Floats, S::Floats) {
+        let (simd, scales, minimums, low) = (block.simd, block.word(0), block.word(1), block.word(2));
+        let (scales, minimums) = if group < 4 {
             (field(simd, scales, 0, 6, 0), field(simd, minimums, 0, 6, 0))
         } else {
             (
@@ -123,17 +125,8 @@ impl<const BITS: u32> Format for WithMinimums<BITS> {
                 simd.xor(field(simd, low, 4, 4, 0), field(simd, minimums, 6, 2, 4)),
             )
         };
-        let mut quants = block.words(if BITS == 4 { 3 } else { 11 } + index / 2 * 8);
-        let fifth_bits: [_; 8] = block.words(3);
-        for (quant, high) in quants.iter_mut().zip(&fifth_bits) {
-            *quant = field(simd, *quant, index % 2 * 4, 4, 0);
-            if BITS == 5 {
-                *quant = simd.xor(*quant, field(simd, *high, index, 1, 4));
-            }
-        }
-        let scale = simd.mul(block.half(0), byte(simd, scales, index));
-        let offset = simd.mul(simd.mul(block.half(1), simd.splat(-1.0)), byte(simd, minimums, index));
-        Group { quants, scales: [scale; 2], offsets: [offset; 2] }
+        let minimum_unit = simd.mul(block.half(1), simd.splat(-1.0));
+        (simd.mul(block.half(0), byte(simd, scales, group)), simd.mul(minimum_unit, byte(simd, minimums, group)))
     }
 }
 
@@ -147,18 +140,17 @@ impl Format for Q6K {
     const SPLIT: bool = true;
 
     #[inline(always)]
-    fn group<S: Simd>(block: Block<'_, S>, index: usize) -> Group<S> {
-        let (simd, half, quarter) = (block.simd, index / 4, index % 4);
-        let mut quants = block.words(half * 16 + quarter % 2 * 8);
-        let top_bits: [_; 8] = block.words(32 + half * 8);
-        for (quant, high) in quants.iter_mut().zip(&top_bits) {
-            *quant = simd.xor(field(simd, *quant, quarter / 2 * 4, 4, 0), field(simd, *high, quarter * 2, 2, 4));
-        }
-        let [packed] = block.words(48 + index / 2);
-        let (unit, bias) = (block.half(0), simd.mul(block.half(0), simd.splat(-128.0)));
-        let first = simd.mul_add(unit, byte(simd, unsigned(simd, packed), 2 * index), bias);
-        let second = simd.mul_add(unit, byte(simd, unsigned(simd, packed), 2 * index + 1), bias);
-        let zero = simd.splat(-32.0);
-        Group { quants, scales: [first, second], offsets: [simd.mul(first, zero), simd.mul(second, zero)] }
+    fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
+        let (simd, half, quarter) = (block.simd, group / 4, group % 4);
+        let (nibbles, top_bits) = (block.word(half * 16 + quarter % 2 * 8 + step), block.word(32 + half * 8 + step));
+        simd.xor(field(simd, nibbles, quarter / 2 * 4, 4, 0), field(simd, top_bits, quarter * 2, 2, 4))
+    }
+
+    #[inline(always)]
+    fn scaling<S: Simd>(block: Block<'_, S>, group: usize, half: usize) -> (S::Floats, S::Floats) {
+        let (simd, unit) = (block.simd, block.half(0));
+        let biased = byte(simd, unsigned(simd, block.word(48 + group / 2)), 2 * group + half);
+        let scale = simd.mul_add(unit, biased, simd.mul(unit, simd.splat(-128.0)));
+        (scale, simd.mul(scale, simd.splat(-32.0)))
     }
 }

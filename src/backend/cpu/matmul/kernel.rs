@@ -3,12 +3,14 @@
 //! Each lane sums one output along the whole row, group by group, and nothing is added across lanes or rows. That is
 //! why a result does not depend on how many rows are taken together.
 
+use std::array::from_fn;
+
 use bytemuck::{Pod, Zeroable};
 
-use super::formats::{Format, Group};
+use super::formats::Format;
 use super::panel::Block;
-use crate::backend::cpu::math;
-use crate::backend::cpu::simd::{Float, LANES, Simd};
+use crate::backend::cpu::math::{self, Terms};
+use crate::backend::cpu::simd::{Float, LANES, Simd, unroll};
 
 /// Values of the operand to a scale.
 pub const GROUP: usize = 32;
@@ -54,34 +56,57 @@ pub fn quantized<S: Simd, F: Format, const ROWS: usize>(
             for line in 0..(bytes / groups).div_ceil(64) {
                 simd.prefetch(ahead.wrapping_add(64 * line));
             }
-            let group = F::group(Block::new::<F>(simd, block), index);
-            for row in 0..ROWS {
-                let product = product::<S, F>(simd, &group, &operand[row]);
-                totals[row] = simd.mul_add(simd.splat(operand[row].scale), product, totals[row]);
-            }
+            let products = products::<S, F, ROWS>(Block::new::<F>(simd, block), index, operand);
+            unroll!(for row in 0..ROWS {
+                totals[row] = simd.mul_add(simd.splat(operand[row].scale), products[row], totals[row]);
+            });
         }
     }
     unload(simd, totals)
 }
 
-/// The dot product of a group's weights with the operand's quants.
+/// The dot products of a group's weights with each row's quants.
 #[inline(always)]
-fn product<S: Simd, F: Format>(simd: S, group: &Group<S>, operand: &Rounded) -> S::Floats {
-    if !F::SPLIT {
-        let dot = simd.to_floats(simd.dot_bytes(F::BITS, &group.quants, &operand.quants));
-        return simd.mul_add(group.scales[0], dot, simd.mul(group.offsets[0], simd.splat(operand.sum)));
+fn products<S: Simd, F: Format, const ROWS: usize>(
+    block: Block<'_, S>,
+    group: usize,
+    operand: &[Rounded; ROWS],
+) -> [S::Floats; ROWS] {
+    let simd = block.simd;
+    let mut sums = [simd.splat(0.0); ROWS];
+    if const { F::SPLIT } {
+        unroll!(for half in 0..2 {
+            let dots = dots::<S, F, 4, ROWS>(block, group, half, operand);
+            let (scale, offset) = F::scaling(block, group, half);
+            for row in 0..ROWS {
+                sums[row] = simd.mul_add(offset, simd.splat(operand[row].half_sums[half]), sums[row]);
+                sums[row] = simd.mul_add(scale, simd.to_floats(dots[row]), sums[row]);
+            }
+        });
+    } else {
+        let dots = dots::<S, F, 8, ROWS>(block, group, 0, operand);
+        let (scale, offset) = F::scaling(block, group, 0);
+        for row in 0..ROWS {
+            sums[row] = simd.mul_add(scale, simd.to_floats(dots[row]), simd.mul(offset, simd.splat(operand[row].sum)));
+        }
     }
-    let (weights, quants) = (group.quants.as_chunks::<4>().0, operand.quants.as_chunks::<4>().0);
-    let mut sum = simd.mul(group.offsets[0], simd.splat(operand.half_sums[0]));
-    sum = simd.mul_add(group.offsets[1], simd.splat(operand.half_sums[1]), sum);
-    for half in 0..2 {
-        sum = simd.mul_add(
-            group.scales[half],
-            simd.to_floats(simd.dot_bytes(F::BITS, &weights[half], &quants[half])),
-            sum,
-        );
-    }
-    sum
+    sums
+}
+
+/// The integer dot products over one run of `STEPS` words of a group.
+#[inline(always)]
+fn dots<S: Simd, F: Format, const STEPS: usize, const ROWS: usize>(
+    block: Block<'_, S>,
+    group: usize,
+    run: usize,
+    operand: &[Rounded; ROWS],
+) -> [S::Words; ROWS] {
+    block.simd.dot_bytes::<STEPS, ROWS>(
+        F::BITS,
+        #[inline(always)]
+        |step| F::quants(block, group, run * STEPS + step),
+        from_fn(|row| &operand[row].quants.as_chunks().0[run]),
+    )
 }
 
 /// `operand` is by row, and is not rounded.
@@ -89,7 +114,12 @@ fn product<S: Simd, F: Format>(simd: S, group: &Group<S>, operand: &Rounded) -> 
 pub fn floats<S: Simd, F: Float, const ROWS: usize>(simd: S, panel: &[u8], operand: &[f32]) -> [[f32; LANES]; ROWS] {
     let (weights, width) = (bytemuck::cast_slice::<u8, F>(panel).as_chunks().0, operand.len() / ROWS);
     let mut totals = [[simd.splat(0.0)]; ROWS];
-    math::accumulate(simd, &mut totals, std::array::from_fn(|row| &operand[row * width..][..width]), weights, (0, 1));
+    math::accumulate(
+        simd,
+        &mut totals,
+        from_fn(|row| &operand[row * width..][..width]),
+        Terms { matrix: weights, first: 0, stride: 1, lookahead: LOOKAHEAD },
+    );
     unload(simd, totals.map(|[total]| total))
 }
 

@@ -156,12 +156,14 @@ impl Weights {
     }
 }
 
+/// Each row of a batch keeps two vectors in registers, and the weights need some too.
+fn most_rows<S: Simd>(_: S) -> usize {
+    S::REGISTERS / 2
+}
+
 /// Cuts the rows of a pass into the sizes that [`Factors::multiply`] has kernels for.
 fn batches(variant: Variant, rows: usize) -> Vec<Range<usize>> {
-    fn most<S: Simd>(_: S) -> usize {
-        if S::ROOMY { 8 } else { 4 }
-    }
-    let most = dispatch!(variant, |simd| most(simd));
+    let most = dispatch!(variant, |simd| most_rows(simd));
     let (mut batches, mut first) = (Vec::new(), 0);
     while let Some(size) = [8, 6, 4, 3, 2, 1].into_iter().find(|&size| size <= most.min(rows - first)) {
         batches.push(first..first + size);
@@ -216,10 +218,10 @@ impl Factors<'_> {
     #[inline(always)]
     fn multiply<S: Simd>(&self, simd: S, batch: &Range<usize>) {
         match batch.len() {
-            8 if const { S::ROOMY } => self.multiply_rows::<S, 8>(simd, batch.start),
-            6 if const { S::ROOMY } => self.multiply_rows::<S, 6>(simd, batch.start),
-            4 => self.multiply_rows::<S, 4>(simd, batch.start),
-            3 => self.multiply_rows::<S, 3>(simd, batch.start),
+            8 if const { S::REGISTERS >= 16 } => self.multiply_rows::<S, 8>(simd, batch.start),
+            6 if const { S::REGISTERS >= 16 } => self.multiply_rows::<S, 6>(simd, batch.start),
+            4 if const { S::REGISTERS >= 8 } => self.multiply_rows::<S, 4>(simd, batch.start),
+            3 if const { S::REGISTERS >= 8 } => self.multiply_rows::<S, 3>(simd, batch.start),
             2 => self.multiply_rows::<S, 2>(simd, batch.start),
             1 => self.multiply_rows::<S, 1>(simd, batch.start),
             size => unreachable!("no kernel for {size} rows"),

@@ -26,16 +26,13 @@ impl<'a, S: Simd> Block<'a, S> {
 
     #[inline(always)]
     pub fn half(self, index: usize) -> S::Floats {
-        self.simd.load_f16(&bytemuck::cast::<_, [f16; LANES]>(self.halves[index]))
+        // SAFETY: any bits are an f16.
+        self.simd.load_f16(&unsafe { std::mem::transmute::<[u8; 2 * LANES], [f16; LANES]>(self.halves[index]) })
     }
 
     #[inline(always)]
-    pub fn words<const COUNT: usize>(self, first: usize) -> [S::Words; COUNT] {
-        let (stored, mut words) = (&self.words[first..][..COUNT], [self.simd.splat_word(0); COUNT]);
-        for at in 0..COUNT {
-            words[at] = self.simd.load_words(&stored[at]);
-        }
-        words
+    pub fn word(self, index: usize) -> S::Words {
+        self.simd.load_words(&self.words[index])
     }
 }
 

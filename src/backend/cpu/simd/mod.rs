@@ -71,13 +71,27 @@ macro_rules! dispatch {
 }
 pub(super) use dispatch;
 
+/// A loop of up to 8 turns, written out. The arrays that it indexes can then live in registers.
+macro_rules! unroll {
+    (for $index:ident in 0..$count:tt $body:block) => { unroll!($index, $count, $body, 0 1 2 3 4 5 6 7) };
+    ($index:ident, $count:tt, $body:block, $($turn:literal)*) => {{
+        const { assert!($count <= 8) };
+        $(if const { $turn < $count } {
+            // A bare literal would be linted as out of bounds even in the turns that do not run.
+            let $index: usize = std::convert::identity($turn);
+            $body
+        })*
+    }};
+}
+pub(super) use unroll;
+
 /// An instruction set. Holding a value proves that the CPU has it.
 pub trait Simd: Copy {
     type Floats: Copy;
     /// Lanes of 32 bits.
     type Words: Copy;
-    /// Whether there are registers for 32 vectors. Otherwise there are about 8.
-    const ROOMY: bool;
+    /// How many vectors the registers hold.
+    const REGISTERS: usize;
 
     /// Calls `kernel` from a function of its own, compiled for this instruction set.
     fn enter<R>(self, kernel: impl FnOnce(Self) -> R) -> R;
@@ -96,7 +110,9 @@ pub trait Simd: Copy {
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
     fn load_f16(self, values: &[f16; LANES]) -> Self::Floats;
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Floats;
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats;
     fn unload(self, vector: Self::Floats) -> [f32; LANES];
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
 
@@ -109,14 +125,14 @@ pub trait Simd: Copy {
     /// Takes each word as signed.
     fn to_floats(self, words: Self::Words) -> Self::Floats;
 
-    /// In each lane, the exact dot product of that lane's bytes in `weights`, which are unsigned and below 2^`bits`,
-    /// with the bytes of `operand`, which are signed and within ±127.
-    fn dot_bytes<const STEPS: usize>(
+    /// For each operand and in each lane, the exact dot product of that lane's bytes in `weights(0..STEPS)`, which are
+    /// unsigned and below 2^`bits`, with the operand's bytes, which are signed and within ±127.
+    fn dot_bytes<const STEPS: usize, const ROWS: usize>(
         self,
         bits: u32,
-        weights: &[Self::Words; STEPS],
-        operand: &[u32; STEPS],
-    ) -> Self::Words;
+        weights: impl Fn(usize) -> Self::Words,
+        operands: [&[u32; STEPS]; ROWS],
+    ) -> [Self::Words; ROWS];
 }
 
 /// A number that vectors of f32 can be loaded from.

@@ -2,6 +2,7 @@
 
 use std::array::from_fn;
 
+use bytemuck::{cast_mut, cast_ref};
 use half::{bf16, f16};
 
 use super::{LANES, Simd};
@@ -12,7 +13,7 @@ pub struct Portable;
 impl Simd for Portable {
     type Floats = [f32; LANES];
     type Words = [u32; LANES];
-    const ROOMY: bool = false;
+    const REGISTERS: usize = 4;
 
     #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce(Self) -> R) -> R {
@@ -55,8 +56,18 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats {
+        from_fn(|lane| values[lane].into())
+    }
+
+    #[inline(always)]
     fn unload(self, vector: Self::Floats) -> [f32; LANES] {
         vector
+    }
+
+    #[inline(always)]
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|lane| a[lane] + b[lane])
     }
 
     #[inline(always)]
@@ -76,7 +87,7 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn load_words(self, bytes: &[u8; 4 * LANES]) -> Self::Words {
-        bytemuck::cast(*bytes)
+        from_fn(|lane| u32::from_le_bytes(bytes.as_chunks().0[lane]))
     }
 
     #[inline(always)]
@@ -104,29 +115,38 @@ impl Simd for Portable {
         from_fn(|lane| words[lane] as i32 as f32)
     }
 
-    /// Products of bytes fit 16 bits, which every vector unit can multiply.
     #[inline(always)]
-    fn dot_bytes<const STEPS: usize>(
+    fn dot_bytes<const STEPS: usize, const ROWS: usize>(
         self,
         _: u32,
-        weights: &[Self::Words; STEPS],
-        operand: &[u32; STEPS],
-    ) -> Self::Words {
-        let mut sums = [0i32; LANES];
-        for (weights, operand) in weights.iter().zip(operand) {
-            let pairs: &[u16; 2 * LANES] = bytemuck::cast_ref(weights);
-            let factors: [i16; 2 * LANES] = bytemuck::cast([*operand; LANES]);
-            let (mut even, mut odd) = ([0i16; 2 * LANES], [0i16; 2 * LANES]);
-            for at in 0..2 * LANES {
-                even[at] = ((pairs[at] & 0xff) as i16).wrapping_mul(factors[at] << 8 >> 8);
-                odd[at] = ((pairs[at] >> 8) as i16).wrapping_mul(factors[at] >> 8);
-            }
-            let (even, odd): ([i32; LANES], [i32; LANES]) = (bytemuck::cast(even), bytemuck::cast(odd));
-            for lane in 0..LANES {
-                let both = |pair: i32| (pair << 16 >> 16).wrapping_add(pair >> 16);
-                sums[lane] = sums[lane].wrapping_add(both(even[lane])).wrapping_add(both(odd[lane]));
+        weights: impl Fn(usize) -> Self::Words,
+        operands: [&[u32; STEPS]; ROWS],
+    ) -> [Self::Words; ROWS] {
+        let mut sums = [[0; LANES]; ROWS];
+        for step in 0..STEPS {
+            let weights = weights(step);
+            for (sums, operand) in sums.iter_mut().zip(operands) {
+                add_products(sums, &weights, operand[step]);
             }
         }
-        bytemuck::cast(sums)
+        sums
+    }
+}
+
+/// Products of bytes fit 16 bits, which every vector unit can multiply. Even and odd bytes go apart.
+#[inline(always)]
+fn add_products(sums: &mut [u32; LANES], weights: &[u32; LANES], operand: u32) {
+    let operand = [operand; LANES];
+    let (pairs, factors): (&[u16; 2 * LANES], &[i16; 2 * LANES]) = (cast_ref(weights), cast_ref(&operand));
+    let (mut even, mut odd) = ([0i32; LANES], [0i32; LANES]);
+    let (even_halves, odd_halves): (&mut [i16; 2 * LANES], &mut [i16; 2 * LANES]) =
+        (cast_mut(&mut even), cast_mut(&mut odd));
+    for at in 0..2 * LANES {
+        even_halves[at] = ((pairs[at] & 0xff) as i16).wrapping_mul(factors[at] << 8 >> 8);
+        odd_halves[at] = ((pairs[at] >> 8) as i16).wrapping_mul(factors[at] >> 8);
+    }
+    let both = |pair: i32| (pair << 16 >> 16).wrapping_add(pair >> 16);
+    for lane in 0..LANES {
+        sums[lane] = sums[lane].wrapping_add_signed(both(even[lane]).wrapping_add(both(odd[lane])));
     }
 }

@@ -5,7 +5,7 @@ use std::mem::transmute;
 
 use half::{bf16, f16};
 
-use super::{LANES, Simd};
+use super::{LANES, Simd, unroll};
 
 /// Declares the proof that the CPU has some features, and the way into code that uses them.
 macro_rules! instruction_set {
@@ -58,7 +58,7 @@ macro_rules! intrinsics {
 impl Simd for Avx512 {
     type Floats = __m512;
     type Words = __m512i;
-    const ROOMY: bool = true;
+    const REGISTERS: usize = 32;
 
     intrinsics! {
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
@@ -68,7 +68,11 @@ impl Simd for Avx512 {
             let words = _mm512_cvtepu16_epi32(transmute::<[bf16; LANES], __m256i>(*values));
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words))
         }
+        fn load_i8(values: &[i8; LANES]) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(transmute::<[i8; LANES], __m128i>(*values)))
+        }
         fn unload(vector: __m512) -> [f32; LANES] { transmute::<__m512, [f32; LANES]>(vector) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn splat_word(word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
@@ -80,13 +84,22 @@ impl Simd for Avx512 {
         fn to_floats(words: __m512i) -> __m512 { _mm512_cvtepi32_ps(words) }
     }
 
+    /// The rows take turns, as each step must wait for the one before it.
     #[inline(always)]
-    fn dot_bytes<const STEPS: usize>(self, _: u32, weights: &[__m512i; STEPS], operand: &[u32; STEPS]) -> __m512i {
-        let mut sums = self.splat_word(0);
-        for step in 0..STEPS {
-            // SAFETY: `self` exists only if the features were detected.
-            sums = unsafe { _mm512_dpbusd_epi32(sums, weights[step], self.splat_word(operand[step])) };
-        }
+    fn dot_bytes<const STEPS: usize, const ROWS: usize>(
+        self,
+        _: u32,
+        weights: impl Fn(usize) -> __m512i,
+        operands: [&[u32; STEPS]; ROWS],
+    ) -> [__m512i; ROWS] {
+        let mut sums = [self.splat_word(0); ROWS];
+        unroll!(for step in 0..STEPS {
+            let weights = weights(step);
+            for row in 0..ROWS {
+                // SAFETY: `self` exists only if the features were detected.
+                sums[row] = unsafe { _mm512_dpbusd_epi32(sums[row], weights, self.splat_word(operands[row][step])) };
+            }
+        });
         sums
     }
 }
@@ -102,7 +115,7 @@ type Words = [__m256i; 2];
 impl Simd for Avx2 {
     type Floats = Floats;
     type Words = Words;
-    const ROOMY: bool = false;
+    const REGISTERS: usize = 8;
 
     intrinsics! {
         fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
@@ -114,7 +127,13 @@ impl Simd for Avx2 {
             let words = both!(_mm256_cvtepu16_epi32, transmute::<[bf16; LANES], [__m128i; 2]>(*values));
             transmute::<Words, Floats>(both!(_mm256_slli_epi32::<16>, words))
         }
+        fn load_i8(values: &[i8; LANES]) -> Floats {
+            let bytes = both!(_mm_cvtsi64_si128, transmute::<[i8; LANES], [i64; 2]>(*values));
+            let words = both!(_mm256_cvtepi8_epi32, bytes);
+            both!(_mm256_cvtepi32_ps, words)
+        }
         fn unload(vector: Floats) -> [f32; LANES] { transmute::<Floats, [f32; LANES]>(vector) }
+        fn add(a: Floats, b: Floats) -> Floats { both!(_mm256_add_ps, a, b) }
         fn mul(a: Floats, b: Floats) -> Floats { both!(_mm256_mul_ps, a, b) }
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(_mm256_fmadd_ps, a, b, c) }
         fn splat_word(word: u32) -> Words { [_mm256_set1_epi32(word as i32); 2] }
@@ -132,27 +151,54 @@ impl Simd for Avx2 {
 
     /// AVX2 adds pairs of products in 16 bits. That has room for 2^(7 - `bits`) steps, so whole bytes go by nibbles.
     #[inline(always)]
-    fn dot_bytes<const STEPS: usize>(self, bits: u32, weights: &[Words; STEPS], operand: &[u32; STEPS]) -> Words {
+    fn dot_bytes<const STEPS: usize, const ROWS: usize>(
+        self,
+        bits: u32,
+        weights: impl Fn(usize) -> Words,
+        operands: [&[u32; STEPS]; ROWS],
+    ) -> [Words; ROWS] {
         let (nibbles, run) = if bits == 8 { (2, 8) } else { (1, 128 >> bits) };
-        let mut sums = self.splat_word(0);
+        let mut sums = [self.splat_word(0); ROWS];
         for nibble in 0..nibbles {
-            let mut pairs = self.splat_word(0);
-            for step in 0..STEPS {
-                let mut weights = weights[step];
+            let mut pairs = [self.splat_word(0); ROWS];
+            unroll!(for step in 0..STEPS {
+                let mut weights = weights(step);
                 if bits == 8 {
                     weights = self.and(self.shift_right(weights, 4 * nibble), self.splat_word(0x0f0f_0f0f));
                 }
-                // SAFETY: `self` exists only if the features were detected.
-                unsafe {
-                    let products = both!(_mm256_maddubs_epi16, weights, self.splat_word(operand[step]));
-                    pairs = both!(_mm256_add_epi16, pairs, products);
-                    if step % run == run - 1 || step == STEPS - 1 {
-                        let widened = both!(_mm256_madd_epi16, pairs, [_mm256_set1_epi16(1 << (4 * nibble)); 2]);
-                        (sums, pairs) = (both!(_mm256_add_epi32, sums, widened), self.splat_word(0));
+                for row in 0..ROWS {
+                    // SAFETY: `self` exists only if the features were detected.
+                    pairs[row] = unsafe { add_pairs(pairs[row], weights, self.splat_word(operands[row][step])) };
+                }
+                if step % run == run - 1 || step == STEPS - 1 {
+                    for row in 0..ROWS {
+                        // SAFETY: as above.
+                        sums[row] = unsafe { add_widened(sums[row], pairs[row], 1 << (4 * nibble)) };
+                        pairs[row] = self.splat_word(0);
                     }
                 }
-            }
+            });
         }
         sums
     }
+}
+
+#[target_feature(enable = "avx2")]
+#[inline]
+fn add_pairs(pairs: Words, weights: Words, operand: Words) -> Words {
+    let products = both!(_mm256_maddubs_epi16, weights, operand);
+    let [mut low, mut high] = both!(_mm256_add_epi16, pairs, products);
+    // Pins the order of the steps. Left alone, the compiler regroups the sums and runs out of registers.
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nostack, preserves_flags))
+    };
+    [low, high]
+}
+
+#[target_feature(enable = "avx2")]
+#[inline]
+fn add_widened(sums: Words, pairs: Words, factor: i16) -> Words {
+    let widened = both!(_mm256_madd_epi16, pairs, [_mm256_set1_epi16(factor); 2]);
+    both!(_mm256_add_epi32, sums, widened)
 }
