@@ -131,6 +131,7 @@ pub fn accumulate<S: Simd, F: Float, const ROWS: usize, const WIDTH: usize>(
     }
     assert!(first + WIDTH <= stride && terms * stride <= matrix.len());
     let mut next = matrix.as_ptr().wrapping_add(first);
+    #[expect(clippy::needless_range_loop, reason = "`term` indexes each row of the factors, not the list of rows")]
     for term in 0..terms {
         // SAFETY: `next` is vector `first` of row `term`, and the assertion covers `WIDTH` vectors from there.
         let stored = unsafe { &*next.cast::<[[F; LANES]; WIDTH]>() };

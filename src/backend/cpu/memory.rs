@@ -73,7 +73,7 @@ pub struct Array<T> {
 }
 
 impl<T> Array<T> {
-    /// For an array that is filled at once and then streamed. It is only a hint, so a refusal does not matter.
+    /// For an array that is filled from the front and then streamed. It is only a hint, so a refusal does not matter.
     pub fn prefer_huge_pages(&self) {
         #[cfg(target_os = "linux")]
         if let Some(map) = &self.map {

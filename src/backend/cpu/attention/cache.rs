@@ -167,6 +167,7 @@ impl Cache {
         let layout = Layout { kv_type: sequence.kv_type, head_size: shape.head_size };
         let bytes =
             ledger.fresh(Account::Caches, &[sequence.slots().div_ceil(TILE), shape.kv_heads, layout.bytes()])?;
+        bytes.prefer_huge_pages();
         Ok(Self { shape: *shape, layout, bytes })
     }
 
