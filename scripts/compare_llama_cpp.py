@@ -82,7 +82,7 @@ def time_draftree(settings: Settings) -> tuple[Milliseconds, int]:
     times = {DECODING: plain["decode_ms"] / plain["steps"], PREFILL: long["stats"]["prefill_ms"] / prompt_tokens}
     for rows in settings.rows:
         # A scripted chain that is always wrong gives every step the same number of rows.
-        flags = ["--draft", "none", "--script", f"0/{rows - 1}"]
+        flags = ["--draft", "none", "--budget", str(rows - 1), "--script", f"0/{rows - 1}"]
         stats = run_draftree(settings, SHORT_PROMPT, settings.tokens // 2 + 1, *flags)["stats"]
         if set(stats["step_nodes"]) != {rows - 1}:
             raise Failure(f"draftree did not run passes of {rows} rows: its trees had {stats['step_nodes']} nodes")
