@@ -16,6 +16,10 @@ pub enum Op {
     Load { from: BufferId },
     /// operand = the RMS norm of the buffer.
     Normalize { from: BufferId, norm: Norm },
+    /// Writes the RMS norm of whole rows into another buffer, from `column` on.
+    NormalizeInto { from: BufferId, norm: Norm, to: BufferId, column: usize },
+    /// Mixes each row of a buffer with the rows before it. Only for consecutive rows.
+    Convolve(Convolution),
     /// product = matrix · operand + bias.
     Project { matrix: MatrixId },
     /// buffer = product.
@@ -43,6 +47,22 @@ pub enum Op {
 pub struct Norm {
     pub weight: VectorId,
     pub epsilon: f32,
+}
+
+/// Row r, column c of the result is the sum over taps t ≤ r of
+/// `(base[t][c] + dynamic[r][column + t · groups + c / group]) · from[r - t][c]`. The three buffers are distinct.
+#[derive(Clone, Copy, Debug)]
+pub struct Convolution {
+    pub from: BufferId,
+    pub to: BufferId,
+    /// Whether the result is added to `to`, or replaces it.
+    pub add: bool,
+    /// One row of the buffer's width for each tap.
+    pub base: VectorId,
+    pub dynamic: BufferId,
+    pub column: usize,
+    /// The columns that share a dynamic weight: a multiple of [`WIDTH_UNIT`](super::WIDTH_UNIT) that divides the width.
+    pub group: usize,
 }
 
 /// Which two values of a head turn together as pair j of n.

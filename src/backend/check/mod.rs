@@ -3,6 +3,7 @@
 //! All checks share one blueprint, so that their kernels compile together. Each is run on the reference once, and then
 //! on each device.
 
+mod drafts;
 mod layers;
 mod projection;
 mod random;
@@ -73,6 +74,7 @@ impl Suite {
         projection::add_checks(&mut bench);
         layers::add_checks(&mut bench);
         selection::add_checks(&mut bench);
+        drafts::add_checks(&mut bench);
         let mut backend = reference.load(bench.blueprint.clone())?;
         let checks = bench.checks.into_iter().map(|check| {
             let expected = (check.experiment)(&mut *backend)?;

@@ -9,7 +9,7 @@ use super::simd::{Variant, dispatch};
 use super::store::Store;
 use super::{Context, attention, delta, math, select};
 use crate::backend::{
-    Backend, Blueprint, BufferId, Choice, Op, Pass, Program, ProgramId, ProgramKind, Rows, SequenceId,
+    Backend, Blueprint, BufferId, Choice, Convolution, Op, Pass, Program, ProgramId, ProgramKind, Rows, SequenceId,
 };
 
 pub struct Machine {
@@ -63,6 +63,7 @@ impl Backend for Machine {
                     let state = &mut store.states[layer.state.0];
                     store.delta_work.run(context, &layer, &steps, state, &store.product, &mut store.operand)?
                 }
+                Op::Convolve(convolution) => convolve(context, convolution, store)?,
                 Op::Select => return choose(context, store),
                 _ => move_rows(context, op, store)?,
             }
@@ -137,6 +138,15 @@ fn move_rows(context: Context<'_>, op: &Op, store: &mut Store) -> Result<()> {
                 dispatch!(variant, |simd| math::rms_norm(simd, row, &blueprint[norm.weight], norm.epsilon));
             })?;
         }
+        Op::NormalizeInto { from, norm, to, column } => {
+            let [from, to] = buffers.get_disjoint_mut([from.0, to.0])?;
+            let (from, width) = (&*from, to.width);
+            pool.run_chunks(to.rows_mut(rows), width, |task, row| {
+                let row = &mut row[column..][..from.width];
+                row.copy_from_slice(from.row(task.index));
+                dispatch!(variant, |simd| math::rms_norm(simd, row, &blueprint[norm.weight], norm.epsilon));
+            })?;
+        }
         Op::Store { to } => buffers[to.0].rows_mut(rows).copy_from_slice(product.rows(rows)),
         Op::Add { to } => pool.run_chunks(buffers[to.0].rows_mut(rows), product.width, |task, row| {
             row.iter_mut().zip(product.row(task.index)).for_each(|(sum, term)| *sum += term);
@@ -167,6 +177,24 @@ fn move_rows(context: Context<'_>, op: &Op, store: &mut Store) -> Result<()> {
         }
         _ => unreachable!("{op:?} is not row by row"),
     }
+    Ok(())
+}
+
+fn convolve(context: Context<'_>, convolution: Convolution, store: &mut Store) -> Result<()> {
+    let Convolution { from, to, add, base, dynamic, column, group } = convolution;
+    let [from, dynamic, to] = store.buffers.get_disjoint_mut([from.0, dynamic.0, to.0])?;
+    let (from, dynamic, width) = (&*from, &*dynamic, to.width);
+    context.pool.run_chunks(to.rows_mut(context.pass.row_count()), width, |task, row| {
+        if !add {
+            row.fill(0.0);
+        }
+        for (tap, base) in context.blueprint[base].chunks_exact(width).take(task.index + 1).enumerate() {
+            let dynamic = &dynamic.row(task.index)[column + tap * width / group..];
+            for (at, (sum, value)) in row.iter_mut().zip(from.row(task.index - tap)).enumerate() {
+                *sum += (base[at] + dynamic[at / group]) * value;
+            }
+        }
+    })?;
     Ok(())
 }
 

@@ -46,7 +46,7 @@ fn compile_for(variant: &'static Variant, architecture: u32, monitor: &dyn Monit
 fn every_module(variant: &Variant) -> Vec<ModuleKind> {
     let types: Vec<_> = TensorType::ALL.into_iter().filter(|&kind| stored_type(kind) == kind).collect();
     let row_counts = (bucket(1).ilog2()..=variant.slab_rows.ilog2()).map(|power| 1 << power);
-    let mut modules = vec![ModuleKind::DeltaNet, ModuleKind::Rows, ModuleKind::Select];
+    let mut modules = vec![ModuleKind::DeltaNet, ModuleKind::Drafts, ModuleKind::Rows, ModuleKind::Select];
     modules.extend(row_counts.map(|rows| ModuleKind::Matmul { rows, types: types.clone() }));
     modules.extend(TensorType::ALL.map(ModuleKind::Repack));
     for head in

@@ -14,9 +14,10 @@ macro_rules! files {
     };
 }
 
-const FILES: [(&str, &str); 15] = files![
+const FILES: [(&str, &str); 16] = files![
     "attention.cu",
     "delta_net.cu",
+    "drafts.cu",
     "kv_cache.cu",
     "matmul.cu",
     "repack.cu",
@@ -59,6 +60,7 @@ impl HeadLayout {
 pub enum ModuleKind {
     Attention(HeadLayout),
     DeltaNet,
+    Drafts,
     KvCache(HeadLayout),
     Matmul { rows: usize, types: Vec<TensorType> },
     Repack(TensorType),
@@ -75,6 +77,7 @@ impl ModuleKind {
         let (file, mut constants) = match self {
             Self::Attention(layout) => ("attention.cu", head(layout)),
             Self::DeltaNet => ("delta_net.cu", vec![]),
+            Self::Drafts => ("drafts.cu", vec![]),
             Self::KvCache(layout) => ("kv_cache.cu", head(layout)),
             Self::Matmul { rows, types } => {
                 let cases: Vec<_> = types.iter().map(|&kind| format!("X({}, {kind:?})", kind as u32)).collect();

@@ -8,8 +8,8 @@ use super::sources::{HeadLayout, ModuleKind};
 use super::tiling::{CHUNK, operand_chunk_bytes};
 use super::variant::Copying;
 use crate::backend::{
-    Attention, Blueprint, BufferId, DELTA_HEAD, DeltaNet, Keys, MAX_TOP, MatrixId, Norm, Op, Pairing, Program,
-    ProgramKind, SequenceId,
+    Attention, Blueprint, BufferId, Convolution, DELTA_HEAD, DeltaNet, Keys, MAX_TOP, MatrixId, Norm, Op, Pairing,
+    Program, ProgramKind, SequenceId,
 };
 
 /// Columns that a block of 256 threads covers, at four a thread.
@@ -118,6 +118,8 @@ impl Translator<'_> {
             Op::Attend(attention) => self.attend(attention),
             Op::Remember(keys) => self.store_heads(keys, None, 0),
             Op::DeltaNet(delta_net) => self.delta_net(delta_net),
+            Op::NormalizeInto { from, norm, to, column } => self.normalize_into(from, norm, to, column),
+            Op::Convolve(convolution) => self.convolve(convolution),
             Op::Select => self.select(),
         }
         rest
@@ -292,6 +294,22 @@ impl Translator<'_> {
         let operand = self.new_operand(width, None);
         let launch = self.per_chunk(ModuleKind::DeltaNet, "delta_gate", width).with(outputs).with(self.product);
         self.launches.push(launch.int(shape.channels()).with(weight).with(epsilon).with(operand));
+    }
+
+    fn normalize_into(&mut self, from: BufferId, norm: Norm, to: BufferId, column: usize) {
+        let (Site { blueprint, layout, .. }, (weight, epsilon)) = (self.site, self.site.norm(Some(norm)));
+        let launch = self.site.launch(ModuleKind::Drafts, "normalize_into", [1, self.rows, 1], 256);
+        let launch = launch.with(layout.buffers[from.0]).int(blueprint[from].width).with(weight).with(epsilon);
+        self.launches.push(launch.with(layout.buffers[to.0] + 4 * column as u64).int(blueprint[to].width));
+    }
+
+    fn convolve(&mut self, Convolution { from, to, add, base, dynamic, column, group }: Convolution) {
+        let Site { blueprint, layout, .. } = self.site;
+        let width = blueprint[from].width;
+        let launch = self.per_chunk(ModuleKind::Drafts, "convolve_rows", width).with(layout.buffers[from.0]).int(width);
+        let launch = launch.with(layout.vectors[base.0]).int(blueprint[base].len() / width);
+        let launch = launch.with(layout.buffers[dynamic.0] + 4 * column as u64).int(blueprint[dynamic].width);
+        self.launches.push(launch.int(group).with(layout.buffers[to.0]).int(add));
     }
 
     fn select(&mut self) {
