@@ -17,7 +17,7 @@ pub struct ModelFlags {
     /// A name that `draftree models` lists, a GGUF file, or hf:owner/repo/file.gguf
     #[arg(short, long, default_value = DEFAULT_MODEL, help_heading = "Models")]
     model: String,
-    /// The same, or none [default: the model's partner]
+    /// The same, a checkpoint's folder, mtp, ngram or none [default: the model's partner, else its MTP head, else ngram]
     #[arg(short, long, help_heading = "Models")]
     draft: Option<String>,
     /// Replace a value that the draft's file has wrong or lacks, such as rope.freq_base=1e7

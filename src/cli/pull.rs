@@ -21,7 +21,8 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, terminal: &Terminal) -> Result<()> {
     let model = hub::look_up(&arguments.model)?;
-    let draft = arguments.draft.as_deref().or(model.partner.as_deref()).filter(|&draft| draft != "none");
+    let draft = arguments.draft.as_deref().or(model.partner.as_deref());
+    let draft = draft.filter(|draft| !hub::is_built_in_draft(draft));
     let draft = draft.map(hub::look_up).transpose()?;
     let mut paths = String::new();
     for entry in [Some(model), draft].into_iter().flatten() {

@@ -3,11 +3,14 @@
 use anyhow::Result;
 
 use super::Proposer;
-use super::dflash::{self, DFlash};
+use super::dflash::{self, DFlash, Dialect};
+use super::mtp::{Head, Mtp};
+use super::ngram::Lookup;
 use super::small::SmallModel;
 use crate::backend::{Blueprint, KvType};
 use crate::format::{Gguf, quoted};
-use crate::model::{Model, Site, Source, Staged};
+use crate::model::{Model, Site, Source, Staged, is_lone_mtp_head};
+use crate::support::{Monitor, refuse};
 use crate::text::vocabulary_difference;
 
 /// Where a draft goes, and what it must have room for.
@@ -19,10 +22,15 @@ pub struct Room {
     pub kv_type: KvType,
 }
 
+/// Keys and values from `--draft-set`.
+type Overrides = [(String, String)];
+
 /// A draft's checked weights.
 pub enum Draft {
-    DFlash(dflash::Weights),
-    Model(Model),
+    DFlash(Box<dflash::Weights>),
+    Model(Box<Model>),
+    Mtp(Box<Head>),
+    Ngram,
 }
 
 impl Draft {
@@ -31,16 +39,45 @@ impl Draft {
         file.architecture().contains("dflash")
     }
 
-    pub fn read(source: &Source<'_>, target: &Model, target_file: &Gguf) -> Result<Self> {
-        let draft = match source.file.architecture() {
-            "dflash" => Self::DFlash(dflash::Weights::read(source, target)?),
-            dialect if Self::is_only_a_draft(source.file) => {
-                return Err(source.refusal(format_args!(
-                    "DFlash drafts in the {} dialect are not supported; use one in llama.cpp's, \"dflash\"",
-                    quoted(dialect)
-                )));
+    /// The target's own MTP head.
+    pub fn own_head(target: &Model, file: &Gguf, overrides: &Overrides) -> Result<Self> {
+        if !Head::is_in(file, target) {
+            let path = file.path().display();
+            refuse!("{path} has no MTP head: give --draft the head's side file (mtp-NAME.gguf), or ngram");
+        }
+        Ok(Self::Mtp(Box::new(Head::read(&Source::new(file, overrides), target)?)))
+    }
+
+    /// For a model with no partner: its MTP head if it has one that can be run, and otherwise n-gram lookup.
+    pub fn built_in(target: &Model, file: &Gguf, overrides: &Overrides, monitor: &dyn Monitor) -> Result<Self> {
+        if !Head::is_in(file, target) {
+            return Ok(Self::Ngram);
+        }
+        Self::own_head(target, file, overrides).or_else(|cause| {
+            if !overrides.is_empty() {
+                return Err(cause);
             }
-            _ => Self::Model(Model::read(source)?),
+            monitor.notice(&format!("using --draft ngram, since the MTP head cannot be run: {cause:#}"));
+            Ok(Self::Ngram)
+        })
+    }
+
+    pub fn read(
+        file: &Gguf,
+        overrides: &Overrides,
+        (target, target_file): (&Model, &Gguf),
+        monitor: &dyn Monitor,
+    ) -> Result<Self> {
+        let (mut source, architecture) = (Source::new(file, overrides), file.architecture());
+        let draft = if let Some(dialect) = Dialect::of(architecture) {
+            source = source.with_prefixes(Dialect::key_prefixes(architecture));
+            Self::DFlash(Box::new(dflash::Weights::read(&source, dialect, target, monitor)?))
+        } else if Self::is_only_a_draft(file) {
+            return Err(source.refusal(format_args!("the DFlash dialect {} is not supported", quoted(architecture))));
+        } else if is_lone_mtp_head(file) {
+            Self::Mtp(Box::new(Head::read(&source, target)?))
+        } else {
+            Self::Model(Box::new(Model::read(&source)?))
         };
         // A draft need not carry a tokenizer.
         let difference = match &draft {
@@ -58,8 +95,10 @@ impl Draft {
 
     pub fn kind(&self) -> &'static str {
         match self {
-            Self::DFlash(_) => "dflash",
+            Self::DFlash(weights) => weights.kind(),
             Self::Model(_) => "model",
+            Self::Mtp(_) => "mtp",
+            Self::Ngram => "ngram",
         }
     }
 
@@ -67,13 +106,22 @@ impl Draft {
         match self {
             Self::DFlash(weights) => weights.describe(),
             Self::Model(model) => model.describe(),
+            Self::Mtp(head) => head.describe(),
+            Self::Ngram => "n-gram lookup in the prompt and the answer".to_owned(),
         }
     }
 
-    pub fn head_size(&self) -> usize {
+    /// Whether it has weights, and so a device.
+    pub fn has_weights(&self) -> bool {
+        !matches!(self, Self::Ngram)
+    }
+
+    pub fn head_size(&self) -> Option<usize> {
         match self {
-            Self::DFlash(weights) => weights.rotation.head_size,
-            Self::Model(model) => model.rotation.head_size,
+            Self::DFlash(weights) => Some(weights.rotation.head_size),
+            Self::Model(model) => Some(model.rotation.head_size),
+            Self::Mtp(head) => Some(head.rotation.head_size),
+            Self::Ngram => None,
         }
     }
 
@@ -81,7 +129,8 @@ impl Draft {
     pub fn taps(&self) -> &[usize] {
         match self {
             Self::DFlash(weights) => &weights.taps,
-            Self::Model(_) => &[],
+            Self::Mtp(head) => &head.taps,
+            Self::Model(_) | Self::Ngram => &[],
         }
     }
 
@@ -89,6 +138,8 @@ impl Draft {
         match self {
             Self::DFlash(weights) => Box::new(DFlash::install(weights, target, room, blueprints)),
             Self::Model(model) => Box::new(SmallModel::install(model, target.0, room, blueprints)),
+            Self::Mtp(head) => Box::new(Mtp::install(head, target, room, blueprints)),
+            Self::Ngram => Box::new(Lookup::default()),
         }
     }
 }

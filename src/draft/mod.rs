@@ -2,7 +2,10 @@
 
 mod builder;
 mod dflash;
+mod exploration;
 mod file;
+mod mtp;
+mod ngram;
 mod script;
 mod small;
 mod taps;
@@ -13,8 +16,8 @@ pub use builder::{Frontier, Shape, grow};
 pub use file::{Draft, Room};
 pub use script::{Script, Scripted};
 
-use crate::backend::Rule;
-use crate::model::Devices;
+use crate::backend::{Blueprint, Choice, MatrixId, Rule};
+use crate::model::{Devices, Linear, Model, Site, Staged};
 use crate::tree::Tree;
 
 /// A token that may come next, and its log-probability.
@@ -59,8 +62,16 @@ pub trait Proposer {
     fn commit(&mut self, devices: &mut Devices, start: usize, tree: &Tree, path: &[usize]) -> Result<()>;
 }
 
+/// A draft's own output matrix, or else the target's: borrowed if that is on the same site, and otherwise copied.
+fn install_output(own: Option<&Linear>, target: (&Model, &Staged), site: Site, blueprint: &mut Blueprint) -> MatrixId {
+    match (own, target.1.output) {
+        (None, (holder, borrowed)) if holder == site => borrowed,
+        _ => own.unwrap_or(&target.0.output).install(blueprint),
+    }
+}
+
 /// A row's offers: none if its logits are not finite, and none beyond the target's vocabulary.
-fn offers_of(choice: crate::backend::Choice, vocabulary: usize) -> Vec<Offer> {
+fn offers_of(choice: Choice, vocabulary: usize) -> Vec<Offer> {
     let mut offers = choice.top;
     offers.retain(|&(token, score)| choice.range.is_some() && score.is_finite() && (token as usize) < vocabulary);
     offers

@@ -73,7 +73,8 @@ impl Engine {
         request.check()?;
         self.pair.check_prompt(prompt, self.plan.context)?;
         let generation = self.decode(prompt, request, &mut on_text)?;
-        if self.proposer.is_some() && request.budget != Some(Budget::Nodes(0)) {
+        // A text that does not repeat is no fault of n-gram lookup.
+        if self.pair.models.draft_has_weights() && request.budget != Some(Budget::Nodes(0)) {
             judge_draft(&generation.stats, &*self.pair.monitor);
         }
         Ok(generation)

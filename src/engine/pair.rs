@@ -1,6 +1,5 @@
 //! A target and its draft, opened and checked, with their devices. No weight has been read yet.
 
-use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -13,7 +12,7 @@ use crate::backend::KvType;
 use crate::decode::Budget;
 use crate::draft::{Draft, Shape};
 use crate::format::Gguf;
-use crate::hub::{LocatedPair, locate, locate_pair};
+use crate::hub::{LocatedPair, is_built_in_draft, locate, locate_pair};
 use crate::model::{Model, Source, is_target_architecture};
 use crate::support::{Monitor, refuse};
 use crate::text::Tokenizer;
@@ -51,17 +50,21 @@ impl Pair {
     pub fn open(setup: &Setup, monitor: Arc<dyn Monitor>) -> Result<Self> {
         setup.check()?;
         Placement::check(setup)?;
-        let files = locate_files(setup, &*monitor)?;
+        let mut files = locate_files(setup, &*monitor)?;
         let began = Instant::now();
         // Opening a GPU takes half a second, in which a large vocabulary can be read.
         let (models, placement) = thread::scope(|scope| {
             let (sender, receiver) = mpsc::channel();
             let (files, listener) = (&files, &*monitor);
             scope.spawn(move || sender.send(Models::read(files, setup, listener)).ok());
-            let early = receiver.recv_timeout(HEAD_START).ok().transpose()?;
-            let placement = Placement::open(setup, files.draft.is_some(), &monitor);
+            // Whether the draft needs the device that was named for it may depend on the target's file.
+            let patience = if setup.draft_device == DeviceName::Auto { HEAD_START } else { Duration::MAX };
+            let early = receiver.recv_timeout(patience).ok().transpose()?;
+            let placement = Placement::open(setup, early.as_ref().is_none_or(Models::draft_has_weights), &monitor);
             anyhow::Ok((early.map_or_else(|| receiver.recv()?, Ok)?, placement?))
         })?;
+        files.draft_name = files.draft_name.or(models.draft.as_ref().map(|draft| draft.kind().to_owned()));
+        report_idle_settings(setup, &models, &*monitor);
         Ok(Self { setup: setup.clone(), files, models, placement, monitor, open_time: began.elapsed() })
     }
 
@@ -101,58 +104,66 @@ impl Pair {
         let on_cpu = Shape { min_probability: 0.15, ..free(3) };
         let on_gpu = self.placement.target_entries().iter().all(|entry| entry.name.is_gpu());
         let Models { target, draft, .. } = &self.models;
-        let share = |model: &Model| model.pass_bytes() as f32 / target.pass_bytes() as f32;
+        let share = |bytes: usize| bytes as f32 / target.pass_bytes() as f32;
         match (budget, draft) {
             (_, None) if !self.setup.scripted => free(0),
             (Budget::Nodes(nodes), _) => free(nodes.into()),
             // A GPU spends more of a small model's pass on starting kernels than on reading weights.
             (Budget::Auto, Some(Draft::Model(model))) if on_gpu => {
-                Shape { pass_cost: share(model).max(0.2), ..free(7) }
+                Shape { pass_cost: share(model.pass_bytes()).max(0.2), ..free(7) }
             }
+            (Budget::Auto, Some(Draft::Mtp(head))) => {
+                Shape { pass_cost: share(head.pass_bytes(target)), ..if on_gpu { free(31) } else { on_cpu } }
+            }
+            // Most text repeats little, and should then run as fast as with no draft.
+            (Budget::Auto, Some(Draft::Ngram)) if on_gpu => Shape { min_probability: 0.05, ..free(31) },
             (Budget::Auto, _) if on_gpu => free(31),
-            (Budget::Auto, Some(Draft::Model(model))) => Shape { pass_cost: share(model), ..on_cpu },
+            (Budget::Auto, Some(Draft::Model(model))) => Shape { pass_cost: share(model.pass_bytes()), ..on_cpu },
             (Budget::Auto, _) => on_cpu,
         }
     }
 }
 
-/// Finds the files, and says so if a setting about the draft will have no effect.
 fn locate_files(setup: &Setup, monitor: &dyn Monitor) -> Result<LocatedPair> {
-    let no_budget = setup.budget == Budget::Nodes(0);
-    let files = if setup.declines_draft() || no_budget {
-        LocatedPair { model: locate(&setup.model, monitor)?, draft: None, draft_name: None }
-    } else {
-        locate_pair(&setup.model, setup.draft.as_deref(), monitor)?
-    };
-    if files.draft.is_some() || setup.scripted {
-        return Ok(files);
+    if setup.is_plain() || setup.draft.as_deref().is_some_and(is_built_in_draft) {
+        return Ok(LocatedPair { model: locate(&setup.model, monitor)?, draft: None, draft_name: None });
     }
-    match (&setup.draft, no_budget) {
-        (None, false) => monitor.notice("decoding plainly: this model has no partner, so name a draft with --draft"),
-        (Some(_), true) if !setup.declines_draft() => {
-            monitor.notice("--budget 0 is plain decoding: the draft is not loaded")
-        }
-        _ => {}
+    locate_pair(&setup.model, setup.draft.as_deref(), monitor)
+}
+
+/// Says so if a setting about the draft will have no effect.
+fn report_idle_settings(setup: &Setup, models: &Models, monitor: &dyn Monitor) {
+    if models.draft_has_weights() || setup.scripted {
+        return;
+    }
+    if setup.is_plain() && setup.draft.is_some() && !setup.declines_draft() {
+        monitor.notice("--budget 0 is plain decoding: the draft is not loaded");
     }
     let idle = [
-        ("--budget", matches!(setup.budget, Budget::Nodes(1..))),
+        ("--budget", setup.is_plain() && matches!(setup.budget, Budget::Nodes(1..))),
         ("--draft-set", !setup.draft_set.is_empty()),
         ("--draft-device", setup.draft_device != DeviceName::Auto),
     ];
+    let when = if setup.is_plain() { "without a draft" } else { "on n-gram lookup" };
     for (flag, _) in idle.iter().filter(|(_, given)| *given) {
-        monitor.notice(&format!("{flag} has no effect without a draft"));
+        monitor.notice(&format!("{flag} has no effect {when}"));
     }
-    Ok(files)
 }
 
 impl Models {
     fn read(files: &LocatedPair, setup: &Setup, monitor: &dyn Monitor) -> Result<Self> {
         let target_file = Gguf::open(&files.model)?;
-        let draft_file = files.draft.as_deref().map(open_draft).transpose()?;
+        let draft_file = files.draft.as_deref().map(Gguf::open).transpose()?;
         refuse_draft_as_target(&target_file, draft_file.as_ref())?;
         let target = Model::read(&Source::new(&target_file, &[]))?;
-        let draft = draft_file.map(|file| Draft::read(&Source::new(&file, &setup.draft_set), &target, &target_file));
-        let draft = draft.transpose()?;
+        let overrides = &setup.draft_set;
+        let draft = match (&draft_file, setup.draft.as_deref()) {
+            (Some(file), _) => Some(Draft::read(file, overrides, (&target, &target_file), monitor)?),
+            _ if setup.is_plain() => None,
+            (None, Some("ngram")) => Some(Draft::Ngram),
+            (None, Some(_)) => Some(Draft::own_head(&target, &target_file, overrides)?),
+            (None, None) => Some(Draft::built_in(&target, &target_file, overrides, monitor)?),
+        };
         if matches!(&draft, Some(Draft::Model(model)) if model.pass_bytes() > target.pass_bytes()) {
             monitor.notice("the draft is larger than the target, so it can only slow it down: are they swapped?");
         }
@@ -163,18 +174,15 @@ impl Models {
         Ok(models)
     }
 
+    pub fn draft_has_weights(&self) -> bool {
+        self.draft.as_ref().is_some_and(Draft::has_weights)
+    }
+
     /// The size of a head that is not whole blocks, if either model has one.
     pub fn head_unfit_for_q8_0(&self) -> Option<usize> {
-        let mut sizes = self.draft.iter().map(Draft::head_size).chain([self.target.rotation.head_size]);
+        let mut sizes = self.draft.iter().filter_map(Draft::head_size).chain([self.target.rotation.head_size]);
         sizes.find(|size| !size.is_multiple_of(32))
     }
-}
-
-fn open_draft(path: &Path) -> Result<Gguf> {
-    if path.join("config.json").is_file() {
-        refuse!("{}: drafts in a checkpoint folder are not supported; use the draft's GGUF file", path.display());
-    }
-    Gguf::open(path)
 }
 
 fn refuse_draft_as_target(target: &Gguf, draft: Option<&Gguf>) -> Result<()> {

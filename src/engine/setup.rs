@@ -59,7 +59,8 @@ impl fmt::Display for DeviceName {
 pub struct Setup {
     /// A name in `models.toml`, a GGUF file, or `hf:owner/repo/file.gguf`.
     pub model: String,
-    /// The same, or `none`. By default, the model's partner.
+    /// The same, a checkpoint's folder, `mtp`, `ngram` or `none`. By default, the model's partner; with none, its
+    /// MTP head; with none, `ngram`.
     pub draft: Option<String>,
     /// Keys and values that replace those in the draft's file.
     pub draft_set: Vec<(String, String)>,
@@ -110,6 +111,10 @@ impl Setup {
         self.draft.as_deref() == Some("none")
     }
 
+    pub(super) fn is_plain(&self) -> bool {
+        self.declines_draft() || self.budget == Budget::Nodes(0)
+    }
+
     /// Refuses what is wrong whatever the files hold.
     pub(super) fn check(&self) -> Result<()> {
         let (devices, parts) = (self.devices.len(), self.split.len());
@@ -125,9 +130,6 @@ impl Setup {
         }
         if let Some(threads) = self.threads.filter(|threads| !(1..=MAX_THREADS).contains(threads)) {
             refuse!("--threads {threads} is out of range: it must be 1 to {MAX_THREADS}");
-        }
-        if let Some(kind @ ("mtp" | "ngram")) = self.draft.as_deref() {
-            refuse!("{kind} drafts are not supported; name a DFlash draft, a small model, or none");
         }
         Ok(())
     }

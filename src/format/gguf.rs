@@ -8,11 +8,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use memmap2::Mmap;
 
-use super::header::{Header, tensor_type};
+use super::header::{Header, holds_token_ids, tensor_type};
 use super::metadata::Stored;
 use super::tensor::Storage;
-use super::{FromMetadata, Tensor, quoted};
+use super::{FromMetadata, Tensor, TensorType, quoted};
 use crate::support::{Refusal, refuse};
+
+const MAX_TOKEN_IDS: usize = 1 << 22;
 
 /// A checked header, and tensors that lie wholly within their file. Every failure is a [`Refusal`] that names the file.
 pub struct Gguf {
@@ -71,6 +73,10 @@ impl Gguf {
         Ok(value)
     }
 
+    pub fn has_key(&self, key: &str) -> bool {
+        self.is_array(key) || self.header.decoded.metadata().contains_key(key)
+    }
+
     pub fn is_array(&self, key: &str) -> bool {
         self.header.arrays.contains_key(key)
     }
@@ -113,6 +119,9 @@ fn locate_tensors(header: &Header, storage: &Arc<Storage>) -> Result<BTreeMap<St
 }
 
 fn locate(entry: &gguf_rs::Tensor, header: &Header, storage: &Arc<Storage>) -> Result<Tensor> {
+    if holds_token_ids(&entry.name, entry.kind) {
+        return read_token_ids(entry, header, storage);
+    }
     let kind = tensor_type(entry.kind)?;
     let columns = entry.shape.first().map_or(1, |&columns| columns as usize);
     let rows = entry.shape.iter().skip(1).product::<u64>() as usize;
@@ -126,6 +135,17 @@ fn locate(entry: &gguf_rs::Tensor, header: &Header, storage: &Arc<Storage>) -> R
         bail!("the file is cut short or damaged: it has {file_bytes} bytes, but this tensor ends at byte {end}");
     }
     Ok(Tensor { name: entry.name.clone(), kind, columns, rows, storage: Arc::clone(storage), offset })
+}
+
+/// An f32 holds any token's id exactly.
+fn read_token_ids(entry: &gguf_rs::Tensor, header: &Header, storage: &Storage) -> Result<Tensor> {
+    let count = entry.shape.iter().product::<u64>() as usize;
+    ensure!((1..=MAX_TOKEN_IDS).contains(&count), "it has {count} values, not 1 to {MAX_TOKEN_IDS}");
+    let rest = storage.bytes().get(header.data_start.saturating_add(entry.offset as usize)..);
+    let bytes =
+        rest.and_then(|rest| rest.get(..count * size_of::<i64>())).context("the file is cut short or damaged")?;
+    let ids: Vec<f32> = bytes.as_chunks().0.iter().map(|&id| i64::from_le_bytes(id) as f32).collect();
+    Ok(Tensor::from_bytes(&entry.name, TensorType::F32, count, TensorType::F32.encode(&ids)))
 }
 
 /// The first part's metadata, with the tensors of all parts.

@@ -64,7 +64,7 @@ impl Header {
         let table = reader.at;
         for _ in 0..tensors {
             let name = reader.name()?;
-            reader.tensor().with_context(|| format!("tensor {}", quoted(name)))?;
+            reader.tensor(name).with_context(|| format!("tensor {}", quoted(name)))?;
         }
         kept.push(&file[table..reader.at]);
         let kept_bytes: usize = kept.iter().map(|bytes| bytes.len()).sum();
@@ -111,6 +111,11 @@ pub(super) fn width(kind: &ValueType) -> Option<usize> {
         ValueType::Uint64 | ValueType::Int64 | ValueType::Float64 => Some(8),
         ValueType::String | ValueType::Array => None,
     }
+}
+
+/// A draft's map from output rows to tokens is the one tensor of integers that is read.
+pub(super) fn holds_token_ids(name: &str, type_id: u32) -> bool {
+    name == "d2t" && type_id == GGMLType::I64 as u32
 }
 
 pub(super) fn tensor_type(id: u32) -> Result<TensorType> {
@@ -195,7 +200,7 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn tensor(&mut self) -> Result<()> {
+    fn tensor(&mut self, name: &str) -> Result<()> {
         let dimensions = self.word()?;
         ensure!(dimensions <= MAX_DIMENSIONS, "it has {dimensions} dimensions, over the limit of {MAX_DIMENSIONS}");
         let mut values = 1_u64;
@@ -203,7 +208,10 @@ impl<'a> Reader<'a> {
             values = values.saturating_mul(self.count("a dimension", u32::MAX as usize)? as u64);
         }
         ensure!((1..1 << 40).contains(&values), "the header is damaged: its dimensions multiply to {values} values");
-        tensor_type(self.word()?)?;
+        let kind = self.word()?;
+        if !holds_token_ids(name, kind) {
+            tensor_type(kind)?;
+        }
         self.take(size_of::<u64>()).map(drop)
     }
 }

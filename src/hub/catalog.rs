@@ -17,7 +17,7 @@ const BUILT_IN: &str = include_str!("../../models.toml");
 const FORMAT_VERSION: u32 = 1;
 const MOST_BYTES: u64 = 1 << 20;
 /// What `--draft` takes besides names.
-const RESERVED: [&str; 3] = ["none", "ngram", "mtp"];
+pub const RESERVED: [&str; 3] = ["none", "ngram", "mtp"];
 
 /// Whether `text` could be a name in the catalog, as opposed to a path or an address.
 pub fn is_name(text: &str) -> bool {

@@ -33,18 +33,24 @@ pub struct LocatedPair {
     pub draft_name: Option<String>,
 }
 
+/// Whether a value of `--draft` names no file.
+pub fn is_built_in_draft(name: &str) -> bool {
+    catalog::RESERVED.contains(&name)
+}
+
 /// Finds a target alone, downloading it if need be. `model` is a name in `models.toml`, a path, or an `hf:` address.
 pub fn locate(model: &str, monitor: &dyn Monitor) -> Result<PathBuf> {
     look_up_target(model)?.obtain(monitor)
 }
 
 /// Finds a target and a draft as [`locate`] does. With no `draft`, takes the model's partner if it has one.
+/// A draft that is a checkpoint's folder is imported.
 pub fn locate_pair(model: &str, draft: Option<&str>, monitor: &dyn Monitor) -> Result<LocatedPair> {
     let model = look_up_target(model)?;
     let draft = draft.or(model.partner.as_deref()).map(look_up).transpose()?;
     Ok(LocatedPair {
         model: model.obtain(monitor)?,
-        draft: draft.as_ref().map(|draft| draft.obtain(monitor)).transpose()?,
+        draft: draft.as_ref().map(|draft| import::import_if_checkpoint(draft.obtain(monitor)?, monitor)).transpose()?,
         draft_name: draft.map(|draft| draft.name),
     })
 }

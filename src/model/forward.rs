@@ -73,6 +73,16 @@ impl Layer {
         ops.extend(self.feed_forward.install(blueprint, shared.stream));
         ops
     }
+
+    /// The operations that only cache the keys and values of an operand, for an attention layer installed as `ops`.
+    ///
+    /// A matrix cannot be sliced once it is on a device, so k | v is held twice. That is 3% of a real DFlash draft, and
+    /// spares each update from reading the queries' weights, which are twice as large.
+    pub fn install_memory(&self, ops: &[Op], blueprint: &mut Blueprint) -> [Op; 2] {
+        let keys = ops.iter().find_map(|op| if let Op::Attend(attention) = op { Some(attention.keys) } else { None });
+        let (Mixer::Attention(attention), Some(keys)) = (&self.mixer, keys) else { unreachable!("not attention") };
+        [Op::Project { matrix: attention.keys_and_values().install(blueprint) }, Op::Remember(keys)]
+    }
 }
 
 impl FeedForward {

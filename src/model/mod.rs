@@ -14,4 +14,4 @@ pub use layer::{Layer, Mixer, SelfAttention};
 pub use rope::Rotation;
 pub use source::{MAX_LAYERS, Source};
 pub use staged::{Layout, PREFILL_CHUNK, Staged, Taps, embed};
-pub use target::{Model, is_target_architecture};
+pub use target::{Model, is_lone_mtp_head, is_target_architecture};

@@ -53,29 +53,45 @@ impl<T: Setting> Setting for Vec<T> {
 pub struct Source<'a> {
     pub file: &'a Gguf,
     overrides: &'a [(String, String)],
+    /// What may come before a key. The first is the architecture.
+    prefixes: Vec<String>,
     keys_read: RefCell<BTreeSet<String>>,
     tensors_read: RefCell<HashSet<String>>,
 }
 
 impl<'a> Source<'a> {
     pub fn new(file: &'a Gguf, overrides: &'a [(String, String)]) -> Self {
-        Self { file, overrides, keys_read: RefCell::default(), tensors_read: RefCell::default() }
+        let prefixes = vec![file.architecture().to_owned()];
+        Self { file, overrides, prefixes, keys_read: RefCell::default(), tensors_read: RefCell::default() }
+    }
+
+    /// Looks for keys under these prefixes too.
+    pub fn with_prefixes(mut self, prefixes: impl IntoIterator<Item = String>) -> Self {
+        self.prefixes.extend(prefixes);
+        self
     }
 
     pub fn refusal(&self, cause: impl Display) -> Error {
         Refusal(format!("{}: {cause}", self.file.path().display())).into()
     }
 
-    /// Keys are named here without their prefix, which is the architecture.
+    /// Keys are named here without their prefix.
     fn full_key(&self, key: &str) -> String {
-        let prefix = if key == "mask_token_id" { "tokenizer.ggml" } else { self.file.architecture() };
-        format!("{prefix}.{key}")
+        let under = |prefix: &String| format!("{prefix}.{key}");
+        self.prefixes.iter().map(under).find(|full| self.file.has_key(full)).unwrap_or_else(|| under(&self.prefixes[0]))
+    }
+
+    fn is_name_of(&self, name: &str, key: &str) -> bool {
+        name == key || self.prefixes.iter().any(|prefix| name == format!("{prefix}.{key}"))
     }
 
     fn overridden(&self, key: &str) -> Option<&'a str> {
         self.keys_read.borrow_mut().insert(key.to_owned());
-        let full = self.full_key(key);
-        self.overrides.iter().rfind(|(name, _)| name == key || *name == full).map(|(_, value)| value.as_str())
+        self.overrides.iter().rfind(|(name, _)| self.is_name_of(name, key)).map(|(_, value)| value.as_str())
+    }
+
+    pub fn is_overridden(&self, key: &str) -> bool {
+        self.overridden(key).is_some()
     }
 
     pub fn get<T: Setting>(&self, key: &str) -> Result<Option<T>> {
@@ -200,7 +216,7 @@ impl<'a> Source<'a> {
             return Err(self.refusal(format_args!("unknown tensor {} in a {architecture} model", quoted(name))));
         }
         for (name, _) in self.overrides {
-            if !keys.iter().any(|key| key == name || self.full_key(key) == *name) {
+            if !keys.iter().any(|key| self.is_name_of(name, key)) {
                 let known: Vec<&str> = keys.iter().map(String::as_str).collect();
                 refuse!("--draft-set {name}: this draft reads no such key. It reads {}", known.join(", "));
             }

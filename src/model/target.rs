@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::layer::GatedDelta;
 use super::{Layer, Linear, MAX_LAYERS, Mixer, Rotation, Scale, SelfAttention, Source};
 use crate::backend::Pairing;
-use crate::format::{Tensor, quoted};
+use crate::format::{Gguf, Tensor, quoted};
 
 const ARCHITECTURES: [&str; 4] = ["qwen35", "qwen3", "qwen2", "llama"];
 const MAX_VOCABULARY: usize = 1 << 22;
@@ -16,6 +16,11 @@ const MAX_CONTEXT: usize = 1 << 22;
 
 pub fn is_target_architecture(name: &str) -> bool {
     ARCHITECTURES.contains(&name)
+}
+
+/// Whether this is the side file of an MTP head.
+pub fn is_lone_mtp_head(file: &Gguf) -> bool {
+    file.tensor("blk.0.attn_norm.weight").is_none() && file.tensor_names().any(|name| name.contains(".nextn."))
 }
 
 pub struct Model {
@@ -123,8 +128,8 @@ fn refuse_unsupported(source: &Source<'_>) -> Result<()> {
         "sparse attention (the attention.indexer keys) is not supported".to_owned()
     } else if let Some(name) = source.file.tensor_names().find(|name| name.ends_with(".scale")) {
         format!("weights with a separate scale, as in NVFP4, are not supported: tensor {}", quoted(name))
-    } else if !source.has("blk.0.attn_norm.weight") && source.file.tensor_names().any(|name| name.contains(".nextn.")) {
-        "this file holds only an MTP head, which is not supported as a model or as a draft".to_owned()
+    } else if is_lone_mtp_head(source.file) {
+        "this file holds only an MTP head, which cannot run by itself: give it as --draft".to_owned()
     } else {
         return Ok(());
     };

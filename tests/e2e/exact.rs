@@ -49,6 +49,34 @@ fn a_small_model_gives_plain_bits_at_every_budget() {
 }
 
 #[test]
+fn the_mtp_head_gives_plain_bits() {
+    let sandbox = Sandbox::new();
+    check_budgets(&sandbox, "mtp", "", &[1, 4, 8, 31, 64, 255]);
+    // Taps from another site, prompts that end around a chunk, and the longest path that a step can hand to the head.
+    let one = device();
+    let flags = format!("--budget 255 --kv-type q8_0 --device {one},{one} --split 3,5 --ignore-eos");
+    let lines = [line(&counting(1), "-n 262"), line(&counting(256), "-n 9"), line(&counting(257), "-n 9")];
+    expect_plain(&sandbox, || command(&sandbox, "mtp", &flags), &lines, &["--script 255/255"]);
+}
+
+#[test]
+fn ngram_lookup_gives_plain_bits() {
+    let sandbox = Sandbox::new();
+    let lines = [line(&counting(60), "-n 32 --ignore-eos"), line(&counting(60), &format!("-n 32 {SAMPLED}"))];
+    let ways = ["--budget 1", "--budget 31", "--budget 255", "--budget 7 --chain", "--budget auto"];
+    let documents = expect_plain(&sandbox, || command(&sandbox, "ngram", "--budget 255"), &lines, &ways);
+    assert!(documents.concat().iter().all(|document| count(document, "accepted") > 0));
+}
+
+#[test]
+fn dflash2_gives_plain_bits() {
+    let Some(folder) = variable("DRAFTREE_TEST_TINY").map(PathBuf::from) else {
+        return skip("DRAFTREE_TEST_TINY does not name a folder with the tiny DFlash2 draft");
+    };
+    check_budgets(&Sandbox::new(), folder.join("dflash2-q8_0.gguf"), "", &[1, 8, 31, 255]);
+}
+
+#[test]
 fn a_q8_0_cache_gives_plain_bits_with_each_draft() {
     let sandbox = Sandbox::new();
     for draft in [DFLASH.into(), shallow_target(&sandbox)] {

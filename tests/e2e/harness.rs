@@ -7,6 +7,7 @@
 //! | `DRAFTREE_TEST_BINARY` | the binary to test, in place of the one that cargo built |
 //! | `DRAFTREE_TEST_DEVICE` | passed as `--device`; `cpu` by default |
 //! | `DRAFTREE_TEST_KERNELS` | passed as `--kernels`, to force a variant |
+//! | `DRAFTREE_TEST_TINY` | a folder with `dflash2-q8_0.gguf` and `dflash2/`, which are too large to be fixtures |
 
 use std::ffi::OsStr;
 use std::io::{self, Write};

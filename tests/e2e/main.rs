@@ -1,7 +1,9 @@
 //! The real binary on small models, one module a topic. `harness` says how to run these tests on a GPU.
 
 mod batch;
+mod built_in;
 mod catalog;
+mod dialects;
 mod downloads;
 mod exact;
 mod files;

@@ -148,6 +148,34 @@ fn dflash_gains_as_many_tokens_a_step_as_its_reference() {
     }
 }
 
+/// The chain must match the reference's, and a tree of 31 must gain a tenth more.
+fn expect_chain_and_a_better_tree(name: &str, draft: &str, length: &str) {
+    let (sandbox, cases) = (Sandbox::new(), Case::all("expected.json"));
+    let mut command = sandbox.run(TARGET, draft);
+    command.args(["--budget", "31"]);
+    let runs = run_all(&sandbox, command, &cases, &[&["--chain", "--budget", length], &[]]);
+    expect_steps(name, "chain", cases.iter().zip(&runs[0]));
+    let steps = |runs: &[Value]| runs.iter().map(|run| run["stats"]["steps"].as_f64().unwrap()).sum::<f64>();
+    let gain = steps(&runs[0]) / steps(&runs[1]);
+    println!("{name}: a tree of 31 gains {gain:.3} times the chain's tokens a step");
+    assert!(gain >= 1.1, "{name}: {gain}");
+}
+
+#[test]
+fn the_mtp_head_gains_as_much_as_its_reference_and_its_tree_more() {
+    expect_chain_and_a_better_tree("mtp", "mtp", "4");
+}
+
+#[test]
+fn dflash2_gains_as_much_as_its_reference_and_its_tree_more() {
+    let Some(folder) = variable("DRAFTREE_TEST_TINY") else {
+        return skip("DRAFTREE_TEST_TINY does not name a folder with the tiny DFlash2 draft");
+    };
+    for draft in ["dflash2-q8_0.gguf", "dflash2"] {
+        expect_chain_and_a_better_tree("dflash2", &format!("{folder}/{draft}"), "7");
+    }
+}
+
 #[test]
 fn a_sliding_draft_keeps_to_its_window() {
     const WINDOW: usize = 24;

@@ -1,6 +1,6 @@
 //! Every flag is obeyed, refused, or said to have no effect; and so is every pair of models.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::batch::{CODE, FIBONACCI, assert_same, count, line};
 use crate::harness::{DFLASH, Finish, Sandbox, TARGET, device, on_gpu, skip};
@@ -36,8 +36,6 @@ fn numbers_out_of_range_and_contradictions_are_refused_in_text_and_in_json() {
         ("--device cpu --split 4,4", &["--split 4,4", "--device lists 1"]),
         (&format!("--device {0},{0} --split 3,3", device()), &["6 layers", "has 8"]),
         ("--device cpu,cpu --split 0,8", &["no layers"]),
-        ("-d mtp", &["mtp", "not supported"]),
-        ("-d ngram", &["ngram", "not supported"]),
         ("--draft-set block_size", &["KEY=VALUE"]),
         ("--draft-set block_size=many", &["block_size=many", "whole number"]),
         ("--draft-set block_size=300", &["block_size is 300", "256"]),
@@ -71,7 +69,7 @@ fn flags_without_effect_get_a_notice_and_others_do_not() {
 }
 
 #[test]
-fn only_a_model_and_a_draft_are_needed_and_a_model_alone_says_that_it_is_plain() {
+fn only_a_model_and_a_draft_are_needed() {
     let sandbox = Sandbox::new();
     let outcome = sandbox.run(TARGET, DFLASH).args(line(FIBONACCI, "--json")).finish().expect_code(0);
     let document = outcome.document();
@@ -84,11 +82,6 @@ fn only_a_model_and_a_draft_are_needed_and_a_model_alone_says_that_it_is_plain()
     assert_eq!(document["settings"]["draft_device"], device());
     let said = outcome.expect_says(&["tokens/s", "tokens per step", "(eos)"]).stderr;
     assert_eq!(said.lines().filter(|line| !line.starts_with("note: ")).count(), 3, "{said}");
-
-    let alone =
-        sandbox.command().args(["run", "--device", &device(), "-m", TARGET, "--json", "-n", "3", "hi"]).finish();
-    let settings = &alone.expect_code(0).expect_says(&["decoding plainly"]).document()["settings"];
-    assert_eq!((&settings["draft"], &settings["budget"]), (&Value::Null, &0.into()));
 }
 
 #[test]
@@ -170,10 +163,8 @@ fn a_wrong_pair_is_refused_with_both_values() {
     refused(Patch::of(DFLASH).set("dflash.target_layers", [2, 4, 9]), &["layer 9", "1 to 8"]);
     refused(Patch::of(DFLASH).set("dflash.target_layers", [2, 4]), &["fc.weight", "768", "512"]);
     refused(Patch::of(DFLASH).set("tokenizer.ggml.mask_token_id", 248_070_u32), &["248070", "4095"]);
-    refused(Patch::of(DFLASH).set("general.architecture", "dflash-draft"), &["dflash-draft", "dialect"]);
-    for (tensor, kind) in [("selector_hidden.weight", "DFlash2"), ("markov_w1.weight", "DSpark")] {
-        refused(Patch::of(DFLASH).add(Tensor::f32(tensor, &[4], &[0.0; 4])), &[kind, tensor]);
-    }
+    refused(Patch::of(DFLASH).set("general.architecture", "dflash-next"), &["dflash-next", "dialect"]);
+    refused(Patch::of(DFLASH).add(Tensor::f32("markov_w1.weight", &[4], &[0.0; 4])), &["DSpark", "markov_w1.weight"]);
     for file in [DFLASH, TARGET] {
         let mut tokens = Patch::of(file).strings("tokenizer.ggml.tokens");
         tokens.swap(0, 1);

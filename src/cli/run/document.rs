@@ -152,7 +152,9 @@ impl<'a> Settings<'a> {
             draft_kind: if request.script.is_some() { "script" } else { draft.map_or("none", Draft::kind) },
             draft_set: setup.draft_set.iter().map(|(key, value)| (key.clone(), value.as_str().into())).collect(),
             device: placement.target_entries().iter().map(|entry| entry.name.to_string()).collect(),
-            draft_device: draft.map(|_| placement.entries[placement.draft_site.0].name.to_string()),
+            draft_device: draft
+                .filter(|draft| draft.has_weights())
+                .map(|_| placement.entries[placement.draft_site.0].name.to_string()),
             split: &plan.split,
             budget: if answer.budget == Budget::Auto && max_nodes > 0 { "auto".into() } else { max_nodes.into() },
             max_nodes,

@@ -49,7 +49,8 @@ pub fn summary(engine: &Engine, request: &Request, prompt: usize, generation: &G
 
 pub fn shapes(pair: &Pair) -> String {
     let mut lines = vec![format!("target: {}\n  {}", pair.files.model.display(), pair.models.target.describe())];
-    if let (Some(path), Some(draft)) = (&pair.files.draft, &pair.models.draft) {
+    if let Some(draft) = &pair.models.draft {
+        let path = pair.files.draft.as_deref().unwrap_or(draft.kind().as_ref());
         lines.push(format!("draft: {}\n  {}", path.display(), draft.describe()));
     }
     lines.join("\n")

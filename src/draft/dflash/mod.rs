@@ -2,21 +2,27 @@
 //!
 //! Its layers attend to a *context*, whose keys and values come straight from the target's hidden states. A block's
 //! own keys are written beyond the context, where the next update overwrites them. Row d predicts depth d whatever
-//! came before, so a place is just a depth.
+//! came before, so a place is just a depth, unless DFlash2's selector scores it anew.
 
+mod convolution;
+mod dialect;
+mod doubts;
+mod selector;
 mod weights;
 
 use anyhow::Result;
 
+pub use dialect::Dialect;
 pub use weights::Weights;
 
+use self::selector::Lattice;
 use super::taps::TapFeed;
-use super::{Anchor, Offer, Place, Proposer, Room, offers_of};
+use super::{Anchor, Offer, Place, Proposer, Room, install_output, offers_of};
 use crate::backend::{
-    Blueprint, Buffer, BufferId, Op, Pass, Program, ProgramId, ProgramKind, Rows, Selection, Sequence, SequenceId,
+    Blueprint, Buffer, BufferId, Op, Pass, Program, ProgramId, ProgramKind, Rows, Rule, Selection, Sequence, SequenceId,
 };
 use crate::format::Tensor;
-use crate::model::{Devices, Installed, Mixer, Model, PREFILL_CHUNK, Site, Staged, embed};
+use crate::model::{Devices, Installed, Model, PREFILL_CHUNK, Site, Staged, embed};
 use crate::tree::Tree;
 
 pub struct DFlash {
@@ -35,7 +41,10 @@ pub struct DFlash {
     embedding_scale: f32,
     mask_token: u32,
     decoded: Vec<f32>,
+    output_tokens: Option<Vec<u32>>,
     offers: Vec<Vec<Offer>>,
+    /// DFlash2's scores, which stand in for those offers, and the buffer of projected hidden states that they need.
+    lattice: Option<(Lattice, BufferId)>,
 }
 
 impl DFlash {
@@ -51,14 +60,17 @@ impl DFlash {
         let shared = Installed { stream, sequence, rope: weights.rotation.install(blueprint) };
 
         let mut ops = vec![Op::Gather { from: inputs, to: stream }];
-        ops.extend(weights.layers.iter().flat_map(|layer| layer.install(blueprint, shared)));
-        let remember = install_context(weights, &ops, blueprint);
-        let matrix = match (&weights.own_output, staged.output) {
-            (None, (holder, borrowed)) if holder == site => borrowed,
-            (own, _) => own.as_ref().unwrap_or(&model.output).install(blueprint),
-        };
-        let norm = weights.output_norm.install(blueprint);
-        ops.extend([Op::Normalize { from: stream, norm }, Op::Project { matrix }, Op::Select]);
+        let layers: Vec<Vec<Op>> = weights.layers.iter().map(|layer| layer.install(blueprint, shared)).collect();
+        ops.extend(wrap_layers(weights, &layers, stream, blueprint));
+        let remember = install_context(weights, &layers, blueprint);
+        ops.push(Op::Normalize { from: stream, norm: weights.output_norm.install(blueprint) });
+        let lattice = weights.selector.as_ref().map(|selector| {
+            let hidden = blueprint.add_buffer(Buffer { rows, width: selector.rank() });
+            ops.extend([Op::Project { matrix: selector.projection.install(blueprint) }, Op::Store { to: hidden }]);
+            (Lattice::new(selector.clone()), hidden)
+        });
+        let matrix = install_output(weights.own_output.as_ref(), target, site, blueprint);
+        ops.extend([Op::Project { matrix }, Op::Select]);
 
         let picked = blueprint.add_buffer(Buffer { rows, width: weights.taps.len() * width });
         let from_chunk = [&[Op::Load { from: feed.buffer }], &remember[..]].concat();
@@ -73,7 +85,9 @@ impl DFlash {
             embedding_scale: weights.embedding_scale,
             mask_token: weights.mask_token,
             decoded: Vec::new(),
+            output_tokens: weights.output_tokens.clone(),
             offers: Vec::new(),
+            lattice,
             site,
             sequence,
             feed,
@@ -88,22 +102,27 @@ impl DFlash {
     }
 }
 
-/// The operations that turn an operand of joined taps into keys and values, in the caches that `block` attends to.
-///
-/// A matrix cannot be sliced once it is on a device, so k | v is held twice. That is 3% of a real draft, and spares
-/// each update from reading the queries' weights, which are twice as large.
-fn install_context(weights: &Weights, block: &[Op], blueprint: &mut Blueprint) -> Vec<Op> {
+/// The layers' operations in order, with DFlash2's convolutions around each half of a layer.
+fn wrap_layers(weights: &Weights, layers: &[Vec<Op>], stream: BufferId, blueprint: &mut Blueprint) -> Vec<Op> {
+    let ops = layers.concat();
+    let Some(first) = weights.wrappers.first() else { return ops };
+    let buffers = first.add_buffers(stream, blueprint);
+    let sublayers = ops.split_inclusive(|op| matches!(op, Op::Add { .. }));
+    sublayers
+        .zip(&weights.wrappers)
+        .flat_map(|(sublayer, wrapper)| wrapper.wrap(sublayer, buffers, blueprint))
+        .collect()
+}
+
+/// The operations that turn an operand of joined taps into keys and values, in the caches that the layers attend to.
+fn install_context(weights: &Weights, layers: &[Vec<Op>], blueprint: &mut Blueprint) -> Vec<Op> {
     let context = blueprint.add_buffer(Buffer { rows: PREFILL_CHUNK, width: weights.embedding.columns });
     let mut ops = vec![
         Op::Project { matrix: weights.fuse.install(blueprint) },
         Op::Store { to: context },
         Op::Normalize { from: context, norm: weights.context_norm.install(blueprint) },
     ];
-    let keys = block.iter().filter_map(|op| if let Op::Attend(attention) = op { Some(attention.keys) } else { None });
-    for (layer, keys) in weights.layers.iter().zip(keys) {
-        let Mixer::Attention(attention) = &layer.mixer else { unreachable!("DFlash has only attention layers") };
-        ops.extend([Op::Project { matrix: attention.keys_and_values().install(blueprint) }, Op::Remember(keys)]);
-    }
+    ops.extend(weights.layers.iter().zip(layers).flat_map(|(layer, ops)| layer.install_memory(ops, blueprint)));
     ops
 }
 
@@ -121,24 +140,35 @@ impl Proposer for DFlash {
 
     fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<Place> {
         self.write_inputs(devices, &[anchor.token])?;
-        let pass = Pass {
-            start: anchor.start,
-            rows: Rows::Consecutive(self.block_sources.len()),
-            sources: &self.block_sources,
-            selection: Selection { rule: anchor.rule, top: anchor.shape.siblings(), lead: 0 },
-        };
+        // Noise goes by the output matrix's row, so it is the target's only where the rows are its tokens.
+        let rule = if self.output_tokens.is_some() { Rule::Greedy } else { anchor.rule };
+        let top = self.lattice.as_ref().map_or(anchor.shape.siblings(), |(lattice, _)| lattice.selector.top);
+        let (rows, sources) = (self.block_sources.len(), &self.block_sources);
+        let selection = Selection { rule, top, lead: 0 };
+        let pass = Pass { start: anchor.start, rows: Rows::Consecutive(rows), sources, selection };
         let choices = devices[self.site].run(self.block, &pass)?;
         self.offers.clear();
         self.offers.extend(choices.into_iter().skip(1).map(|choice| offers_of(choice, self.embedding.rows)));
+        if let Some(tokens) = &self.output_tokens {
+            self.offers.iter_mut().flatten().for_each(|offer| offer.0 = tokens[offer.0 as usize]);
+        }
+        if let Some((lattice, hidden)) = &mut self.lattice {
+            let hidden = devices[self.site].read(*hidden, rows)?;
+            let temperature = if let Rule::Anticipate(sampling) = rule { sampling.temperature } else { 1.0 };
+            lattice.fill(anchor.token, self.offers.drain(..), &hidden[lattice.selector.rank()..], temperature);
+        }
         Ok(Place(0))
     }
 
     fn offers(&self, place: Place) -> &[Offer] {
-        self.offers.get(place.0).map_or(&[], Vec::as_slice)
+        match &self.lattice {
+            Some((lattice, _)) => lattice.offers(place),
+            None => self.offers.get(place.0).map_or(&[], Vec::as_slice),
+        }
     }
 
-    fn follow(&self, place: Place, _rank: usize) -> Option<Place> {
-        Some(Place(place.0 + 1))
+    fn follow(&self, place: Place, rank: usize) -> Option<Place> {
+        self.lattice.as_ref().map_or(Some(Place(place.0 + 1)), |(lattice, _)| lattice.follow(place, rank))
     }
 
     fn commit(&mut self, devices: &mut Devices, start: usize, _tree: &Tree, path: &[usize]) -> Result<()> {

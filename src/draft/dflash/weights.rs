@@ -1,12 +1,17 @@
-//! A DFlash draft in llama.cpp's GGUF dialect, checked against its target.
+//! A DFlash or DFlash2 draft, checked against its target.
 
 use anyhow::Result;
 
+use super::convolution::Wrapper;
+use super::dialect::{Dialect, TAP_KEYS};
+use super::doubts::{Doubt, Facts, doubts};
+use super::selector::Selector;
 use crate::backend::{MAX_ROWS, Pairing};
-use crate::format::Tensor;
+use crate::format::{Tensor, quoted};
 use crate::model::{Layer, Linear, MAX_LAYERS, Mixer, Model, Rotation, Scale, SelfAttention, Source};
+use crate::support::Monitor;
 
-const MAX_TAPS: usize = 64;
+const CAUSAL: &str = "attention.causal";
 
 pub struct Weights {
     /// The target's layers whose outgoing stream is joined, counted from zero.
@@ -23,51 +28,93 @@ pub struct Weights {
     pub embedding: Tensor,
     pub embedding_scale: f32,
     pub own_output: Option<Linear>,
+    /// The token of each row of that, if it covers only some of the vocabulary.
+    pub output_tokens: Option<Vec<u32>>,
+    /// Only DFlash2 has these.
+    pub(super) wrappers: Vec<Wrapper>,
+    pub(super) selector: Option<Selector>,
 }
 
 impl Weights {
-    pub fn read(source: &Source<'_>, target: &Model) -> Result<Self> {
+    pub fn read(source: &Source<'_>, dialect: Dialect, target: &Model, monitor: &dyn Monitor) -> Result<Self> {
         refuse_relatives(source)?;
-        let width = source.width("embedding_length", 0)?;
+        let (width, vocabulary) = (source.width("embedding_length", 0)?, target.vocabulary());
         if width != target.width {
             return Err(source.refusal(format_args!(
                 "this draft is for a target of width {width}, but the target's width is {}",
                 target.width
             )));
         }
-        let taps = read_taps(source, target.layers.len())?;
+        let (taps, guessed_taps) = dialect.read_taps(source, width, target.layers.len())?;
         let rotation = Rotation::read(source, width, Pairing::Halves)?;
         let depth = source.count("block_count", None, 1..=MAX_LAYERS)?;
-        let layers = (0..depth).map(|layer| read_layer(source, layer, width, rotation.head_size));
+        let mut selector = Selector::read(source, width, vocabulary)?;
+        // Buun's converter writes false into every file.
+        let stated = |causal: &bool| *causal || dialect != Dialect::Buun || source.is_overridden(CAUSAL);
+        let causal = source.get(CAUSAL)?.filter(stated).or(selector.as_ref().map(|_| false));
+        let layers = (0..depth).map(|layer| read_layer(source, layer, width, rotation.head_size, causal));
         let mut output_norm = source.scale("output_norm", width)?;
         let logit_scale = source.positive("logit_scale", Some(1.0))?;
         output_norm.weight.iter_mut().for_each(|weight| *weight *= logit_scale);
-        let vocabulary = target.vocabulary();
+        selector.iter_mut().for_each(|selector| selector.hidden_scale = logit_scale);
         let own_embedding =
             source.has("token_embd.weight").then(|| source.matrix("token_embd.weight", width, vocabulary));
+        let output_tokens = source.has("d2t").then(|| read_output_tokens(source, vocabulary)).transpose()?;
+        let output_rows = output_tokens.as_ref().map(Vec::len).or(source.has("output.weight").then_some(vocabulary));
+        let (fuse, context_norm) = dialect.context_tensors();
         let weights = Self {
             layers: layers.collect::<Result<_>>()?,
             block_size: source.count("block_size", Some(16), 2..=MAX_ROWS)?,
             mask_token: source.count("mask_token_id", None, 0..=vocabulary - 1)? as u32,
-            fuse: source.linear(taps.len() * width, &[("fc", width)])?,
-            context_norm: source.scale("enc.output_norm", width)?,
+            fuse: source.linear(taps.len() * width, &[(fuse, width)])?,
+            context_norm: source.scale(context_norm, width)?,
             embedding: own_embedding.transpose()?.unwrap_or_else(|| target.embedding.clone()),
             embedding_scale: source.positive("embedding_scale", Some(1.0))?,
-            own_output: source
-                .has("output.weight")
-                .then(|| source.linear(width, &[("output", vocabulary)]))
-                .transpose()?,
+            own_output: output_rows.map(|rows| source.linear(width, &[("output", rows)])).transpose()?,
+            wrappers: if selector.is_some() { Wrapper::read_all(source, depth, width)? } else { Vec::new() },
+            output_tokens,
+            selector,
             taps,
             rotation,
             output_norm,
         };
         source.finish(|_| false)?;
+        for doubt in guessed_taps.into_iter().chain(weights.doubts(source, dialect, target)?) {
+            monitor.notice(&format!("{}: {}", source.file.path().display(), doubt.message()));
+        }
         Ok(weights)
+    }
+
+    /// What the user has set is not doubted.
+    fn doubts(&self, source: &Source<'_>, dialect: Dialect, target: &Model) -> Result<Vec<Doubt>> {
+        let slides = |layer: &Layer| matches!(layer.mixer, Mixer::Attention(SelfAttention { window: Some(_), .. }));
+        let mut doubts = doubts(Facts {
+            dialect,
+            is_dflash2: self.selector.is_some(),
+            vocabulary: target.vocabulary(),
+            width: target.width,
+            target_layers: target.layers.len(),
+            layers: self.layers.len(),
+            taps: &self.taps,
+            rope_base: source.get("rope.freq_base")?.unwrap_or_default(),
+            mask_token: self.mask_token,
+            slides: self.layers.iter().any(slides),
+            causal: source.get(CAUSAL)?,
+        });
+        let is_tap_key = |key| TAP_KEYS.iter().any(|&(known, _)| known == key);
+        let taps_are_set = TAP_KEYS.iter().any(|(key, _)| source.is_overridden(key));
+        doubts.retain(|doubt| !(source.is_overridden(doubt.cure[0].0) || taps_are_set && is_tap_key(doubt.cure[0].0)));
+        Ok(doubts)
+    }
+
+    pub fn kind(&self) -> &'static str {
+        if self.selector.is_some() { "dflash2" } else { "dflash" }
     }
 
     pub fn describe(&self) -> String {
         format!(
-            "dflash, {}, width {}, blocks of {}, taps after layers {:?}, mask token {}",
+            "{}, {}, width {}, blocks of {}, taps after layers {:?}, mask token {}",
+            self.kind(),
             Layer::describe(&self.layers),
             self.embedding.columns,
             self.block_size,
@@ -77,12 +124,16 @@ impl Weights {
     }
 }
 
+/// The name that the file has, or else the first.
+pub fn spelling<'n>(source: &Source<'_>, names: &[&'n str; 2]) -> &'n str {
+    names.iter().find(|name| source.has(name)).unwrap_or(&names[0])
+}
+
 /// Other drafts have this architecture too, and would load and guess badly if their extra parts were left out.
 fn refuse_relatives(source: &Source<'_>) -> Result<()> {
-    let relatives =
-        [("selector_hidden.weight", "DFlash2"), ("markov_w1.weight", "DSpark"), ("d2t", "reduced-vocabulary")];
-    if let Some((tensor, kind)) = relatives.iter().find(|(tensor, _)| source.has(tensor)) {
-        return Err(source.refusal(format_args!("{kind} drafts are not supported (this one has tensor {tensor})")));
+    if let Some(tensor) = source.file.tensor_names().find(|name| name.contains("markov")) {
+        let tensor = quoted(tensor);
+        return Err(source.refusal(format_args!("DSpark drafts are not supported (this one has tensor {tensor})")));
     }
     if source.get::<f32>("final_logit_softcapping")?.is_some_and(|cap| cap != 0.0) {
         return Err(source.refusal("final_logit_softcapping is not supported; --draft-set it to 0 to do without"));
@@ -90,28 +141,33 @@ fn refuse_relatives(source: &Source<'_>) -> Result<()> {
     Ok(())
 }
 
-/// This dialect counts layers from one.
-fn read_taps(source: &Source<'_>, target_layers: usize) -> Result<Vec<usize>> {
-    let listed: Vec<usize> = source.require("target_layers")?;
-    if !(1..=MAX_TAPS).contains(&listed.len()) {
-        return Err(source.refusal(format_args!("target_layers lists {} taps, not 1 to {MAX_TAPS}", listed.len())));
-    }
-    if let Some(tap) = listed.iter().find(|tap| !(1..=target_layers).contains(tap)) {
-        return Err(source.refusal(format_args!(
-            "this draft taps layer {tap} (target_layers), but the target has layers 1 to {target_layers}"
-        )));
-    }
-    Ok(listed.iter().map(|tap| tap - 1).collect())
+fn read_output_tokens(source: &Source<'_>, vocabulary: usize) -> Result<Vec<u32>> {
+    let rows = source.tensor("output.weight")?.rows.min(vocabulary);
+    let mut seen = vec![false; vocabulary];
+    let token = |id: f32| match seen.get_mut(id as usize).filter(|seen| id >= 0.0 && !**seen) {
+        Some(seen) => {
+            *seen = true;
+            Ok(id as u32)
+        }
+        None => Err(source.refusal(format_args!("d2t holds {id}, which is repeated or not below {vocabulary}"))),
+    };
+    source.vector("d2t", rows)?.into_iter().map(token).collect()
 }
 
-/// As in the reference implementation, sliding layers are causal and the others are not, unless the file says.
-fn read_layer(source: &Source<'_>, layer: usize, width: usize, head_size: usize) -> Result<Layer> {
+/// As in the reference implementation, sliding layers are causal and the others are not, unless `causal` says.
+fn read_layer(
+    source: &Source<'_>,
+    layer: usize,
+    width: usize,
+    head_size: usize,
+    causal: Option<bool>,
+) -> Result<Layer> {
     let window = source.count("attention.sliding_window", Some(0), 0..=i32::MAX as usize)?;
     let listed = source.item("attention.sliding_window_pattern", layer)?;
     let sliding = window > 0 && listed.unwrap_or(true);
     let attention = SelfAttention {
         window: sliding.then_some(window),
-        causal: source.get("attention.causal")?.unwrap_or(sliding),
+        causal: causal.unwrap_or(sliding),
         ..SelfAttention::read(source, layer, width, head_size)?
     };
     Layer::read(source, layer, width, Mixer::Attention(attention))

@@ -1,23 +1,25 @@
 //! Turns a safetensors checkpoint of SmolLM2's kind into the Q8_0 GGUF file that llama.cpp's converter would write.
 
 mod config;
+mod draft;
 mod vocabulary;
 mod weights;
 
 use std::fs::{self, File};
-use std::io::{BufReader, BufWriter};
+use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
 use self::config::Config;
+pub use self::draft::import_if_checkpoint;
 use self::weights::Weights;
 use super::address::Repository;
 use super::cache::Cache;
 use crate::format::{Gguf, GgufWriter, Value};
 use crate::support::disk::{self, Lock};
-use crate::support::{Monitor, Refusal, dirs};
+use crate::support::{Monitor, Refusal, dirs, plain_text};
 
 /// Raise this whenever the same checkpoint would give another file.
 const FORMAT_VERSION: u32 = 1;
@@ -53,15 +55,18 @@ pub fn import(repository: &Repository, monitor: &dyn Monitor) -> Result<PathBuf>
     let (metadata, weights) = read_checkpoint(repository, &cache.fetch(&FILES, monitor)?).map_err(refusal)?;
 
     monitor.notice(&format!("importing {repository} as a Q8_0 GGUF file, once: {}", path.display()));
+    store(&path, &metadata, &weights, &format!("importing {}", repository.name), monitor)?;
+    Ok(path)
+}
+
+/// The file appears whole or not at all. The caller holds its lock.
+fn store(path: &Path, metadata: &Metadata, weights: &Weights, task: &str, monitor: &dyn Monitor) -> Result<()> {
     let partial = path.with_extension("incomplete");
-    let written = write(&partial, &metadata, &weights, &format!("importing {}", repository.name), monitor);
+    let written = write(&partial, metadata, weights, task, monitor);
     if written.is_err() {
         let _ = fs::remove_file(&partial);
     }
-    written
-        .and_then(|()| Ok(fs::rename(&partial, &path)?))
-        .with_context(|| format!("cannot write {}", path.display()))?;
-    Ok(path)
+    written.and_then(|()| Ok(fs::rename(&partial, path)?)).with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Removes an import that is cut short or has a damaged header.
@@ -86,7 +91,7 @@ fn read_checkpoint(repository: &Repository, folder: &Path) -> Result<(Metadata, 
         ("draftree.import.source", Value::Text(format!("hf:{}/{}@{commit}", repository.owner, repository.name))),
     ]);
     metadata.extend(vocabulary::metadata(folder, config.vocab_size as usize)?);
-    Ok((metadata, Weights::open(&folder.join(WEIGHTS), &config).context(WEIGHTS)?))
+    Ok((metadata, Weights::open(&folder.join(WEIGHTS), |planner| planner.claim_llama(&config)).context(WEIGHTS)?))
 }
 
 fn write(path: &Path, metadata: &Metadata, weights: &Weights, task: &str, monitor: &dyn Monitor) -> Result<()> {
@@ -105,7 +110,8 @@ fn write(path: &Path, metadata: &Metadata, weights: &Weights, task: &str, monito
 }
 
 fn read_json<T: DeserializeOwned>(folder: &Path, name: &'static str) -> Result<T> {
-    let file = File::open(folder.join(name)).context(name)?;
-    anyhow::ensure!(file.metadata()?.len() <= MOST_JSON_BYTES, "{name} is larger than 64 MiB");
-    serde_json::from_reader(BufReader::new(file)).context(name)
+    let path = folder.join(name);
+    anyhow::ensure!(path.metadata().context(name)?.len() <= MOST_JSON_BYTES, "{name} is larger than 64 MiB");
+    let text = plain_text::decode(&fs::read(path).context(name)?).context(name)?;
+    serde_json::from_str(&text).context(name)
 }

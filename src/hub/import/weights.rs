@@ -1,4 +1,4 @@
-//! A checkpoint's tensors, renamed, reordered and quantised as GGUF's `llama` has them.
+//! A checkpoint's tensors, renamed, reordered and quantised as GGUF has them.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -24,41 +24,72 @@ pub struct Weights {
 
 struct Conversion {
     entry: TensorEntry,
-    stored: TensorType,
+    /// `None` for a vector of I64 offsets from each one's own index, which is written as their sums.
+    stored: Option<TensorType>,
     offset: usize,
     /// For queries and keys, the rows of a head. GGUF puts each rotated pair side by side, not half a head apart.
     rotary_head: Option<usize>,
 }
 
 /// Takes the tensors that the configuration calls for out of those that the file has.
-struct Planner {
+pub struct Planner {
     unclaimed: BTreeMap<String, TensorInfo>,
     data_start: usize,
     tensors: Vec<Conversion>,
 }
 
 impl Planner {
+    pub fn unclaimed(&self) -> Vec<String> {
+        self.unclaimed.keys().cloned().collect()
+    }
+
+    fn take(&mut self, name: &str) -> Result<TensorInfo> {
+        let info = self.unclaimed.remove(name).with_context(|| format!("tensor {name} is missing"))?;
+        ensure!(!info.shape.is_empty() && !info.shape.contains(&0), "tensor {name} has shape {:?}", info.shape);
+        Ok(info)
+    }
+
     fn claim(&mut self, from: &str, to: &str, shape: &[usize], rotary_head: Option<usize>) -> Result<()> {
         let from = format!("{from}.weight");
-        let info = self.unclaimed.remove(&from).with_context(|| format!("tensor {from} is missing"))?;
+        let info = self.take(&from)?;
         ensure!(info.shape == shape, "tensor {from} has shape {:?}, but config.json implies {shape:?}", info.shape);
-        let stored = match info.dtype {
+        self.add(&from, &info, format!("{to}.weight"), rotary_head)
+    }
+
+    pub fn claim_as_it_is(&mut self, from: &str, name: String) -> Result<()> {
+        let info = self.take(from)?;
+        self.add(from, &info, name, None)
+    }
+
+    pub fn claim_offsets(&mut self, name: &str) -> Result<()> {
+        let info = self.take(name)?;
+        ensure!(info.dtype == Dtype::I64 && info.shape.len() == 1, "tensor {name} is not a vector of I64");
+        let entry = TensorEntry { name: name.to_owned(), kind: TensorType::F32, columns: info.shape[0], rows: 1 };
+        let offset = self.data_start + info.data_offsets.0;
+        self.tensors.push(Conversion { entry, stored: None, offset, rotary_head: None });
+        Ok(())
+    }
+
+    /// Matrices are quantised, and all else is kept as F32.
+    fn add(&mut self, from: &str, info: &TensorInfo, name: String, rotary_head: Option<usize>) -> Result<()> {
+        let stored = Some(match info.dtype {
             Dtype::F32 => TensorType::F32,
             Dtype::F16 => TensorType::F16,
             Dtype::BF16 => TensorType::BF16,
             other => bail!("tensor {from} is {other:?}, not F32, F16 or BF16"),
+        });
+        let kind = match *info.shape {
+            [_, columns] if columns.is_multiple_of(TensorType::Q8_0.block().0) => TensorType::Q8_0,
+            [_, _] => TensorType::F16,
+            _ => TensorType::F32,
         };
-        let (rows, columns, kind) = match *shape {
-            [rows, columns] if columns.is_multiple_of(TensorType::Q8_0.block().0) => (rows, columns, TensorType::Q8_0),
-            [rows, columns] => (rows, columns, TensorType::F16),
-            _ => (1, shape[0], TensorType::F32),
-        };
-        let entry = TensorEntry { name: format!("{to}.weight"), kind, columns, rows };
+        let (&columns, outer) = info.shape.split_last().expect("checked when taken");
+        let entry = TensorEntry { name, kind, columns, rows: outer.iter().product() };
         self.tensors.push(Conversion { entry, stored, offset: self.data_start + info.data_offsets.0, rotary_head });
         Ok(())
     }
 
-    fn claim_all(&mut self, config: &Config) -> Result<()> {
+    pub fn claim_llama(&mut self, config: &Config) -> Result<()> {
         let [tokens, width, inner, head] =
             [config.vocab_size, config.hidden_size, config.intermediate_size, config.head_width()].map(|n| n as usize);
         let (queries, keys) = (config.num_attention_heads as usize * head, config.key_value_heads() as usize * head);
@@ -94,14 +125,14 @@ impl Planner {
 }
 
 impl Weights {
-    pub fn open(path: &Path, config: &Config) -> Result<Self> {
+    pub fn open(path: &Path, claim: impl FnOnce(&mut Planner) -> Result<()>) -> Result<Self> {
         let file = File::open(path)?;
         // SAFETY: the map is only read, and the cache replaces files by renaming, never in place.
         let map = unsafe { Mmap::map(&file) }?;
         let (header_bytes, header) = SafeTensors::read_metadata(&map)?;
         let unclaimed = header.tensors().into_iter().map(|(name, info)| (name, info.clone())).collect();
         let mut planner = Planner { unclaimed, data_start: size_of::<u64>() + header_bytes, tensors: Vec::new() };
-        planner.claim_all(config)?;
+        claim(&mut planner)?;
         Ok(Self { file, tensors: planner.tensors })
     }
 
@@ -117,6 +148,13 @@ impl Weights {
     /// Yields the bytes of each of the [`entries`](Self::entries) in turn, a batch of rows at a time.
     pub fn convert(&self, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         for Conversion { entry, stored, offset, rotary_head } in &self.tensors {
+            let Some(stored) = stored else {
+                let mut offsets = vec![0; entry.columns * size_of::<i64>()];
+                self.file.read_exact_at(&mut offsets, *offset as u64)?;
+                let sum = |(index, &offset)| i64::from_le_bytes(offset).saturating_add(index) as f32;
+                take(&entry.kind.encode(&Vec::from_iter((0..).zip(offsets.as_chunks().0).map(sum))))?;
+                continue;
+            };
             let row_bytes = stored.bytes(entry.columns);
             let batch_rows = BATCH_BYTES.div_ceil(row_bytes).next_multiple_of(rotary_head.unwrap_or(1));
             for first in (0..entry.rows).step_by(batch_rows) {

@@ -1,0 +1,141 @@
+//! DFlash2's selector, which scores each row's best tokens anew, given the token before:
+//!
+//! ```text
+//! score(token) = logit(token) + Σ predecessor[parent] ⊙ (projection · the row's hidden state) ⊙ successor[token]
+//! ```
+//!
+//! It runs on the host, from the file's codebooks, and only for the parents that enter the tree.
+
+use std::cell::OnceCell;
+
+use anyhow::Result;
+
+use super::weights::spelling;
+use crate::backend::MAX_TOP;
+use crate::draft::{Offer, Place};
+use crate::format::Tensor;
+use crate::model::{Linear, Source};
+
+const MAX_RANK: usize = 4096;
+const PROJECTION: [&str; 2] = ["selector_hidden.weight", "dflash.selector.hproj.weight"];
+
+#[derive(Clone)]
+pub struct Selector {
+    pub projection: Linear,
+    predecessors: Tensor,
+    successors: Tensor,
+    /// How many of each row's best tokens are scored.
+    pub top: usize,
+    /// The hidden states come multiplied by this, which is meant only for the logits.
+    pub hidden_scale: f32,
+}
+
+impl Selector {
+    pub fn read(source: &Source<'_>, width: usize, vocabulary: usize) -> Result<Option<Self>> {
+        let projection = spelling(source, &PROJECTION);
+        if !source.has(projection) {
+            return Ok(None);
+        }
+        let rank = source.count("selector_rank", Some(source.tensor(projection)?.rows), 1..=MAX_RANK)?;
+        let rank = source.whole_units("selector_rank", rank)?;
+        let codebook = |names| source.matrix(spelling(source, names), rank, vocabulary);
+        Ok(Some(Self {
+            projection: Linear { parts: vec![source.matrix(projection, width, rank)?], bias: None },
+            predecessors: codebook(&["selector_predecessor.weight", "dflash.selector.pred_cb"])?,
+            successors: codebook(&["selector_successor.weight", "dflash.selector.succ_cb"])?,
+            top: source.count("selector_top_k", Some(16), 1..=MAX_TOP)?,
+            hidden_scale: 1.0,
+        }))
+    }
+
+    pub fn rank(&self) -> usize {
+        self.predecessors.columns
+    }
+}
+
+/// One row of a block that predicts.
+struct Row {
+    candidates: Vec<Offer>,
+    /// The projected hidden state, divided by the temperature as the logits are.
+    hidden: Vec<f32>,
+    /// For each candidate, its successor code times that.
+    codes: OnceCell<Vec<f32>>,
+    /// For each possible parent, the offers, and each one's place among the candidates.
+    offers: Vec<OnceCell<(Vec<Offer>, Vec<usize>)>>,
+}
+
+/// One step's scores. A place is a depth and one of that depth's tokens, since nothing earlier matters.
+pub struct Lattice {
+    pub selector: Selector,
+    anchor: u32,
+    rows: Vec<Row>,
+}
+
+impl Lattice {
+    pub fn new(selector: Selector) -> Self {
+        Self { selector, anchor: 0, rows: Vec::new() }
+    }
+
+    /// `hidden` has one row for each list of candidates. The anchor's place is 0.
+    pub fn fill(
+        &mut self,
+        anchor: u32,
+        candidates: impl Iterator<Item = Vec<Offer>>,
+        hidden: &[f32],
+        temperature: f32,
+    ) {
+        let rows = candidates.zip(hidden.chunks_exact(self.selector.rank())).map(|(candidates, hidden)| Row {
+            candidates,
+            hidden: hidden.iter().map(|value| value / self.selector.hidden_scale / temperature).collect(),
+            codes: OnceCell::new(),
+            offers: vec![OnceCell::new(); self.selector.top],
+        });
+        (self.anchor, self.rows) = (anchor, rows.collect());
+    }
+
+    pub fn offers(&self, place: Place) -> &[Offer] {
+        self.ranking(place).map_or(&[], |(offers, _)| offers)
+    }
+
+    pub fn follow(&self, place: Place, rank: usize) -> Option<Place> {
+        let top = self.selector.top;
+        Some(Place((place.0 / top + 1) * top + self.ranking(place)?.1[rank]))
+    }
+
+    fn ranking(&self, place: Place) -> Option<&(Vec<Offer>, Vec<usize>)> {
+        let (depth, index) = (place.0 / self.selector.top, place.0 % self.selector.top);
+        let row = self.rows.get(depth)?;
+        let parent = depth.checked_sub(1).map_or(self.anchor, |above| self.rows[above].candidates[index].0);
+        Some(row.offers[index].get_or_init(|| self.score(row, parent)))
+    }
+
+    /// The log-softmax of the candidates' scores, best first.
+    fn score(&self, row: &Row, parent: u32) -> (Vec<Offer>, Vec<usize>) {
+        let (Selector { predecessors, successors, .. }, rank) = (&self.selector, self.selector.rank());
+        let codes = row.codes.get_or_init(|| {
+            let mut codes = vec![0.0; row.candidates.len() * rank];
+            for (code, &(token, _)) in codes.chunks_exact_mut(rank).zip(&row.candidates) {
+                successors.decode_row(token as usize, code);
+                code.iter_mut().zip(&row.hidden).for_each(|(value, factor)| *value *= factor);
+            }
+            codes
+        });
+        let mut before = vec![0.0; rank];
+        predecessors.decode_row(parent as usize, &mut before);
+        let scores = codes.chunks_exact(rank).zip(&row.candidates).map(|(code, offer)| offer.1 + dot(code, &before));
+        let mut scores: Vec<(usize, f32)> = scores.enumerate().filter(|(_, score)| score.is_finite()).collect();
+        scores.sort_by(|left, right| right.1.total_cmp(&left.1));
+        let best = scores.first().map_or(0.0, |first| first.1);
+        let log_sum = scores.iter().map(|(_, score)| (score - best).exp()).sum::<f32>().ln();
+        scores.iter().map(|&(index, score)| ((row.candidates[index].0, score - best - log_sum), index)).unzip()
+    }
+}
+
+/// Four sums side by side, which the compiler can keep in one register. A rank is a multiple of four.
+fn dot(left: &[f32], right: &[f32]) -> f32 {
+    let mut sums = [0.0; 4];
+    for (left, right) in left.as_chunks::<4>().0.iter().zip(right.as_chunks::<4>().0) {
+        sums = std::array::from_fn(|lane| sums[lane] + left[lane] * right[lane]);
+    }
+    sums.iter().sum()
+}

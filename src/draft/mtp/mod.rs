@@ -1,0 +1,173 @@
+//! The MTP head: one layer that guesses the next token from a token and the *state* at the position before it.
+//!
+//! A state is a hidden state after the final norm: the target's where that has run, and deeper in the tree the head's
+//! own. Only what was made from the target's states is committed, so accepted tokens are run again in the next step.
+
+mod weights;
+
+use anyhow::Result;
+
+pub use weights::Head;
+
+use super::exploration::Exploration;
+use super::taps::TapFeed;
+use super::{Anchor, Frontier, Offer, Place, Proposer, Room, install_output};
+use crate::backend::{
+    Blueprint, Buffer, BufferId, MAX_ROWS, Op, Pass, Program, ProgramId, ProgramKind, Rows, Sequence, SequenceId,
+};
+use crate::format::Tensor;
+use crate::model::{Devices, Installed, Model, PREFILL_CHUNK, Site, Staged, embed};
+use crate::tree::Tree;
+
+pub struct Mtp {
+    site: Site,
+    sequence: SequenceId,
+    feed: TapFeed,
+    /// The states of the latest pass, the target's or the head's. Between steps the last belongs to the next anchor.
+    states: BufferId,
+    embedded: BufferId,
+    /// Makes states of some rows of the taps.
+    adopt: ProgramId,
+    /// Caches the keys and values of prompt tokens.
+    remember: ProgramId,
+    guess: ProgramId,
+    explored: Exploration,
+    /// The node whose state is in row 0.
+    latest_pass: usize,
+    embedding: Tensor,
+    decoded: Vec<f32>,
+}
+
+impl Mtp {
+    pub fn install(head: &Head, target: (&Model, &Staged), room: Room, blueprints: &mut [Blueprint]) -> Self {
+        let ((model, staged), site, rows) = (target, room.site, room.budget + 1);
+        let (width, explored) = (model.width, Exploration::new(room.budget, model.vocabulary()));
+        let feed = TapFeed::install(&staged.taps, width, rows, site, blueprints);
+        let blueprint = &mut blueprints[site.0];
+        let sequence = Sequence { context: room.context, tree_nodes: explored.capacity, kv_type: room.kv_type };
+        let sequence = blueprint.add_sequence(sequence);
+        let [states, picked, embedded, stream, joined] =
+            [1, 1, 1, 1, 2].map(|widths| blueprint.add_buffer(Buffer { rows: MAX_ROWS, width: widths * width }));
+
+        let target_norm = model.output_norm.install(blueprint);
+        let final_norm = head.own_norm.as_ref().map_or(target_norm, |own| own.install(blueprint));
+        let (embedding_norm, state_norm) = (head.embedding_norm.install(blueprint), head.state_norm.install(blueprint));
+        let fuse = head.fuse.install(blueprint);
+        let enter = |from| {
+            [
+                Op::NormalizeInto { from, norm: state_norm, to: joined, column: width },
+                Op::NormalizeInto { from: embedded, norm: embedding_norm, to: joined, column: 0 },
+                Op::Load { from: joined },
+                Op::Project { matrix: fuse },
+                Op::Store { to: stream },
+            ]
+        };
+        let shared = Installed { stream, sequence, rope: head.rotation.install(blueprint) };
+        let layer = head.layer.install(blueprint, shared);
+        let leave = [
+            Op::NormalizeInto { from: stream, norm: final_norm, to: states, column: 0 },
+            Op::Load { from: states },
+            Op::Project { matrix: install_output(head.own_output.as_ref(), target, site, blueprint) },
+            Op::Select,
+        ];
+        let guess = [&[Op::Gather { from: states, to: picked }][..], &enter(picked), &layer, &leave].concat();
+        // Nothing reads the layer's result for a prompt token, so its norm, keys and values are enough.
+        let remember = [&enter(states)[..], &layer[..1], &head.layer.install_memory(&layer, blueprint)].concat();
+        let adopt = vec![
+            Op::Gather { from: feed.buffer, to: picked },
+            Op::NormalizeInto { from: picked, norm: target_norm, to: states, column: 0 },
+        ];
+        let mut program = |kind, rows, ops| blueprint.add_program(Program { kind, rows, ops });
+        Self {
+            adopt: program(ProgramKind::Block, MAX_ROWS, adopt),
+            remember: program(ProgramKind::Prefill, PREFILL_CHUNK, remember),
+            guess: program(ProgramKind::Tree, rows, guess),
+            latest_pass: 0,
+            embedding: head.embedding.clone(),
+            decoded: Vec::new(),
+            site,
+            sequence,
+            feed,
+            states,
+            embedded,
+            explored,
+        }
+    }
+
+    fn adopt(&self, devices: &mut Devices, sources: &[usize]) -> Result<()> {
+        devices[self.site].run(self.adopt, &Pass { sources, ..Pass::new(0, Rows::Consecutive(sources.len())) })?;
+        Ok(())
+    }
+
+    fn remember(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
+        devices[self.site].write(self.embedded, embed(&self.embedding, tokens, &mut self.decoded))?;
+        devices[self.site].run(self.remember, &Pass::new(start, Rows::Consecutive(tokens.len())))?;
+        Ok(())
+    }
+
+    /// Runs the nodes that have no offers yet, each from its row of the states.
+    fn evaluate(&mut self, devices: &mut Devices, sources: &[usize]) -> Result<()> {
+        let (Exploration { start, tree, selection, .. }, first) = (&self.explored, self.explored.evaluated());
+        devices[self.site].write(self.embedded, embed(&self.embedding, &tree.tokens()[first..], &mut self.decoded))?;
+        let pass = Pass { start: *start, rows: Rows::Nodes { tree, first }, sources, selection: *selection };
+        let choices = devices[self.site].run(self.guess, &pass)?;
+        self.explored.learn(choices);
+        self.latest_pass = first;
+        Ok(())
+    }
+}
+
+impl Proposer for Mtp {
+    /// The state before the first token is zero.
+    fn reset(&mut self, devices: &mut Devices) -> Result<()> {
+        self.explored.pending.clear();
+        devices[self.site].reset(self.sequence)?;
+        devices[self.site].write(self.states, &vec![0.0; self.embedding.columns])
+    }
+
+    /// The first token goes with the state that the chunk before left, and the chunk's last state is left in turn.
+    fn prefill(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
+        let last = tokens.len() - 1;
+        self.feed.fetch_chunk(devices, tokens.len())?;
+        self.remember(devices, start, &tokens[..1])?;
+        if last > 0 {
+            self.adopt(devices, &Vec::from_iter(0..last))?;
+            self.remember(devices, start + 1, &tokens[1..])?;
+        }
+        self.adopt(devices, &[last])
+    }
+
+    fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<Place> {
+        let place = self.explored.begin(anchor);
+        self.evaluate(devices, &Vec::from_iter(0..=place.0))?;
+        Ok(place)
+    }
+
+    fn offers(&self, place: Place) -> &[Offer] {
+        self.explored.offers(place)
+    }
+
+    fn follow(&self, place: Place, rank: usize) -> Option<Place> {
+        self.explored.follow(place, rank)
+    }
+
+    /// Only the latest pass's states are kept. An opening below an older node was passed over once, and is no likelier now.
+    fn explore(&mut self, devices: &mut Devices, frontier: &Frontier) -> Result<bool> {
+        if !self.explored.extend(frontier, self.latest_pass) {
+            return Ok(false);
+        }
+        let tree = &self.explored.tree;
+        let parents = (self.explored.evaluated()..tree.size()).filter_map(|node| tree.parent(node));
+        let sources: Vec<usize> = parents.map(|parent| parent - self.latest_pass).collect();
+        self.evaluate(devices, &sources)?;
+        Ok(true)
+    }
+
+    fn commit(&mut self, devices: &mut Devices, _start: usize, tree: &Tree, path: &[usize]) -> Result<()> {
+        let Exploration { start, anchor_node, .. } = self.explored;
+        devices[self.site].commit(self.sequence, start, &Vec::from_iter(0..=anchor_node))?;
+        self.explored.pending.extend(path[1..].iter().map(|&node| tree.tokens()[node]));
+        let sources = self.feed.fetch_nodes(devices, path)?;
+        self.adopt(devices, &sources)
+    }
+}

@@ -1,0 +1,179 @@
+//! Turns a DFlash or DFlash2 checkpoint into a Q8_0 GGUF file in llama.cpp's dialect.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value as Json;
+use sha2::{Digest, Sha256};
+
+use super::weights::{Planner, Weights};
+use super::{CONFIG, Metadata, WEIGHTS, read_json, store};
+use crate::format::{Gguf, Value, quoted};
+use crate::support::disk::{self, Lock};
+use crate::support::{Monitor, Refusal, dirs};
+
+/// Raise this whenever the same checkpoint would give another file.
+const FORMAT_VERSION: u32 = 1;
+
+/// Keys of the configuration, and of the file. The draft's reader checks the values, and the tensors' shapes.
+const COUNTS: [(&str, &str); 14] = [
+    ("num_hidden_layers", "dflash.block_count"),
+    ("max_position_embeddings", "dflash.context_length"),
+    ("hidden_size", "dflash.embedding_length"),
+    ("intermediate_size", "dflash.feed_forward_length"),
+    ("num_attention_heads", "dflash.attention.head_count"),
+    ("num_key_value_heads", "dflash.attention.head_count_kv"),
+    ("head_dim", "dflash.attention.key_length"),
+    ("original_max_position_embeddings", "dflash.rope.scaling.original_context_length"),
+    ("block_size", "dflash.block_size"),
+    ("mask_token_id", "tokenizer.ggml.mask_token_id"),
+    ("conv_kernel_size", "dflash.conv_kernel_size"),
+    ("conv_group_size", "dflash.conv_group_size"),
+    ("selector_rank", "dflash.selector_rank"),
+    ("selector_top_k", "dflash.selector_top_k"),
+];
+const NUMBERS: [(&str, &str); 6] = [
+    ("rms_norm_eps", "dflash.attention.layer_norm_rms_epsilon"),
+    ("rope_theta", "dflash.rope.freq_base"),
+    ("factor", "dflash.rope.scaling.factor"),
+    ("input_embedding_scale", "dflash.embedding_scale"),
+    ("output_multiplier", "dflash.logit_scale"),
+    ("final_logit_softcapping", "dflash.final_logit_softcapping"),
+];
+const TENSORS: [(&str, &str); 8] = [
+    ("fc.weight", "fc.weight"),
+    ("hidden_norm.weight", "enc.output_norm.weight"),
+    ("norm.weight", "output_norm.weight"),
+    ("embed_tokens.weight", "token_embd.weight"),
+    ("lm_head.weight", "output.weight"),
+    ("candidate_selector.hidden_projection.weight", "selector_hidden.weight"),
+    ("candidate_selector.predecessor_codebook", "selector_predecessor.weight"),
+    ("candidate_selector.successor_codebook", "selector_successor.weight"),
+];
+const LAYER_TENSORS: [(&str, &str); 15] = [
+    ("input_layernorm.weight", "attn_norm.weight"),
+    ("self_attn.q_proj.weight", "attn_q.weight"),
+    ("self_attn.k_proj.weight", "attn_k.weight"),
+    ("self_attn.v_proj.weight", "attn_v.weight"),
+    ("self_attn.o_proj.weight", "attn_output.weight"),
+    ("self_attn.q_norm.weight", "attn_q_norm.weight"),
+    ("self_attn.k_norm.weight", "attn_k_norm.weight"),
+    ("post_attention_layernorm.weight", "ffn_norm.weight"),
+    ("mlp.gate_proj.weight", "ffn_gate.weight"),
+    ("mlp.up_proj.weight", "ffn_up.weight"),
+    ("mlp.down_proj.weight", "ffn_down.weight"),
+    ("attention_conv.base_kernel", "attn_conv_base"),
+    ("attention_conv.kernel_projection.weight", "attn_conv_proj.weight"),
+    ("mlp_conv.base_kernel", "ffn_conv_base"),
+    ("mlp_conv.kernel_projection.weight", "ffn_conv_proj.weight"),
+];
+
+/// The import of a checkpoint's folder, made if need be. Any other path is returned as it is.
+pub fn import_if_checkpoint(folder: PathBuf, monitor: &dyn Monitor) -> Result<PathBuf> {
+    if !folder.join(CONFIG).is_file() {
+        return Ok(folder);
+    }
+    let refusal = |cause| Refusal(format!("cannot import {}: {cause:#}", folder.display()));
+    let config = Config(read_json(&folder, CONFIG).map_err(refusal)?);
+    let metadata = config.metadata().context(CONFIG).map_err(refusal)?;
+    let stamp = stamp(&folder, &config).context(WEIGHTS).map_err(refusal)?;
+    let shelf = shelf(&folder)?;
+    let path = shelf.join(format!("draft-{stamp}-Q8_0.gguf"));
+    if Gguf::open(&path).is_ok() {
+        return Ok(path);
+    }
+    let task = format!("importing {}", folder.display());
+    let _lock = Lock::acquire(&shelf.join("lock"), &task, monitor)?;
+    if Gguf::open(&path).is_err() {
+        let weights = Weights::open(&folder.join(WEIGHTS), claim_all).context(WEIGHTS).map_err(refusal)?;
+        // What the folder held before will not be asked for again.
+        disk::entries_starting(&shelf, "draft-").iter().for_each(|stale| drop(fs::remove_file(stale)));
+        monitor.notice(&format!("{task} as a Q8_0 GGUF file, once: {}", path.display()));
+        store(&path, &metadata, &weights, &task, monitor)?;
+    }
+    Ok(path)
+}
+
+fn short_hash(bytes: &[u8]) -> String {
+    Sha256::digest(bytes)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Where the import of a folder is kept.
+fn shelf(folder: &Path) -> Result<PathBuf> {
+    let name = short_hash(folder.canonicalize()?.as_os_str().as_encoded_bytes());
+    Ok(dirs::cache()?.join(format!("imports/drafts-v{FORMAT_VERSION}/{name}")))
+}
+
+/// Changes when the checkpoint does: publishers replace weights under the same name.
+fn stamp(folder: &Path, config: &Config) -> Result<String> {
+    let about = folder.join(WEIGHTS).metadata()?;
+    ensure!(about.is_file(), "this is not a regular file");
+    let file = (about.len(), about.ino(), about.mtime(), about.mtime_nsec());
+    Ok(short_hash(format!("{file:?} {}", config.0).as_bytes()))
+}
+
+fn claim_all(planner: &mut Planner) -> Result<()> {
+    let find = |names: &[(&str, &'static str)], name: &str| Some(names.iter().find(|pair| pair.0 == name)?.1);
+    let in_layer = |name: &str| {
+        let (layer, rest) = name.strip_prefix("layers.")?.split_once('.')?;
+        Some(format!("blk.{}.{}", layer.parse::<u16>().ok()?, find(&LAYER_TENSORS, rest)?))
+    };
+    for name in planner.unclaimed() {
+        match find(&TENSORS, &name).map(str::to_owned).or_else(|| in_layer(&name)) {
+            Some(renamed) => planner.claim_as_it_is(&name, renamed)?,
+            None if name == "d2t" => planner.claim_offsets(&name)?,
+            // The inverse of d2t, and frequencies that follow from the base.
+            None if name == "t2d" || name.ends_with("rotary_emb.inv_freq") => {}
+            None => bail!("tensor {} has no place in a DFlash draft", quoted(&name)),
+        }
+    }
+    Ok(())
+}
+
+struct Config(Json);
+
+impl Config {
+    /// Releases differ in which keys they nest.
+    fn get<T: serde::de::DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let nests = ["dflash_config", "rope_parameters", "rope_scaling"].map(|nest| &self.0[nest]);
+        let value = nests.into_iter().chain([&self.0]).map(|nest| &nest[key]).find(|value| !value.is_null());
+        value.map(|value| T::deserialize(value).with_context(|| key.to_owned())).transpose()
+    }
+
+    fn metadata(&self) -> Result<Metadata> {
+        let kind = self.get::<Vec<String>>("architectures")?.unwrap_or_default().join(", ");
+        ensure!(!kind.contains("DSpark"), "DSpark drafts are not supported");
+        ensure!(
+            matches!(kind.as_str(), "DFlashDraftModel" | "DFlash2DraftModel"),
+            "its architecture is {}, but a draft's folder must hold DFlashDraftModel or DFlash2DraftModel",
+            quoted(&kind)
+        );
+        ensure!(self.get::<String>("hidden_act")?.is_none_or(|name| name == "silu"), "hidden_act is not silu");
+        let mut metadata = vec![
+            ("general.architecture", Value::Text("dflash".to_owned())),
+            ("draftree.import.version", Value::U32(FORMAT_VERSION)),
+        ];
+        for (from, to) in COUNTS {
+            metadata.extend(self.get(from)?.map(|count| (to, Value::U32(count))));
+        }
+        for (from, to) in NUMBERS {
+            metadata.extend(self.get(from)?.map(|number| (to, Value::F32(number))));
+        }
+        if let Some(taps) = self.get::<Vec<u16>>("target_layer_ids")? {
+            metadata.push(("dflash.target_layers", Value::I32s(taps.iter().map(|&tap| i32::from(tap) + 1).collect())));
+        }
+        let scaling = self.get::<String>("rope_type")?.or(self.get("type")?).filter(|kind| kind != "default");
+        metadata.extend(scaling.map(|kind| ("dflash.rope.scaling.type", Value::Text(kind))));
+        let causal = self.get("is_causal")?.or(self.get("causal")?);
+        metadata.extend(causal.map(|causal| ("dflash.attention.causal", Value::Bool(causal))));
+        let window = self.get("sliding_window")?.filter(|_| self.0["use_sliding_window"] != false);
+        if let (Some(window), Some(kinds)) = (window, self.get::<Vec<String>>("layer_types")?) {
+            let pattern = kinds.iter().map(|kind| i32::from(kind == "sliding_attention")).collect();
+            metadata.push(("dflash.attention.sliding_window", Value::U32(window)));
+            metadata.push(("dflash.attention.sliding_window_pattern", Value::I32s(pattern)));
+        }
+        Ok(metadata)
+    }
+}
