@@ -52,9 +52,9 @@ fn a_small_model_gives_plain_bits_at_every_budget() {
 fn the_mtp_head_gives_plain_bits() {
     let sandbox = Sandbox::new();
     check_budgets(&sandbox, "mtp", "", &[1, 4, 8, 31, 64, 255]);
-    // Taps from another site, prompts that end around a chunk, and the longest path that a step can hand to the head.
+    // Prompts that end around a chunk, and the longest path that a step can hand to the head. From a GPU, they travel.
     let one = device();
-    let flags = format!("--budget 255 --kv-type q8_0 --device {one},{one} --split 3,5 --ignore-eos");
+    let flags = format!("--budget 255 --kv-type q8_0 --device {one},{one} --split 3,5 --draft-device cpu --ignore-eos");
     let lines = [line(&counting(1), "-n 262"), line(&counting(256), "-n 9"), line(&counting(257), "-n 9")];
     expect_plain(&sandbox, || command(&sandbox, "mtp", &flags), &lines, &["--script 255/255"]);
 }
