@@ -17,6 +17,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod backend;
+mod bench;
 mod cli;
 mod decode;
 mod draft;

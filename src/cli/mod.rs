@@ -1,9 +1,12 @@
 //! The command line: parse, dispatch, and turn the outcome into an exit code. All printing happens below here.
 
+mod bench;
 mod doctor;
 mod flags;
+mod grade;
 mod models;
 mod pull;
+mod report;
 mod run;
 mod signals;
 mod terminal;
@@ -30,6 +33,12 @@ struct Arguments {
 enum Command {
     /// Answer a prompt
     Run(Box<run::Arguments>),
+    /// Time plain, chain and tree decoding on sets of prompts
+    Bench(Box<bench::Arguments>),
+    /// Merge result files of bench into a table, Markdown, JSON or a chart
+    Report(report::Arguments),
+    /// Grade any engine's answers to humaneval, math500 or gsm8k
+    Grade(grade::Arguments),
     /// List the known models, with their sizes, what is cached and what fits
     Models,
     /// Download a model and its draft, or check the cached ones
@@ -42,6 +51,9 @@ enum Command {
 fn dispatch(command: Command, terminal: &Arc<Terminal>) -> Result<()> {
     match command {
         Command::Run(arguments) => run::run(*arguments, terminal),
+        Command::Bench(arguments) => bench::run(&arguments, terminal),
+        Command::Report(arguments) => report::run(&arguments, terminal),
+        Command::Grade(arguments) => grade::run(&arguments, terminal),
         Command::Doctor(arguments) => doctor::run(&arguments, terminal),
         Command::Models => models::run(terminal),
         Command::Pull(arguments) => pull::run(&arguments, terminal),

@@ -34,6 +34,11 @@ impl Terminal {
         let _ = self.display.suspend(|| io::stderr().write_all(line.as_bytes()));
     }
 
+    /// Draws a command's own bar, which notices then keep clear of.
+    pub fn show(&self, bar: ProgressBar) -> ProgressBar {
+        self.display.add(bar)
+    }
+
     pub fn fail(&self, message: &str) {
         self.bars().drain().for_each(|(_, bar)| bar.finish_and_clear());
         self.say(&format!("error: {message}"));

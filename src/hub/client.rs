@@ -67,6 +67,13 @@ impl Client {
         Ok(responses.pop().expect("there is at least one response"))
     }
 
+    /// Asks for the file at a web address, or at a path on the hub if `address` starts with a slash.
+    pub fn get_address(&self, address: &str, monitor: &dyn Monitor) -> Result<Response> {
+        let hub = if address.starts_with('/') { self.endpoint.to_string() } else { String::new() };
+        let url = format!("{}{address}", hub.trim_end_matches('/')).parse()?;
+        Ok(self.follow(Method::GET, url, 0, monitor)?.pop().expect("there is at least one response"))
+    }
+
     fn url(&self, repository: &Repository, file: &str) -> Result<Uri> {
         let (endpoint, Repository { owner, name, revision }) = (self.endpoint.to_string(), repository);
         Ok(format!("{}/{owner}/{name}/resolve/{revision}/{}", endpoint.trim_end_matches('/'), escape(file)).parse()?)

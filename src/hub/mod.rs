@@ -7,6 +7,7 @@ mod checksum;
 mod client;
 mod download;
 mod entry;
+mod fetch;
 mod http;
 mod import;
 mod source;
@@ -17,6 +18,7 @@ use anyhow::Result;
 
 pub use self::catalog::Catalog;
 pub use self::entry::{Entry, Presence};
+pub use self::fetch::fetch;
 use self::source::Source;
 use crate::support::{Monitor, refuse};
 

@@ -1,6 +1,7 @@
 //! The real binary on small models, one module a topic. `harness` says how to run these tests on a GPU.
 
 mod batch;
+mod bench;
 mod built_in;
 mod catalog;
 mod dialects;

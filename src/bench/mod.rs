@@ -1,0 +1,13 @@
+//! Benchmarks: sets of prompts, the runs, their result files, graders and reports.
+
+pub mod grade;
+pub mod jsonl;
+mod published;
+pub mod report;
+pub mod results;
+pub mod row;
+pub mod runner;
+pub mod sets;
+pub mod settings;
+
+pub use published::{Published, Style};

@@ -1,0 +1,134 @@
+//! The figures of one set in one mode. Rows that failed count in none of them.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::{Answers, good};
+use crate::bench::grade::Grader;
+use crate::bench::jsonl::Object;
+use crate::bench::row::{Mode, Row};
+
+#[derive(Serialize)]
+pub struct Figures {
+    pub mode: Mode,
+    /// Those that did not fail.
+    pub prompts: usize,
+    pub failed: usize,
+    pub steps: usize,
+    /// All tokens over all decoding time.
+    pub tokens_per_second: Option<f64>,
+    /// Over the `compared` prompts.
+    pub speedup: Option<f64>,
+    /// At 95% confidence.
+    pub speedup_interval: Option<[f64; 2]>,
+    pub tokens_per_step: Option<f64>,
+    pub tree_size: Option<f64>,
+    pub correct: usize,
+    pub graded: usize,
+    /// Answers whose code was not run.
+    pub not_run: usize,
+    pub cut_off: usize,
+    pub equal_to_plain: usize,
+    /// The prompts that plain decoding answered too.
+    pub compared: usize,
+    /// Totals.
+    pub phases_ms: Object,
+    /// How many steps kept each number of tokens.
+    pub histogram: BTreeMap<u16, usize>,
+}
+
+impl Figures {
+    pub(super) fn new(prompts: &[Answers<'_>], mode: Mode) -> Self {
+        let rows: Vec<&Row> = prompts.iter().filter_map(|answers| good(answers, mode)).collect();
+        let pairs = prompts.iter().filter_map(|answers| good(answers, mode).zip(good(answers, Mode::Plain)));
+        let pairs: Vec<_> = pairs.filter(|_| mode != Mode::Plain).collect();
+        let count = |test: fn(&Row) -> bool| rows.iter().filter(|row| test(row)).count();
+        let total = |value: fn(&Row) -> f64| rows.iter().map(|row| value(row)).sum::<f64>();
+        let (tokens, steps) = (total(|row| row.stats.decoded()), total(|row| row.stats.step_tokens.len() as f64));
+        let timed = pairs.iter().filter(|(row, _)| row.stats.decoded() > 0.0);
+        let samples = timed.map(|(row, plain)| {
+            [row.stats.decoded(), row.stats.decode_ms, plain.stats.decoded(), plain.stats.decode_ms]
+        });
+        let (speedup, speedup_interval) = speedup(&samples.collect::<Vec<_>>());
+        let (mut phases_ms, mut histogram) = (Object::new(), BTreeMap::new());
+        for (name, time) in rows.iter().flat_map(|row| &row.stats.phases_ms) {
+            let sum = phases_ms.entry(name).or_insert(0.into());
+            *sum = (sum.as_f64().unwrap_or(0.0) + time.as_f64().unwrap_or(0.0)).into();
+        }
+        rows.iter().flat_map(|row| &row.stats.step_tokens).for_each(|&kept| *histogram.entry(kept).or_default() += 1);
+        Self {
+            mode,
+            prompts: rows.len(),
+            failed: prompts.iter().filter(|answers| answers.contains_key(&mode)).count() - rows.len(),
+            steps: steps as usize,
+            tokens_per_second: ratio(tokens * 1e3, total(|row| row.stats.decode_ms)).filter(|_| steps > 0.0),
+            speedup,
+            speedup_interval,
+            tokens_per_step: ratio(tokens, steps),
+            tree_size: ratio(total(|row| row.stats.drafted as f64), steps),
+            correct: count(|row| row.correct == Some(true)),
+            graded: count(|row| row.correct.is_some()),
+            not_run: count(|row| row.correct.is_none() && row.grader == Some(Grader::Code)),
+            cut_off: count(Row::is_cut_off),
+            equal_to_plain: pairs.iter().filter(|(row, plain)| row.tokens == plain.tokens).count(),
+            compared: pairs.len(),
+            phases_ms,
+            histogram,
+        }
+    }
+}
+
+fn ratio(top: f64, bottom: f64) -> Option<f64> {
+    Some(top / bottom).filter(|ratio| ratio.is_finite())
+}
+
+/// A prompt's tokens and time in one mode, and then in plain decoding.
+type Sample = [f64; 4];
+
+/// The ratio of the two speeds, and its interval: the jackknife over prompts, on the logarithm, with Student's t.
+fn speedup(samples: &[Sample]) -> (Option<f64>, Option<[f64; 2]>) {
+    let totals: Sample = std::array::from_fn(|part| samples.iter().map(|sample| sample[part]).sum());
+    let without = |sample: &Sample| {
+        let [tokens, time, plain_tokens, plain_time] = std::array::from_fn(|part| totals[part] - sample[part]);
+        (tokens / time / (plain_tokens / plain_time)).ln()
+    };
+    let (whole, count) = (without(&[0.0; 4]), samples.len() as f64);
+    let mean = samples.iter().map(without).sum::<f64>() / count;
+    let squares: f64 = samples.iter().map(|sample| (without(sample) - mean).powi(2)).sum();
+    let margin = (samples.len() > 1).then(|| student_t(samples.len() - 1) * (squares * (count - 1.0) / count).sqrt());
+    let interval =
+        margin.filter(|margin| margin.is_finite()).map(|margin| [whole - margin, whole + margin].map(f64::exp));
+    (whole.is_finite().then(|| whole.exp()), interval)
+}
+
+/// The 97.5th percentile. Beyond the table, the Cornish-Fisher series is within 0.2%.
+fn student_t(degrees: usize) -> f64 {
+    let x = 1.0 / degrees as f64;
+    [12.706, 4.303, 3.182, 2.776].get(degrees - 1).copied().unwrap_or(1.96 + x * (2.372 + x * (2.822 + x * 2.556)))
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_interval_holds_the_true_speedup_nineteen_times_in_twenty() {
+        let mut random = StdRng::seed_from_u64(1);
+        for prompts in [3, 8, 24] {
+            let mut covers = || {
+                let sample = |_| {
+                    let tokens = random.random_range(50.0..250.0);
+                    let mut noise = || 1.0 + (0..4).map(|_| random.random_range(-0.15..0.15)).sum::<f64>();
+                    [tokens, tokens * 5.0 * noise(), tokens, tokens * 10.0 * noise()]
+                };
+                let [low, high] = speedup(&(0..prompts).map(sample).collect::<Vec<_>>()).1.unwrap();
+                (low..high).contains(&2.0)
+            };
+            let covered = (0..2000).filter(|_| covers()).count();
+            assert!((1850..1950).contains(&covered), "{covered} of 2000 with {prompts} prompts");
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Runs each prompt in each mode on one loaded engine.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::ControlFlow;
+
+use anyhow::Result;
+
+use super::grade::{Key, Sandbox, is_unfinished_reasoning};
+use super::jsonl;
+use super::row::{FORMAT, Measured, Mode, Row};
+use super::sets::{Problem, Set};
+use super::settings::Settings;
+use crate::decode::{Finish, Generation, Request, Stats};
+use crate::engine::Engine;
+use crate::support::{Interrupted, refuse};
+
+const WARM_UP_TOKENS: usize = 32;
+
+/// A problem, ready to run.
+pub struct Case<'a> {
+    pub set: &'a Set,
+    pub index: usize,
+    /// A prompt that cannot be encoded fails its own rows, and no others.
+    pub tokens: Result<Vec<u32>, String>,
+}
+
+impl Case<'_> {
+    fn problem(&self) -> &Problem {
+        &self.set.problems[self.index]
+    }
+}
+
+/// The rows that are still to be made, in order. Each case starts with the next mode, so drift hits all modes alike.
+pub fn schedule<'a>(cases: &'a [Case<'a>], modes: &[Mode], stored: &[Row]) -> Result<Vec<(&'a Case<'a>, Mode)>> {
+    let key = |row: &Row| (row.set.clone(), jsonl::spelled(&row.id));
+    let made_for: HashMap<_, _> = stored.iter().map(|row| (key(row), row)).collect();
+    let done: HashSet<_> = stored.iter().filter(|row| row.error.is_none()).map(|row| (key(row), row.mode)).collect();
+    let sizes: HashMap<_, _> = stored.iter().map(|row| (&row.set, row.set_size as usize)).collect();
+    let mut work = Vec::new();
+    for (turn, case) in cases.iter().enumerate() {
+        let (name, size) = (&case.set.name, case.set.problems.len());
+        if let Some(before) = sizes.get(name).filter(|&&before| before != size) {
+            refuse!("{name} had {before} prompts when --out was written, and has {size} now; use a new file");
+        }
+        let key = (name.clone(), jsonl::spelled(&case.problem().id));
+        if let Some(row) = made_for.get(&key).filter(|row| row.problem_digest != case.problem().digest()) {
+            refuse!("the prompt or answer of {} has changed since --out was written; use a new file", row.problem());
+        }
+        let order = modes.iter().cycle().skip(turn % modes.len()).take(modes.len());
+        work.extend(order.filter(|&&mode| !done.contains(&(key.clone(), mode))).map(|&mode| (case, mode)));
+    }
+    Ok(work)
+}
+
+pub struct Runner<'a> {
+    pub engine: Engine,
+    pub request: &'a Request,
+    pub settings: &'a Settings,
+    pub think: bool,
+    /// Without one, code is not run.
+    pub sandbox: Option<&'a Sandbox>,
+}
+
+impl Runner<'_> {
+    /// Pays for first uses (page faults, graph capture, a card's low clocks) before anything is timed.
+    pub fn warm_up(&mut self, cases: &[Case<'_>], modes: &[Mode]) {
+        let context = self.engine.plan.context;
+        let mut prompts = cases.iter().filter_map(|case| case.tokens.as_ref().ok());
+        let Some(prompt) = prompts.find(|prompt| prompt.len() < context) else { return };
+        for mode in modes {
+            let request = Request { max_tokens: WARM_UP_TOKENS, ignore_eos: true, ..mode.request(self.request) };
+            // Whatever fails here fails again in a row, where it is reported.
+            let _ = self.engine.generate(prompt, &request, |_| ControlFlow::Continue(()));
+        }
+    }
+
+    /// A prompt that fails gives a row that says so. Only an interruption, or a grader that cannot work, is an error.
+    pub fn measure(&mut self, case: &Case<'_>, mode: Mode) -> Result<Row> {
+        let problem = case.problem();
+        let (tokens, text, stats, ending) = match self.generate(case, mode) {
+            Ok(Generation { tokens, text, stats, finish, .. }) => (tokens, text, stats, ending(finish)?),
+            Err(error) => (Vec::new(), String::new(), Stats::default(), Err(error)),
+        };
+        let mut row = Row {
+            format: FORMAT,
+            set: case.set.name.clone(),
+            id: problem.id.clone(),
+            mode,
+            index: case.index as u32,
+            set_size: case.set.problems.len() as u32,
+            problem_digest: problem.digest(),
+            stats: Measured::new(tokens.len(), &stats, self.engine.load_time),
+            tokens,
+            text,
+            finish_reason: ending.clone().unwrap_or("error").to_owned(),
+            grader: problem.key.as_ref().map(Key::grader),
+            correct: None,
+            error: ending.err(),
+            settings: self.settings.clone(),
+        };
+        if let (Some(key), None) = (&problem.key, &row.error) {
+            let answer =
+                if is_unfinished_reasoning(&row.text, self.think && row.is_cut_off()) { "" } else { &row.text };
+            row.correct = key.grade(answer, self.sandbox, &*self.engine.pair.monitor)?;
+        }
+        Ok(row)
+    }
+
+    fn generate(&mut self, case: &Case<'_>, mode: Mode) -> Result<Generation, String> {
+        let (prompt, request) = (case.tokens.as_ref()?, mode.request(self.request));
+        self.engine.generate(prompt, &request, |_| ControlFlow::Continue(())).map_err(|error| format!("{error:#}"))
+    }
+}
+
+/// The `finish_reason`, or the text of the error.
+fn ending(finish: Finish) -> Result<Result<&'static str, String>, Interrupted> {
+    Ok(match finish {
+        Finish::Eos => Ok("eos"),
+        Finish::Stop => Ok("stop"),
+        Finish::Length => Ok("length"),
+        Finish::Context => Ok("context"),
+        Finish::Error(error) => Err(format!("{error:#}")),
+        Finish::Interrupted => return Err(Interrupted),
+    })
+}

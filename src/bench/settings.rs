@@ -1,0 +1,86 @@
+//! The conditions that a row was measured under, and which of them must agree for rows to go together.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use super::jsonl::{self, Object};
+use super::sets::Shard;
+use crate::support::disk;
+
+/// A file may be named in many ways. Its fingerprint says whether it is the same.
+const NAMES: [&str; 2] = ["model", "draft"];
+/// What differs among the shards of one run.
+const LOCAL: [&str; 8] = ["shard", "device", "draft_device", "split", "hardware", "driver", "threads", "max_memory"];
+
+/// Values under the names of their flags.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Settings(pub Object);
+
+impl Settings {
+    pub fn get(&self, name: &str) -> &Value {
+        self.0.get(name).unwrap_or(&Value::Null)
+    }
+
+    /// The items of an array, as people write them.
+    pub fn list(&self, name: &str) -> Vec<String> {
+        self.get(name).as_array().into_iter().flatten().map(jsonl::spelled).collect()
+    }
+
+    pub fn shard(&self) -> Shard {
+        self.get("shard").as_str().and_then(|text| text.parse().ok()).unwrap_or(Shard::WHOLE)
+    }
+
+    /// Says what keeps a run with the `new` settings from continuing this one.
+    pub fn against_resuming(&self, new: &Self) -> Option<String> {
+        self.differences(new, |name| !NAMES.contains(&name))
+    }
+
+    /// Says what keeps rows with the `other` settings out of one mean with these.
+    pub fn against_merging(&self, other: &Self) -> Option<String> {
+        self.differences(other, |name| !NAMES.contains(&name) && !LOCAL.contains(&name))
+    }
+
+    fn differences(&self, other: &Self, matters: impl Fn(&str) -> bool) -> Option<String> {
+        let names = self.0.keys().chain(other.0.keys().filter(|name| !self.0.contains_key(*name)));
+        let changed = names.filter(|name| matters(name) && self.get(name) != other.get(name)).map(|name| {
+            let label = match name.as_str() {
+                "model_id" | "draft_id" | "draft_kind" | "version" | "hardware" | "driver" | "max_nodes" => {
+                    name.clone()
+                }
+                flag => format!("--{}", flag.replace('_', "-")),
+            };
+            format!("{label} ({}, then {})", self.get(name), other.get(name))
+        });
+        Some(changed.collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
+    }
+}
+
+/// Identifies a model by its length and by samples from all through it. Hashing it whole could take a minute.
+pub fn fingerprint(path: &Path) -> Result<String> {
+    const SAMPLES: u64 = 256;
+    const SAMPLE_BYTES: u64 = 16 << 10;
+    let mut hasher = Sha256::new();
+    let files = if path.is_dir() { disk::entries_starting(path, "") } else { vec![path.to_owned()] };
+    for path in files.iter().filter(|path| path.is_file()) {
+        let mut absorb = || {
+            let file = File::open(path)?;
+            let length = file.metadata()?.len();
+            let mut sample = vec![0; SAMPLE_BYTES.min(length) as usize];
+            hasher.update(length.to_le_bytes());
+            for index in 0..SAMPLES {
+                file.read_exact_at(&mut sample, length.saturating_sub(SAMPLE_BYTES) * index / (SAMPLES - 1))?;
+                hasher.update(&sample);
+            }
+            std::io::Result::Ok(())
+        };
+        absorb().with_context(|| format!("cannot read {}", path.display()))?;
+    }
+    Ok(format!("{:.16x}", hasher.finalize()))
+}

@@ -1,0 +1,229 @@
+//! `draftree bench`: time plain, chain and tree decoding on sets of prompts.
+
+mod progress;
+mod settings;
+
+use std::io::{self, Write};
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::flags::{AnswerFlags, ModelFlags};
+use super::{Terminal, print_json};
+use crate::bench::Style;
+use crate::bench::grade::{Key, Sandbox};
+use crate::bench::report::Report;
+use crate::bench::results::Writer;
+use crate::bench::row::{Mode, Row};
+use crate::bench::runner::{Case, Runner, schedule};
+use crate::bench::sets::{self, QUICK, Set, Shard, Sources};
+use crate::decode::{Budget, Request};
+use crate::engine::{Engine, Pair};
+use crate::support::{Monitor, refuse};
+use progress::{EachNoticeOnce, Progress};
+
+#[derive(clap::Args)]
+#[command(args_override_self = true, allow_negative_numbers = true)]
+pub struct Arguments {
+    /// quick, humaneval, math500, gsm8k, or a JSON Lines file with a prompt field
+    #[arg(value_name = "SET", default_value = QUICK)]
+    sets: Vec<PathBuf>,
+    /// A folder that holds SET.jsonl or SET.jsonl.gz, in place of a download
+    #[arg(long, value_name = "DIR", help_heading = "Sets")]
+    data_dir: Option<PathBuf>,
+    /// Take the first N prompts of each set, after --shuffle and before --shard
+    #[arg(long, value_name = "N", help_heading = "Sets")]
+    limit: Option<NonZero<usize>>,
+    /// Shuffle each set with this seed
+    #[arg(long, value_name = "SEED", help_heading = "Sets")]
+    shuffle: Option<u64>,
+    /// Run only part I of N, counted from 1
+    #[arg(long, value_name = "I/N", help_heading = "Sets")]
+    shard: Option<Shard>,
+    /// Whose wording the public sets take [default: dflash]
+    #[arg(long, value_name = "STYLE", ignore_case = true, help_heading = "Sets")]
+    prompt_style: Option<Style>,
+    /// Grade humaneval by running the answers, in a sandbox
+    #[arg(long, help_heading = "Sets")]
+    run_code: bool,
+
+    #[command(flatten)]
+    models: ModelFlags,
+    #[command(flatten)]
+    answer: AnswerFlags,
+    /// The ways to decode [default: all; with --chain, plain and chain]
+    #[arg(long, value_name = "A,B", value_delimiter = ',', ignore_case = true, conflicts_with = "chain")]
+    #[arg(help_heading = "Decoding")]
+    modes: Vec<Mode>,
+
+    /// Append one line for each prompt and mode, and skip those that the file has
+    #[arg(long, value_name = "FILE.jsonl", help_heading = "Output")]
+    out: Option<PathBuf>,
+    /// Print one JSON document in place of the table
+    #[arg(long, help_heading = "Output")]
+    json: bool,
+    /// Also print a line as each row ends
+    #[arg(short, long, conflicts_with = "quiet", help_heading = "Output")]
+    verbose: bool,
+    /// Show no progress
+    #[arg(short, long, help_heading = "Output")]
+    quiet: bool,
+}
+
+pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
+    let mut setup = arguments.models.setup(arguments.answer.budget, false);
+    let mut request = arguments.request(setup.declines_draft(), &**terminal)?;
+    let sets = arguments.load_sets(&**terminal)?;
+    let sandbox = arguments.sandbox(&sets, &**terminal)?;
+    let (mut writer, mut rows) = arguments.open_results(&**terminal)?;
+    if let Some(stored) = rows.first() {
+        settings::restore(&stored.settings, &mut setup, &mut request, arguments.answer.seed.is_some());
+    }
+
+    let pair = Pair::open(&setup, Arc::new(EachNoticeOnce::new(terminal)))?;
+    let cases = arguments.cases(&sets, &pair)?;
+    let plan = pair.plan(arguments.models.ctx.unwrap_or_else(|| context_for(&cases, &request, &pair)))?;
+    let modes = arguments.modes(&request, plan.budget > 0)?;
+    let settings = settings::describe(arguments, &request, &modes, &pair, &plan)?;
+    if let Some(changes) = rows.iter().find_map(|row| row.settings.against_resuming(&settings)) {
+        refuse!("--out holds a run with other settings; repeat those, or use a new file. Changed: {changes}");
+    }
+    let work = schedule(&cases, &modes, &rows)?;
+    if !rows.is_empty() {
+        let all = cases.len() * modes.len();
+        terminal.notice(&format!("resuming: {} of {all} rows are done", all - work.len()));
+    }
+
+    let mut outcome = Ok(());
+    if !work.is_empty() {
+        let (engine, think, sandbox) = (Engine::upload(pair, plan)?, arguments.answer.think, sandbox.as_ref());
+        let mut runner = Runner { engine, request: &request, settings: &settings, think, sandbox };
+        terminal.promise_result();
+        let progress = Progress::start(terminal, work.len(), arguments);
+        runner.warm_up(&cases, &modes);
+        progress.warmed_up();
+        outcome = work.into_iter().try_for_each(|(case, mode)| {
+            let row = runner.measure(case, mode)?;
+            let written = writer.as_mut().map_or(Ok(()), |writer| writer.append(&row));
+            progress.advance(&row);
+            rows.push(row);
+            written
+        });
+    }
+    rows.retain(|row| sets.iter().any(|set| set.name == row.set));
+    conclude(&rows, outcome, arguments.json, terminal)
+}
+
+/// Prints the figures so far, whatever ended the run.
+fn conclude(rows: &[Row], outcome: Result<()>, json: bool, terminal: &Terminal) -> Result<()> {
+    #[derive(Serialize)]
+    struct Document<'a> {
+        #[serde(flatten)]
+        report: &'a Report<'a>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        error: Option<String>,
+    }
+    let report = Report::new(rows)?;
+    let outcome = outcome.and_then(|()| report.verdict());
+    terminal.promise_result();
+    let printed = match (json, rows) {
+        (true, _) => {
+            print_json(&Document { report: &report, error: outcome.as_ref().err().map(|error| format!("{error:#}")) })
+        }
+        (false, []) => Ok(()),
+        (false, _) => writeln!(io::stdout(), "{}", report.table()),
+    };
+    outcome.and(printed.map_err(Into::into))
+}
+
+/// Room for the longest prompt that the model can take at all, and for its answer.
+fn context_for(cases: &[Case<'_>], request: &Request, pair: &Pair) -> usize {
+    let limit = pair.models.target.context_limit;
+    let lengths = cases.iter().filter_map(|case| case.tokens.as_ref().ok()).map(Vec::len);
+    lengths.filter(|&length| length < limit).max().unwrap_or(1).saturating_add(request.max_tokens).min(limit)
+}
+
+impl Arguments {
+    fn request(&self, declines_draft: bool, monitor: &dyn Monitor) -> Result<Request> {
+        let request = self.answer.request(monitor)?;
+        request.check()?;
+        self.modes(&request, !declines_draft && self.answer.budget != Budget::Nodes(0))?;
+        if request.sampling.is_some() && self.answer.seed.is_none() && self.shard.is_some_and(|shard| shard.count > 1) {
+            refuse!("--shard with --temperature needs --seed, or each shard would draw its own");
+        }
+        Ok(request)
+    }
+
+    fn modes(&self, request: &Request, has_draft: bool) -> Result<Vec<Mode>> {
+        let asked = if request.chain { &[Mode::Plain, Mode::Chain] } else { &self.modes[..] };
+        if let Some(mode) = asked.iter().find(|&&mode| mode != Mode::Plain && !has_draft) {
+            refuse!("the mode {mode} needs a draft, and a budget above 0");
+        }
+        let wanted = |mode: &Mode| asked.contains(mode) || asked.is_empty() && (has_draft || *mode == Mode::Plain);
+        Ok([Mode::Plain, Mode::Chain, Mode::Tree].into_iter().filter(wanted).collect())
+    }
+
+    fn load_sets(&self, monitor: &dyn Monitor) -> Result<Vec<Set>> {
+        let sources = Sources { data_dir: self.data_dir.as_deref(), style: self.prompt_style.unwrap_or_default() };
+        let mut loaded: Vec<Set> = Vec::new();
+        for given in &self.sets {
+            let mut set = Set::load(given, sources, monitor)?;
+            if loaded.iter().any(|known| known.name == set.name) {
+                refuse!("two sets are named {}; a file's set takes the name of the file", set.name);
+            }
+            set.select(self.shuffle, self.limit.map(NonZero::get));
+            loaded.push(set);
+        }
+        if self.sets.iter().all(|given| sets::published(given).is_none()) {
+            let flags = [("--data-dir", self.data_dir.is_some()), ("--prompt-style", self.prompt_style.is_some())];
+            for (flag, _) in flags.iter().filter(|(_, given)| *given) {
+                monitor.notice(&format!("{flag} has no effect without humaneval, math500 or gsm8k"));
+            }
+        }
+        Ok(loaded)
+    }
+
+    fn sandbox(&self, sets: &[Set], monitor: &dyn Monitor) -> Result<Option<Sandbox>> {
+        let has_code =
+            sets.iter().flat_map(|set| &set.problems).any(|problem| matches!(problem.key, Some(Key::Tests(_))));
+        match (has_code, self.run_code) {
+            (true, true) => return Sandbox::open(monitor).map(Some),
+            (true, false) => monitor.notice("humaneval gets no score: its answers are run only with --run-code"),
+            (false, true) => monitor.notice("--run-code has no effect without humaneval"),
+            (false, false) => {}
+        }
+        Ok(None)
+    }
+
+    fn open_results(&self, monitor: &dyn Monitor) -> Result<(Option<Writer>, Vec<Row>)> {
+        let Some(path) = &self.out else {
+            if self.shard.is_some() {
+                monitor.notice("without --out, this shard cannot be merged with the others");
+            }
+            return Ok((None, Vec::new()));
+        };
+        // SAFETY: ignoring a signal runs no code. A limit on file size then gives an error, as a full disk does.
+        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+        Writer::open(path, monitor).map(|(writer, rows)| (Some(writer), rows))
+    }
+
+    fn cases<'a>(&self, sets: &'a [Set], pair: &Pair) -> Result<Vec<Case<'a>>> {
+        // What is wrong for any prompt, such as a model without a chat template, is no fault of a row.
+        pair.encode(self.answer.prompt("."))?;
+        let (shard, mut cases) = (self.shard.unwrap_or(Shard::WHOLE), Vec::new());
+        for set in sets {
+            for (index, problem) in set.problems.iter().enumerate().filter(|(index, _)| shard.holds(*index)) {
+                pair.monitor.check()?;
+                let tokens = pair.encode(self.answer.prompt(&problem.prompt)).map_err(|error| format!("{error:#}"));
+                cases.push(Case { set, index, tokens });
+            }
+        }
+        if cases.is_empty() {
+            pair.monitor.notice(&format!("shard {shard} is empty: there are fewer prompts than shards"));
+        }
+        Ok(cases)
+    }
+}

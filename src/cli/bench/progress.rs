@@ -1,0 +1,86 @@
+//! What standard error shows while a benchmark runs.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+
+use super::Arguments;
+use crate::bench::row::Row;
+use crate::cli::Terminal;
+use crate::support::Monitor;
+
+pub struct Progress<'a> {
+    terminal: &'a Terminal,
+    bar: ProgressBar,
+    verbose: bool,
+    total: usize,
+}
+
+impl<'a> Progress<'a> {
+    pub fn start(terminal: &'a Terminal, total: usize, arguments: &Arguments) -> Self {
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} rows, {msg}").expect("the template is valid");
+        let bar = ProgressBar::hidden().with_style(style);
+        bar.set_length(total as u64);
+        let bar = if arguments.quiet { bar } else { terminal.show(bar) };
+        bar.set_message("warming up");
+        Self { terminal, bar, verbose: arguments.verbose, total }
+    }
+
+    pub fn warmed_up(&self) {
+        self.bar.reset_elapsed();
+        self.bar.set_message("timing the first");
+    }
+
+    pub fn advance(&self, row: &Row) {
+        self.bar.inc(1);
+        // Rows differ too much for the bar's own estimate, which favours the last few seconds.
+        let (done, total) = (self.bar.position(), self.total as u64);
+        let left =
+            format!("about {} left", HumanDuration(self.bar.elapsed().mul_f64((total - done) as f64 / done as f64)));
+        if self.verbose {
+            let outcome = match (&row.error, row.stats.tokens_per_second) {
+                (Some(error), _) => format!("failed: {error}"),
+                (None, Some(speed)) => format!("{} tokens at {speed:.1} tokens/s", row.tokens.len()),
+                (None, None) => "1 token".to_owned(),
+            };
+            self.terminal.say(&format!("[{done}/{total}, {left}] {}, {}: {outcome}", row.problem(), row.mode));
+        }
+        self.bar.set_message(left);
+    }
+}
+
+impl Drop for Progress<'_> {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+/// The engine speaks of each prompt. Over a thousand prompts, one notice of each kind is enough.
+pub struct EachNoticeOnce {
+    terminal: Arc<Terminal>,
+    said: Mutex<HashSet<String>>,
+}
+
+impl EachNoticeOnce {
+    pub fn new(terminal: &Arc<Terminal>) -> Self {
+        Self { terminal: Arc::clone(terminal), said: Mutex::default() }
+    }
+}
+
+impl Monitor for EachNoticeOnce {
+    fn notice(&self, message: &str) {
+        let kind = message.replace(|character: char| character.is_ascii_digit(), "");
+        if self.said.lock().unwrap_or_else(PoisonError::into_inner).insert(kind) {
+            self.terminal.notice(message);
+        }
+    }
+
+    fn progress(&self, task: &str, done: u64, total: u64) {
+        self.terminal.progress(task, done, total);
+    }
+
+    fn interrupted(&self) -> bool {
+        self.terminal.interrupted()
+    }
+}
