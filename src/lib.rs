@@ -14,7 +14,6 @@
 //! }
 //! # anyhow::Ok(())
 //! ```
-#![allow(dead_code, unused_imports)]
 
 mod backend;
 mod bench;

@@ -8,8 +8,6 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-#include "common/ptx.cuh"
-
 #define MMA_SHUFFLES 0
 #define MMA_K8 1
 #define MMA_K16 2
@@ -18,6 +16,8 @@ typedef unsigned long long u64;
 #define COPY_PLAIN 0
 #define COPY_ASYNC 1
 #define COPY_BULK 2
+
+#include "common/ptx.cuh"
 
 constexpr u32 ALL_LANES = 0xffffffff;
 constexpr float LOG2_E = 1.4426950409f;

@@ -14,7 +14,7 @@ INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_s
 // Halves travel in pairs, as the bits of a u32.
 INLINE u32 pack_halves(float low, float high) {
   u32 pair;
-#if __CUDA_ARCH__ >= 800
+#if MMA_KIND >= MMA_K16
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
 #else
   asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
@@ -93,7 +93,7 @@ INLINE void mbarrier_arrive(u64* barrier) {
 }
 INLINE bool mbarrier_passed(u64* barrier, u32 parity) {
   u32 passed;
-#if __CUDA_ARCH__ >= 900
+#if COPY_KIND == COPY_BULK
 #define MBARRIER_POLL "try_wait"
 #else
 #define MBARRIER_POLL "test_wait"

@@ -63,8 +63,8 @@ int copy_out(char* out, const std::string& bytes) { return memcpy(out, bytes.dat
 
 extern "C" {
 int nvrtcVersion(int* major, int* minor) { return *major = 12, give(minor, 9); }
-int nvrtcGetNumSupportedArchs(int* count) { return give(count, 1); }
-int nvrtcGetSupportedArchs(int* list) { return give(list, 90); }
+int nvrtcGetNumSupportedArchs(int* count) { return give(count, 2); }
+int nvrtcGetSupportedArchs(int* list) { return list[0] = 75, give(list + 1, 90); }
 const char* nvrtcGetErrorString(int) { return "the host's compiler failed"; }
 int nvrtcCreateProgram(Program** out, const char* source) { return give(out, new Program{source}); }
 int nvrtcDestroyProgram(Program** program) { return delete *program, SUCCESS; }
@@ -72,8 +72,8 @@ int nvrtcGetProgramLogSize(Program* program, size_t* size) { return give(size, p
 int nvrtcGetProgramLog(Program* program, char* out) { return copy_out(out, program->log + '\0'); }
 int nvrtcGetCUBINSize(Program* program, size_t* size) { return give(size, program->image.size()); }
 int nvrtcGetCUBIN(Program* program, char* out) { return copy_out(out, program->image); }
-int nvrtcGetPTXSize() { return INVALID_VALUE; }
-int nvrtcGetPTX() { return INVALID_VALUE; }
+int nvrtcGetPTXSize(Program* program, size_t* size) { return nvrtcGetCUBINSize(program, size); }
+int nvrtcGetPTX(Program* program, char* out) { return nvrtcGetCUBIN(program, out); }
 
 int nvrtcCompileProgram(Program* program) {
   std::string folder = std::filesystem::temp_directory_path() / "draftree-emulator-XXXXXX";

@@ -154,8 +154,10 @@ pub struct Gpu {
 /// Releases a handle when dropped, on its own card and after the work that may use it.
 struct Release {
     gpu: Rc<Gpu>,
-    action: Box<dyn Fn(&Gpu) -> Result<()>>,
+    action: Box<Action>,
 }
+
+type Action = dyn Fn(&Gpu) -> Result<()>;
 
 impl Drop for Release {
     fn drop(&mut self) {

@@ -123,5 +123,10 @@ fn append(path: &'static str, included: &mut HashSet<&'static str>, text: &mut S
 }
 
 pub fn target(variant: &Variant, architecture: u32) -> Target {
+    // A card that our table does not know may be unknown to NVRTC too, so its driver finishes the job. Turing is the
+    // oldest architecture that every NVRTC compiles for.
+    if variant.mma == Mma::Shuffles && architecture > 75 {
+        return Target { arch: 75, specific: false, ptx: true };
+    }
     Target { arch: architecture, specific: variant.mma == Mma::Warpgroup, ptx: false }
 }
