@@ -55,19 +55,25 @@ constexpr int KEY_PITCH = VECTOR_BYTES + 64, VALUE_PITCH = VECTOR_BYTES + 16;
 constexpr int STAGE_BYTES = TILE * (KEY_PITCH + VALUE_PITCH);
 constexpr int STAGES = COPY_KIND == COPY_PLAIN ? 1 : 2;
 
-struct SharedTile {
-  u8* stage;
+// Keys and values by index, in shared memory or in the cache itself.
+struct Slots {
+  u8 *keys, *values;
+  int key_pitch, value_pitch;
 
-  INLINE uint4 key(int index, int first) const { return load_eight(stage + index * KEY_PITCH, first); }
-  INLINE uint4 value(int index, int first) const { return load_eight(stage + TILE * KEY_PITCH + index * VALUE_PITCH, first); }
+  static INLINE Slots in_shared(u8* memory, int count) { return {memory, memory + count * KEY_PITCH, KEY_PITCH, VALUE_PITCH}; }
+  static INLINE Slots in_cache(u8* first) { return {first, first + VECTOR_BYTES, 2 * VECTOR_BYTES, 2 * VECTOR_BYTES}; }
 
-  // By the whole block. Slots from `count` on hold stale bytes, so they become zeros.
-  INLINE void fetch(const u8* from, int count) const {
+  INLINE const u8* key(int index) const { return keys + index * key_pitch; }
+  INLINE const u8* value(int index) const { return values + index * value_pitch; }
+
+  // By the whole block: fills `count` slots from the cache. Beyond `valid` that holds stale bytes, so zeros stand in.
+  INLINE void fetch(const u8* from, int count, int valid) const {
     constexpr int PIECES = VECTOR_BYTES / 16;
-    for (int piece = threadIdx.x; piece < TILE * 2 * PIECES; piece += THREADS) {
+#pragma unroll 2
+    for (int piece = threadIdx.x; piece < count * 2 * PIECES; piece += THREADS) {
       int index = piece / (2 * PIECES), at = piece % (2 * PIECES) * 16;
-      u8* to = stage + (at < VECTOR_BYTES ? index * KEY_PITCH + at : TILE * KEY_PITCH + index * VALUE_PITCH + at - VECTOR_BYTES);
-      if (index >= count) *(uint4*)to = make_uint4(0, 0, 0, 0);
+      u8* to = at < VECTOR_BYTES ? keys + index * KEY_PITCH + at : values + index * VALUE_PITCH + at - VECTOR_BYTES;
+      if (index >= valid) *(uint4*)to = make_uint4(0, 0, 0, 0);
 #if COPY_KIND == COPY_PLAIN
       else *(uint4*)to = ((const uint4*)from)[piece];
 #else
@@ -77,17 +83,26 @@ struct SharedTile {
   }
 };
 
-struct GatheredTile {
-  const u8* head;
-  int lane_slot;  // of the key with this lane's index, or -1 beyond the row's position
+INLINE void finish_fetching() {
+#if COPY_KIND != COPY_PLAIN
+  cp_async_wait_all();
+#endif
+  __syncthreads();
+}
 
-  INLINE uint4 load(int index, int offset, int first) const {
-    int slot = __shfl_sync(ALL_LANES, lane_slot, index);
-    return slot < 0 ? make_uint4(0, 0, 0, 0) : load_eight(head + (u64)slot * 2 * VECTOR_BYTES + offset, first);
-  }
-  INLINE uint4 key(int index, int first) const { return load(index, 0, first); }
-  INLINE uint4 value(int index, int first) const { return load(index, VECTOR_BYTES, first); }
+struct GatheredTile {
+  Slots slots;
+  int lane_slot;  // of the key with this lane's index
+
+  INLINE const u8* key(int index) const { return slots.key(__shfl_sync(ALL_LANES, lane_slot, index)); }
+  INLINE const u8* value(int index) const { return slots.value(__shfl_sync(ALL_LANES, lane_slot, index)); }
 };
+
+template <class T>
+INLINE void swap(T& a, T& b) {
+  T old = a;
+  a = b, b = old;
+}
 
 // One warp's running softmax. Lane 4g + t serves head g of both rows.
 struct Softmax {
@@ -101,12 +116,13 @@ struct Softmax {
   INLINE void absorb(Query query, const Tile& tile, int tile_start) {
     int g = lane_index() / 4, t = lane_index() % 4;
     float scores[4][4] = {};
+    const u8* keys[4] = {tile.key(g), tile.key(8 + g), tile.key(16 + g), tile.key(24 + g)};
 #pragma unroll
     for (int c = 0; c < WIDTH / 32; c++) {
       uint4 upper = WHICH & 1 ? query(0, c) : uint4{}, lower = WHICH & 2 ? query(1, c) : uint4{};
 #pragma unroll
       for (int n = 0; n < 4; n++) {
-        uint4 key = tile.key(8 * n + g, 32 * c + 8 * t);
+        uint4 key = load_eight(keys[n], 32 * c + 8 * t);
         mma(scores[n], {upper.x, lower.x, upper.y, lower.y}, key.x, key.y);
         mma(scores[n], {upper.z, lower.z, upper.w, lower.w}, key.z, key.w);
       }
@@ -118,12 +134,14 @@ struct Softmax {
       if (WHICH >> row & 1) weigh(row, scores, tile_start + 2 * t, weights);
 
 #pragma unroll
-    for (int c = 0; c < WIDTH / 64; c++)
+    for (int step = 0; step < 2; step++) {
+      int first = 16 * step + 2 * t;
+      const u8* vectors[4] = {tile.value(first), tile.value(first + 1), tile.value(first + 8), tile.value(first + 9)};
 #pragma unroll
-      for (int step = 0; step < 2; step++) {
+      for (int c = 0; c < WIDTH / 64; c++) {
         uint4 values[4];
 #pragma unroll
-        for (int i = 0; i < 4; i++) values[i] = tile.value(16 * step + i / 2 * 8 + 2 * t + i % 2, 64 * c + 8 * g);
+        for (int i = 0; i < 4; i++) values[i] = load_eight(vectors[i], 64 * c + 8 * g);
 #pragma unroll
         for (int j = 0; j < 8; j++) {
           auto of_two_keys = [&](int i) {
@@ -137,6 +155,7 @@ struct Softmax {
             if (WHICH >> i / 2 & 1) kept[i] = next[i];
         }
       }
+    }
   }
 
   // Turns one row's scores into f16 weights, and brings what it has summed so far to the same scale.
@@ -164,19 +183,17 @@ struct Softmax {
     }
   }
 
-  template <int ROW, class Query>
-  INLINE void absorb_gathered(Query query, const Pass* pass, const u8* head, int row, int begin, int end) {
-    for (int tile_start = begin; tile_start < end && tile_start <= last_seen[ROW]; tile_start += TILE) {
-      int position = tile_start + lane_index(), depth = position - pass->start;
-      int slot = position > last_seen[ROW] ? -1 : depth < 0 ? position : pass->start + pass->mask_row(row)[depth];
-      absorb<1 << ROW>(query, GatheredTile{head, slot}, tile_start);
-    }
+  INLINE void swap_rows() {
+#pragma unroll
+    for (int i = 0; i < WIDTH / 4; i++) swap(sums[i / 2][i % 2], sums[i / 2][2 + i % 2]);
+    swap(highest[0], highest[1]), swap(weight[0], weight[1]);
+    swap(first_seen[0], first_seen[1]), swap(last_seen[0], last_seen[1]);
   }
 };
 
 // Grid: blocks of rows (x), KV heads × blocks of 8 query heads (y), segments from the last and longest to the first (z).
-KERNEL(THREADS, 1) attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials partials) {
-  DYNAMIC_SHARED(stages);
+KERNEL(THREADS, 1) attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials partials, int tail_room) {
+  DYNAMIC_SHARED(memory);
   let_next_kernel_start();
   int segment = gridDim.z - 1 - blockIdx.z, block_row = blockIdx.x * BLOCK_ROWS, rows = pass->rows;
   if (block_row >= rows) return;
@@ -188,7 +205,6 @@ KERNEL(THREADS, 1) attend(Frame pass, const uint4* queries, Cache cache, Reach r
   int g = lane_index() / 4, t = lane_index() % 4, first_row = block_row + 2 * warp_index();
   int group = partials.heads / cache.kv_heads, kv_head = blockIdx.y % cache.kv_heads;
   int member = blockIdx.y / cache.kv_heads * 8 + g, head = kv_head * group + min(member, group - 1);
-  const u8* keys = cache.key_at(kv_head, 0);
   Softmax softmax;
 #pragma unroll
   for (int r = 0; r < 2; r++) {
@@ -196,35 +212,54 @@ KERNEL(THREADS, 1) attend(Frame pass, const uint4* queries, Cache cache, Reach r
     softmax.first_seen[r] = live ? pass->position(first_row + r) + 1 - reach.window : 0;
     softmax.last_seen[r] = live ? reach.last_seen(pass, first_row + r) : -1;
   }
-  pass.wait_for_inputs();
 
-  auto fetch = [&](int tile_start) {
-    SharedTile{stages + tile_start / TILE % STAGES * STAGE_BYTES}.fetch(keys + (u64)tile_start * 2 * VECTOR_BYTES, shared_end - tile_start);
-  };
-  if (STAGES > 1 && begin < shared_end) fetch(begin);
+  auto stage = [&](int tile_start) { return Slots::in_shared(memory + tile_start / TILE % STAGES * STAGE_BYTES, TILE); };
+  auto fetch = [&](int tile_start) { stage(tile_start).fetch(cache.key_at(kv_head, tile_start), TILE, shared_end - tile_start); };
   auto load_query = [&](int r, int c) {
     return queries[(min(first_row + r, rows - 1) * partials.heads + head) * (WIDTH / 8) + 4 * c + t];
   };
-  // Held in registers for the shared tiles only: gathering needs those registers for its loads.
-  uint4 held[2][WIDTH / 32];
-#pragma unroll
-  for (int i = 0; i < WIDTH / 16; i++) held[i % 2][i / 2] = load_query(i % 2, i / 2);
-  auto held_query = [&](int r, int c) { return held[r][c]; };
+  // A tree's shared tiles were committed before the pass began.
+  if (!pass->is_tree) pass.wait_for_inputs();
+  if (STAGES > 1 && begin < shared_end) fetch(begin);
+  pass.wait_for_inputs();
 
-  for (int tile_start = begin; tile_start < shared_end; tile_start += TILE) {
-#if COPY_KIND == COPY_PLAIN
-    __syncthreads();
-    fetch(tile_start);
-    __syncthreads();
-#else
-    cp_async_wait_all();
-    __syncthreads();
-    if (tile_start + TILE < shared_end) fetch(tile_start + TILE);
-#endif
-    if (first_row < rows) softmax.absorb<3>(held_query, SharedTile{stages + tile_start / TILE % STAGES * STAGE_BYTES}, tile_start);
+  if (begin < shared_end) {
+    uint4 held[2][WIDTH / 32];
+#pragma unroll
+    for (int i = 0; i < WIDTH / 16; i++) held[i % 2][i / 2] = load_query(i % 2, i / 2);
+    for (int tile_start = begin; tile_start < shared_end; tile_start += TILE) {
+      if (STAGES == 1) __syncthreads(), fetch(tile_start);
+      finish_fetching();
+      if (STAGES > 1 && tile_start + TILE < shared_end) fetch(tile_start + TILE);
+      if (first_row < rows) softmax.absorb<3>([&](int r, int c) { return held[r][c]; }, stage(tile_start), tile_start);
+    }
   }
-  softmax.absorb_gathered<0>(load_query, pass, keys, first_row, max(begin, shared_end), end);
-  softmax.absorb_gathered<1>(load_query, pass, keys, first_row + 1, max(begin, shared_end), end);
+
+  if (shared_end < end) {
+    // The committed part of the last tile and the tree's nodes lie side by side, and go to shared memory if they fit.
+    int tail_count = pass->start - shared_end + pass->first_node + rows;
+    Slots tail = Slots::in_cache(cache.key_at(kv_head, shared_end));
+    if (tail_count <= tail_room) {
+      __syncthreads();
+      tail = Slots::in_shared(memory, tail_count);
+      tail.fetch(cache.key_at(kv_head, shared_end), tail_count, tail_count);
+    }
+    // The second row takes the first one's place, so that one copy of the code serves both.
+#pragma unroll 1
+    for (int r = 0; r < 2; r++, softmax.swap_rows()) {
+      uint4 held[WIDTH / 32];
+#pragma unroll
+      for (int c = 0; c < WIDTH / 32; c++) held[c] = load_query(r, c);
+      const u8* ancestors = pass->mask_row(first_row + r);
+      if (r == 0) finish_fetching();
+      for (int tile_start = max(begin, shared_end); tile_start < end && tile_start <= softmax.last_seen[0]; tile_start += TILE) {
+        // Keys beyond the row's own position repeat that one, and get no weight.
+        int position = min(tile_start + lane_index(), softmax.last_seen[0]), depth = position - pass->start;
+        int slot = depth < 0 ? position : pass->start + ancestors[depth];
+        softmax.absorb<1>([&](int, int c) { return held[c]; }, GatheredTile{tail, slot - shared_end}, tile_start);
+      }
+    }
+  }
 
 #pragma unroll
   for (int r = 0; r < 2; r++) {

@@ -31,6 +31,7 @@ INLINE void prepare_gates(const DeltaLayer& layer, const Product& product, int r
                           const float* decay_rate, const float* decay_bias) {
   float rate = decay_rate[head], bias = decay_bias[head];
   wait_for_earlier_kernels();
+  let_next_kernel_start();
   int beta_at = layer.channels() + layer.value_heads * HEAD + head, alpha_at = beta_at + layer.value_heads;
   float4 fours[2];
   product.at4<4>(row, {beta_at & ~3, alpha_at & ~3}, fours);
@@ -45,7 +46,6 @@ KERNEL(PREPARE_WARPS * 32, 2) delta_prepare(Frame pass, DeltaLayer layer, Produc
                                             const float* decay_rate, const float* decay_bias, float epsilon) {
   __shared__ float4 inputs[HISTORY + PREPARE_ROWS][32];
   __shared__ u8 parents[MAX_ROWS];
-  let_next_kernel_start();
   int lane = lane_index(), warp = warp_index(), channel = blockIdx.x * HEAD + lane * 4;
   int first_row = blockIdx.y * PREPARE_ROWS, rows = min(pass->rows - first_row, PREPARE_ROWS);
   if (rows <= 0) return;
@@ -61,6 +61,8 @@ KERNEL(PREPARE_WARPS * 32, 2) delta_prepare(Frame pass, DeltaLayer layer, Produc
   if (warp < HISTORY) inputs[warp][lane] = load4(layer.history() + warp * layer.channels() + channel);
   if (threadIdx.x < MAX_ROWS) parents[threadIdx.x] = pass->parents[threadIdx.x];
   pass.wait_for_inputs();
+  // Any sooner, and the walk's blocks would crowd onto the multiprocessors that the matmul leaves first.
+  let_next_kernel_start();
 
   for (int row = warp; row < rows; row += PREPARE_WARPS) inputs[HISTORY + row][lane] = product.at4(first_row + row, channel);
   __syncthreads();
@@ -157,8 +159,10 @@ KERNEL(WALK_THREADS, 2) delta_walk(Frame pass, DeltaLayer layer, float* outputs,
   let_next_kernel_start();
   layer.skip(blockIdx.z);
   int head = blockIdx.y, first_column = blockIdx.x * WALK_COLUMNS, part = lane_index() / 4;
-  int pair = warp_index() * 4 + lane_index() % 4, step_count = pass->step_count, first_node = pass->first_node;
+  int pair = warp_index() * 4 + lane_index() % 4, step_count = pass->step_count;
   float4* stored = (float4*)(layer.state + (head * HEAD + first_column) * HEAD) + threadIdx.x;
+  u32 output_pitch = layer.value_heads * HEAD / 2;
+  float2* own_outputs = (float2*)(outputs + head * HEAD + first_column) + pair - (u32)pass->first_node * output_pitch;
   Share state, spare = {};
 #pragma unroll
   for (int i = 0; i < 8; i++) state.cells[i / 4][i % 4] = stored[i * WALK_THREADS];
@@ -171,6 +175,8 @@ KERNEL(WALK_THREADS, 2) delta_walk(Frame pass, DeltaLayer layer, float* outputs,
     __syncthreads();
     for (int at = 0; at < count; at++) {
       auto scalars = batch.scalars[at];
+      // Tells the compiler that the branches below take whole warps.
+      scalars.step = __shfl_sync(ALL_LANES, scalars.step, 0);
       float2 value = batch.values[at][pair];
       float4 key[4], query[4];
 #pragma unroll
@@ -179,16 +185,18 @@ KERNEL(WALK_THREADS, 2) delta_walk(Frame pass, DeltaLayer layer, float* outputs,
       float2 recalled = state.dot(key), answer = state.dot(query);
       float delta[2] = {scalars.beta * fmaf(-scalars.decay, recalled.x, value.x),
                         scalars.beta * fmaf(-scalars.decay, recalled.y, value.y)};
-      if (scalars.step & OUTPUT && part == 0) {
-        float* row = outputs + ((u64)((scalars.step & 255) - first_node) * layer.value_heads + head) * HEAD;
-        ((float2*)(row + first_column))[pair] = make_float2(fmaf(scalars.key_dot_query, delta[0], scalars.decay * answer.x),
-                                                            fmaf(scalars.key_dot_query, delta[1], scalars.decay * answer.y));
-      }
+      float2 output = make_float2(fmaf(scalars.key_dot_query, delta[0], scalars.decay * answer.x),
+                                  fmaf(scalars.key_dot_query, delta[1], scalars.decay * answer.y));
+      if (scalars.step & OUTPUT && part == 0) own_outputs[(u32)(scalars.step & 255) * output_pitch] = output;
       if (scalars.step & ADVANCE) {
 #pragma unroll
         for (int i = 0; i < 8; i++) state.cells[i / 4][i % 4] = fma4(key[i % 4], delta[i / 4], state.cells[i / 4][i % 4] * scalars.decay);
       }
-      if (scalars.step & SAVE) spare = state;
+      // Synchronising keeps this a branch, which is seldom taken, and not 32 selections in every step.
+      if (scalars.step & SAVE) {
+        __syncthreads();
+        spare = state;
+      }
     }
   }
 

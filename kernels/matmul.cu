@@ -56,7 +56,7 @@ struct Stream {
 // Goes through a block's chunks, once for each slab of rows.
 struct Cursor {
   const Span* spans;
-  Span span = spans[0];
+  Span span;
   int index = 0, chunk = 0, first_row = 0;
 
   INLINE void advance() {
@@ -77,7 +77,7 @@ INLINE void prefetch_share(const Weights& weights, int bytes) {
   }
 }
 
-INLINE void produce(Stream stream, const Weights& weights, const Operand& operand, int rows) {
+INLINE void produce(Stream stream, const Weights& weights, Span first_span, const Operand& operand, int rows) {
   auto ask_for_weights = [&](const Cursor& at) {
     int bytes = at.span.strips * at.span.record_bytes, slot = stream.place.slot;
     stream.ring.open(stream.place, bytes + OPERAND_BYTES);
@@ -91,7 +91,7 @@ INLINE void produce(Stream stream, const Weights& weights, const Operand& operan
   };
 
   // The first lap's weights load while the kernels before this one are still making its operand.
-  Cursor next{weights.own_spans()}, waiting = next;
+  Cursor next{weights.own_spans(), first_span}, waiting = next;
   int early = 0;
   for (; EARLY_LAUNCH && early < stream.slots && next.first_row < rows; early++) {
     ask_for_weights(next);
@@ -207,30 +207,43 @@ INLINE void multiply_span(Sums& sums, Stream& stream, const Span& span, int rows
   rescale(sums, exponents, 0);
 }
 
-INLINE void store_span(const Sums& sums, float4 scales, const float* inverse_norms, const Span& span, const Product& product,
-                       int first_row, int rows) {
-  int column = warp_index() * STRIP_ROWS + lane_index() / 4 * 4, own = span.columns - column, t = lane_index() % 4;
-  if (own <= 0) return;
-  bool whole = own >= 4 && span.column % 4 == 0;
-  float* corner = product.row_at(first_row + 2 * t) + span.column + column;
-  for (int slice = span.slice; slice < span.end_slice; slice++) {
+constexpr int ALIGNED_FOUR = 0;
+
+INLINE void store_some(float* at, float4 four, int count) {
+  if (count == ALIGNED_FOUR) return store4(at, four);
 #pragma unroll
-    for (int n = 0; n < GROUPS; n++)
+  for (int i = 0; i < 4; i++)
+    if (i < count) at[i] = one_of(four, i);
+}
+
+INLINE void store_span(const Sums& sums, float4 scales, const float* inverse_norms, const Span& span,
+                       const Product& product, int first_row, int rows) {
+  int column = warp_index() * STRIP_ROWS + lane_index() / 4 * 4, own_columns = span.columns - column;
+  if (own_columns <= 0) return;
+  // The lane's rows are 8n + i from here.
+  first_row += lane_index() % 4 * 2, rows -= lane_index() % 4 * 2;
+  float* corner = product.row_at(first_row) + span.column + column + span.slice * product.slice_stride;
+  auto each_row = [&](int columns) {
+#pragma unroll
+    for (int n = 0; n < GROUPS; n++) {
+      float2 factors = *(const float2*)(inverse_norms + first_row + 8 * n);
 #pragma unroll
       for (int i = 0; i < 2; i++) {
-        if (8 * n + 2 * t + i >= rows) continue;
         float4 four = make_float4(sums[0][n][i], sums[0][n][i + 2], sums[1][n][i], sums[1][n][i + 2]) * scales;
-        four = slice == span.slice ? four * inverse_norms[first_row + 8 * n + 2 * t + i] : zero4();
-        float* at = corner + slice * product.slice_stride + (u64)(8 * n + i) * product.pitch;
-        if (whole) {
-          store4(at, four);
-        } else {
-          at[0] = four.x;
-          if (own > 1) at[1] = four.y;
-          if (own > 2) at[2] = four.z;
-          if (own > 3) at[3] = four.w;
-        }
+        if (8 * n + i < rows) store_some(corner + (8 * n + i) * product.pitch, four * (i ? factors.y : factors.x), columns);
       }
+    }
+  };
+  // The common case stays apart and free of branches: code that runs once waits for every line of it to be fetched.
+  int columns = own_columns >= 4 && span.column % 4 == 0 ? ALIGNED_FOUR : own_columns;
+  if (columns == ALIGNED_FOUR) each_row(ALIGNED_FOUR);
+  else each_row(own_columns);
+
+#pragma unroll 1
+  for (int slice = span.slice + 1; slice < span.end_slice; slice++) {
+    corner += product.slice_stride;
+#pragma unroll 1
+    for (int row = 0; row < rows; row += row % 2 ? 7 : 1) store_some(corner + row * product.pitch, zero4(), columns);
   }
 }
 
@@ -256,9 +269,8 @@ INLINE void find_inverse_norms(float* inverse_norms, const Operand& operand, int
   sync_first_threads(CONSUMER_THREADS);
 }
 
-INLINE void consume(Frame pass, Stream stream, const Weights& weights, const Operand& operand, const Product& product, int all_rows) {
-  __shared__ float inverse_norms[MAX_ROWS];
-  Span span = weights.own_spans()[0];
+INLINE void consume(Frame pass, Stream stream, const Weights& weights, Span span, const Operand& operand, const Product& product, int all_rows) {
+  __shared__ __align__(8) float inverse_norms[MAX_ROWS];
   pass.wait_for_inputs();
   find_inverse_norms(inverse_norms, operand, all_rows);
   for (int first_row = 0; first_row < all_rows; first_row += ROWS) {
@@ -277,26 +289,24 @@ INLINE void consume(Frame pass, Stream stream, const Weights& weights, const Ope
   }
 }
 
-#ifndef LEAN
-#define LEAN 0
-#endif
-KERNEL(CONSUMER_THREADS + PRODUCER_THREADS, ROWS <= LEAN ? 2 : 1)
+KERNEL(CONSUMER_THREADS + PRODUCER_THREADS, 1)
 matmul(Frame pass, Weights weights, Operand operand, Product product, int slots, int slot_bytes, Weights next_weights,
        int prefetch_bytes) {
   DYNAMIC_SHARED(memory);
   __shared__ Ring<CONSUMER_WARPS> ring;
   let_next_kernel_start();
   int rows = pass->rows;
+  Span first_span = weights.own_spans()[0];
   ring.init();
   Stream stream{ring, memory, slots, slot_bytes};
   // The shuffle tells the compiler that a warp takes one branch.
   if (__shfl_sync(ALL_LANES, warp_index(), 0) < CONSUMER_WARPS) {
     if constexpr (TRADES_REGISTERS) take_registers<224>();
-    consume(pass, stream, weights, operand, product, rows);
+    consume(pass, stream, weights, first_span, operand, product, rows);
   } else {
     if constexpr (TRADES_REGISTERS) give_up_registers<56>();
     if (threadIdx.x >= CONSUMER_THREADS + COPYING_THREADS) return;
-    produce(stream, weights, operand, rows);
+    produce(stream, weights, first_span, operand, rows);
     prefetch_share(next_weights, prefetch_bytes);
 #if COPY_KIND == COPY_ASYNC
     cp_async_wait_all();

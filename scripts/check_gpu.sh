@@ -5,6 +5,7 @@
 #
 # FOLDER is what scripts/bundle_gpu_checks.sh wrote. Set DRAFTREE_TEST_27B to the folder that scripts/synthetic_27b.py
 # wrote, and DRAFTREE_TEST_SMOLLM2 to smollm2-135m or its GGUF, to include the tests of those models.
+# DRAFTREE_TEST_TINY adds the drafts that tests/fixtures has no room for.
 set -uo pipefail
 folder=$(realpath "${1:?usage: $0 FOLDER [doctor] [tests] [sanitizer]}")
 shift
@@ -18,12 +19,22 @@ check_tests() {
     DRAFTREE_TEST_BINARY=$folder/draftree DRAFTREE_TEST_DEVICE=cuda:0 "$folder/e2e" --quiet
 }
 
+sanitize() {
+    compute-sanitizer --tool "$1" --error-exitcode 1 --print-limit 10 "$folder/draftree" run --device cuda:0 \
+        -m tests/fixtures/target-q4_k_m.gguf -d "$2" --budget 22 -n 10 --raw -q \
+        --temperature 0.7 --top-k 20 --top-p 0.95 --seed 1 'def fibonacci(n):' 2>&1 | grep -o '=====.*' | sed "s|^|$1 ${2##*/} |"
+}
+
 check_sanitizer() {
-    local tool status=0
+    local tool draft job jobs=() status=0
     for tool in memcheck initcheck synccheck racecheck; do
-        compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 10 "$folder/draftree" run --device cuda:0 \
-            -m tests/fixtures/target-q4_k_m.gguf -d tests/fixtures/dflash-q8_0.gguf --budget 22 -n 16 --raw -q \
-            --temperature 0.7 --top-k 20 --top-p 0.95 --seed 1 'def fibonacci(n):' || status=1
+        for draft in tests/fixtures/dflash-q8_0.gguf mtp; do
+            sanitize "$tool" "$draft" &
+            jobs+=("$!")
+        done
+    done
+    for job in "${jobs[@]}"; do
+        wait "$job" || status=1
     done
     return "$status"
 }

@@ -32,9 +32,8 @@ struct Frame {
   INLINE const Pass* operator->() const { return pass; }
   INLINE operator const Pass*() const { return pass; }
 
-  // The block that notes the time is one that has work in every kernel.
   INLINE void wait_for_inputs() const {
     wait_for_earlier_kernels();
-    if (stamp && threadIdx.x + blockIdx.x + blockIdx.y == 0 && blockIdx.z == gridDim.z - 1) *stamp = nanoseconds_now();
+    if (stamp && threadIdx.x + blockIdx.x + blockIdx.y == 0) atomicMin(stamp, nanoseconds_now());
   }
 };

@@ -48,10 +48,13 @@ struct RingPlace {
   }
 };
 
+// One lane could release a slot for its warp, but compute-sanitizer cannot follow that across a hardware barrier.
+constexpr int RELEASING_LANES = COPY_KIND == COPY_PLAIN ? 1 : 32;
+
 template <int CONSUMER_WARPS>
 struct Ring {
   Barrier<COPYING_THREADS> filled[MAX_SLOTS];
-  Barrier<CONSUMER_WARPS> drained[MAX_SLOTS];
+  Barrier<CONSUMER_WARPS * RELEASING_LANES> drained[MAX_SLOTS];
 
   // By the whole block.
   INLINE void init() {
@@ -109,6 +112,6 @@ struct Ring {
 
   INLINE void release(RingPlace place) {
     __syncwarp();
-    if (lane_index() == 0) drained[place.slot].arrive();
+    if (lane_index() < RELEASING_LANES) drained[place.slot].arrive();
   }
 };

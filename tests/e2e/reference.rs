@@ -18,7 +18,7 @@ const STEP_TOLERANCE: f64 = 0.03;
 /// The bound on the mean error of the chosen token's log-probability.
 /// The CPU rounds activations to 8 bits, and the GPU to 16.
 fn tolerance(on_cpu: f64) -> f64 {
-    if on_gpu() { on_cpu / 5.0 } else { on_cpu }
+    if on_gpu() { 0.002 } else { on_cpu }
 }
 
 /// A greedy run of the reference.

@@ -14,7 +14,7 @@
 #define DYNAMIC_SHARED(name) unsigned char* name = machine.shared
 #define __global__
 #define __shared__ static
-#define __align__(bytes) alignas(bytes)
+#define __align__(bytes) __attribute__((aligned(bytes)))
 #define threadIdx (Dim{machine.thread, 0, 0})
 #define blockIdx (machine.block)
 #define blockDim (Dim{machine.threads, 1, 1})
@@ -50,6 +50,7 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
 }
 template <class T>
 T atomicAdd(T* at, int step) { return std::exchange(*at, *at + step); }
+inline void atomicMin(u64* at, u64 value) { *at = value < *at ? value : *at; }
 
 inline __m128 widen(u32 pair) { return _mm_cvtph_ps(_mm_cvtsi32_si128(pair)); }
 inline u32 narrow(__m128 values) { return _mm_cvtsi128_si32(_mm_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }

@@ -42,11 +42,7 @@ impl Kernels {
             let functions = functions.collect::<Result<_>>()?;
             modules.insert(kind.clone(), (module, functions));
         }
-        Ok(Self {
-            gpu: Rc::clone(gpu),
-            early_launch: variant.early_launch && super::translate::knob("EARLY", 1) == 1,
-            modules,
-        })
+        Ok(Self { gpu: Rc::clone(gpu), early_launch: variant.early_launch, modules })
     }
 
     /// The first starts only when all earlier work has ended, so the others may read that work's results at once.

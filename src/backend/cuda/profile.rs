@@ -45,6 +45,8 @@ impl Profile {
         let entries = launches.iter().map(|launch| (launch.label(), launch.streamed_bytes, 0)).collect();
         launches.push(end_of_pass());
         let stamps = self.gpu.allocate(8 * launches.len())?;
+        // Blocks keep the earliest moment, so each stamp starts as the latest.
+        self.gpu.fill(stamps.address, 8 * launches.len(), 0xff)?;
         for (launch, stamp) in launches.iter_mut().zip((stamps.address..).step_by(8)) {
             launch.arguments[0][size_of::<Address>()..].copy_from_slice(&stamp.to_le_bytes());
         }
@@ -57,6 +59,7 @@ impl Profile {
         let Some(timeline) = self.timelines.get_mut(&(program.0, bucket)) else { return Ok(()) };
         let mut stamps = vec![0u64; timeline.launches.len() + 1];
         self.gpu.download(timeline.stamps.address, bytemuck::cast_slice_mut(&mut stamps))?;
+        self.gpu.fill(timeline.stamps.address, 8 * stamps.len(), 0xff)?;
         for ((.., nanoseconds), pair) in timeline.launches.iter_mut().zip(stamps.windows(2)) {
             *nanoseconds += pair[1].saturating_sub(pair[0]);
         }

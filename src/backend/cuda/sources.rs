@@ -93,12 +93,6 @@ impl ModuleKind {
             format!("EARLY_LAUNCH {}", u8::from(variant.early_launch)),
             format!("SLAB_ROWS {}", variant.slab_rows),
         ]);
-        constants.extend(
-            std::env::var("KNOB_DEFINES")
-                .unwrap_or_default()
-                .split_terminator(',')
-                .map(|define| define.replace('=', " ")),
-        );
         let mut text: String = constants.iter().flat_map(|constant| ["#define ", constant, "\n"]).collect();
         append(file, &mut HashSet::new(), &mut text);
         (file.to_owned(), text)

@@ -194,11 +194,11 @@ impl Translator<'_> {
         };
         let rows = self.bucket.min(variant.slab_rows);
         let slot_bytes = (operand_chunk_bytes(rows) + placed.tiling.chunk_bytes()).next_multiple_of(128);
-        let ring_bytes =
-            if self.bucket > 64 { variant.shared_bytes } else { variant.shared_bytes.min(knob("RING", RING_BYTES)) };
+        let ring_bytes = if self.bucket > 64 { variant.shared_bytes } else { variant.shared_bytes.min(RING_BYTES) };
         let slots = (ring_bytes / slot_bytes).min(placed.tiling.longest_share()).clamp(2, MAX_SLOTS);
         let next_weights = next.map_or(Weights::default(), |next| layout.matrices[next.0].weights);
-        let prefetch_bytes = knob("PREFETCH", hardware.l2_bytes / 6 / hardware.multiprocessors / 128 * 128);
+        // On an H100, twice as much is slower, and so is none.
+        let prefetch_bytes = hardware.l2_bytes / 6 / hardware.multiprocessors / 128 * 128;
 
         let module = ModuleKind::Matmul { rows, types: layout.stored_types.clone() };
         let launch =
@@ -258,12 +258,16 @@ impl Translator<'_> {
         let window = attention.window.unwrap_or(usize::MAX).min(1 << 30) as u32;
         let reach = Reach { window, causal: attention.causal.into(), parts: parts as u32 };
 
-        // Mirrors `STAGES` and `STAGE_BYTES` in `kernels/attention.cu`.
-        let stages = if hardware.variant.copying == Copying::Plain { 1 } else { 2 };
+        // Mirrors `STAGES` and `STAGE_BYTES` in `kernels/attention.cu`. The same memory then takes a tree's last tile and
+        // its nodes, if it can be made large enough.
+        let (stages, slot_bytes) =
+            (if hardware.variant.copying == Copying::Plain { 1 } else { 2 }, 2 * head.vector_bytes() + 80);
+        let tail = if self.is_tree { 31 + self.bucket } else { 0 };
+        let slots = tail.min(hardware.variant.shared_bytes / slot_bytes).max(32 * stages);
         let grid = [self.rows.div_ceil(16), head_blocks, segments];
-        let launch = self.site.launch(ModuleKind::Attention(head), "attend", grid, 256);
-        let launch = launch.shared(stages * 32 * (2 * head.vector_bytes() + 80)).with(queries);
-        self.launches.push(launch.with(layout.caches[attention.keys.cache.0]).with(reach).with(partials));
+        let launch = self.site.launch(ModuleKind::Attention(head), "attend", grid, 256).shared(slots * slot_bytes);
+        let launch = launch.with(queries).with(layout.caches[attention.keys.cache.0]);
+        self.launches.push(launch.with(reach).with(partials).int(slots));
 
         let operand = self.new_operand(heads * cache.head_size, None);
         let launch = self.per_chunk(ModuleKind::Attention(head), "merge_segments", operand.width as usize);
@@ -338,8 +342,4 @@ fn tree_segments(positions: usize) -> usize {
         None => last / 128,
         Some(doublings) => 8 + 8 * doublings as usize + (last >> (8 + doublings)),
     }
-}
-
-pub fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("KNOB_{name}")).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
 }
