@@ -81,6 +81,13 @@ def harder_steps(bench: Bench) -> Figures:
         yield name, step_time(documents)
 
 
+def mma_sync(bench: Bench) -> Figures:
+    cases = {"Plain token": ["--budget", "0"], "Step, budget 31": []}
+    for kernels in ("ampere", "blackwell"):
+        for name, documents in bench.batch(32, ["--budget", "31", "--kernels", kernels], cases).items():
+            yield f"{name}, `{kernels}` kernels forced", step_time(documents)
+
+
 def long_context(bench: Bench) -> Figures:
     documents = bench.batch(32768, ["--budget", "31"], {"": []})[""]
     yield "Step, budget 31, after a 32k prompt", step_time(documents)
@@ -137,7 +144,7 @@ def memory(bench: Bench) -> Figures:
 
 
 SECTIONS: dict[str, Callable[[Bench], Figures]] = {
-    section.__name__: section for section in (steps, harder_steps, long_context, prefill, launch, memory)
+    section.__name__: section for section in (steps, harder_steps, mma_sync, long_context, prefill, launch, memory)
 }
 
 
