@@ -6,7 +6,7 @@
 mod drafts;
 mod layers;
 mod projection;
-pub(super) mod random;
+mod random;
 mod selection;
 
 use anyhow::Result;

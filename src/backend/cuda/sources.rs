@@ -14,7 +14,7 @@ macro_rules! files {
     };
 }
 
-const FILES: &[(&str, &str)] = &files![
+const FILES: [(&str, &str); 16] = files![
     "attention.cu",
     "delta_net.cu",
     "drafts.cu",
@@ -30,10 +30,7 @@ const FILES: &[(&str, &str)] = &files![
     "common/ptx.cuh",
     "common/registers.cuh",
     "common/ring.cuh",
-    "weights/k.cuh",
-    "weights/lattice.cuh",
-    "weights/record.cuh",
-    "weights/short.cuh",
+    "common/weights.cuh",
 ];
 
 /// The form of a cached head.
@@ -83,10 +80,7 @@ impl ModuleKind {
             Self::Drafts => ("drafts.cu", vec![]),
             Self::KvCache(layout) => ("kv_cache.cu", head(layout)),
             Self::Matmul { rows, types } => {
-                let case = |&kind: &TensorType| {
-                    format!("X({}, {kind:?}, {:?})", kind as u32, kind.codebook()).replace("..", ", ")
-                };
-                let cases: Vec<_> = types.iter().map(case).collect();
+                let cases: Vec<_> = types.iter().map(|&kind| format!("X({}, {kind:?})", kind as u32)).collect();
                 ("matmul.cu", vec![format!("ROWS {rows}"), format!("EACH_TYPE(X) {}", cases.join(" "))])
             }
             Self::Repack(kind) => ("repack.cu", vec![format!("TYPE {kind:?}")]),
