@@ -22,7 +22,6 @@ GIB = 2**30
 # What the driver keeps for a process beside its allocations: the context, modules and graphs.
 CONTEXT_ALLOWANCE = 0.75 * GIB
 LONG_PROMPT = 32768
-TWICE = ["--device", "cuda:0,cuda:0"]
 
 
 @dataclass
@@ -40,7 +39,7 @@ def transfers(bench: Bench) -> Iterator[Figure]:
     cases = {"Plain token": ["--budget", "0"], "Step, budget 31": []}
     whole = bench.batch(32, ["--budget", "31"], cases)
     for way, flags in {"peer copies": [], "pinned memory": ["--no-peer-copies"]}.items():
-        for name, documents in bench.batch(32, ["--budget", "31", *TWICE, *flags], cases).items():
+        for name, documents in bench.batch(32, ["--budget", "31", "--device", "cuda:0,cuda:0", *flags], cases).items():
             one, two = step_ms(whole[name]), step_ms(documents)
             same = documents[0]["tokens"] == whole[name][0]["tokens"]
             value = f"{two:.2f} ms against {one:.2f}: {two / one - 1:+.1%}{'' if same else ', with other tokens'}"
@@ -80,22 +79,28 @@ def host(bench: Bench) -> Iterator[Figure]:
     yield Figure("Host memory while loading onto a GPU", f"{peak / GIB:.2f} GiB", status == 0 and peak < 4 * GIB)
 
 
+def after_long_prompt(bench: Bench, devices: str, cap: float) -> Figure:
+    flags = ["--device", devices, "--max-memory", f"{cap}GiB", "-n", "16", "--json"]
+    document = json.loads(subprocess.run(bench.command(LONG_PROMPT, *flags), stdout=subprocess.PIPE).stdout)
+    name = f"`--device {devices} --max-memory {cap}GiB`, after a 32k prompt"
+    if "error" in document:
+        return Figure(name, document["error"], False)
+    sites = list(zip(document["memory"], document["settings"]["split"], strict=True))
+    shares = (f"{layers} layers and {site['peak_bytes'] / GIB:.2f} GiB on {site['device']}" for site, layers in sites)
+    times = f"the prompt takes {document['stats']['prefill_ms'] / 1000:.1f} s, and a step {step_ms([document]):.1f} ms"
+    within = all(site["peak_bytes"] <= cap * GIB for site, _ in sites if site["device"] != "cpu")
+    complete = len(document["prompt_tokens"]) == LONG_PROMPT and len(document["tokens"]) == 16
+    return Figure(name, f"{', '.join(shares)}; {times}", within and complete and total(document, "peak_bytes") > 0)
+
+
 def caps(bench: Bench) -> Iterator[Figure]:
-    # The CPU's layers would take many minutes over the long prompt, so they get only room for it.
-    for devices, cap, prompt in (("cuda:0", 22, LONG_PROMPT), (TWICE[1], 11.5, LONG_PROMPT), ("auto", 7.5, 32)):
-        flags = ["--device", devices, "--max-memory", f"{cap}GiB", "--ctx", str(LONG_PROMPT + 16), "-n", "16", "--json"]
-        document = json.loads(subprocess.run(bench.command(prompt, *flags), stdout=subprocess.PIPE).stdout)
-        name = f"`--device {devices} --max-memory {cap}GiB`, context 32k, prompt of {prompt}"
-        if "error" in document:
-            yield Figure(name, document["error"], False)
-            continue
-        sites = list(zip(document["memory"], document["settings"]["split"], strict=True))
-        shares = (
-            f"{layers} layers and {site['peak_bytes'] / GIB:.2f} GiB on {site['device']}" for site, layers in sites
-        )
-        value = f"{', '.join(shares)}; a step takes {step_ms([document]):.1f} ms"
-        within = all(site["peak_bytes"] <= cap * GIB for site, _ in sites if site["device"] != "cpu")
-        yield Figure(name, value, within and total(document, "peak_bytes") > 0 and len(document["tokens"]) == 16)
+    yield after_long_prompt(bench, "cuda:0", 22)
+    yield after_long_prompt(bench, "cuda:0,cuda:0", 11.5)
+
+
+def small_card(bench: Bench) -> Iterator[Figure]:
+    """A section of its own, since the CPU's layers take many minutes over the prompt."""
+    yield after_long_prompt(bench, "auto", 7.5)
 
 
 def refusals(bench: Bench) -> Iterator[Figure]:
@@ -130,7 +135,7 @@ def first_run(bench: Bench) -> Iterator[Figure]:
 
 
 SECTIONS: dict[str, Callable[[Bench], Iterator[Figure]]] = {
-    section.__name__: section for section in (transfers, driver, host, caps, refusals, first_run)
+    section.__name__: section for section in (transfers, driver, host, caps, refusals, first_run, small_card)
 }
 
 
