@@ -17,6 +17,20 @@ pub const GROUP: usize = 32;
 /// How many bytes ahead the weights are asked for. The hardware alone does not keep enough reads in flight.
 const LOOKAHEAD: usize = 4096;
 
+/// Evaluates `$body` with the constant `$rows` equal to `$count`, which is the size of a batch.
+macro_rules! by_rows {
+    ($simd:ty, $count:expr, |$rows:ident| $body:expr) => { by_rows!(@match $simd, $count, $rows, $body, 8 6 4 3 2 1) };
+    (@match $simd:ty, $count:expr, $rows:ident, $body:expr, $($size:literal)*) => {
+        match $count {
+            $($size if const { 2 * $size <= <$simd>::REGISTERS } => {
+                const $rows: usize = $size;
+                $body
+            })*
+            size => unreachable!("no kernel for {size} rows"),
+        }
+    };
+}
+
 /// [`GROUP`] values of the operand: value = scale · quant.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -41,20 +55,38 @@ impl Rounded {
     }
 }
 
-/// `operand` is by group, then row.
+/// Adds to `outputs`, which are a batch, so a panel may come in parts. `operand` is by group, then row.
+pub fn add_products<S: Simd, F: Format>(simd: S, panel: &[u8], operand: &[Rounded], outputs: &mut [[f32; LANES]]) {
+    by_rows!(S, outputs.len(), |ROWS| simd.enter(
+        #[inline(always)]
+        |simd| quantized::<S, F, ROWS>(simd, panel, operand, outputs)
+    ));
+}
+
+/// `operand` is by row, and is not rounded.
+pub fn float_products<S: Simd, F: Float>(simd: S, panel: &[u8], operand: &[f32], outputs: &mut [[f32; LANES]]) {
+    by_rows!(S, outputs.len(), |ROWS| simd.enter(
+        #[inline(always)]
+        |simd| outputs.copy_from_slice(&floats::<S, F, ROWS>(simd, panel, operand))
+    ));
+}
+
 #[inline(always)]
-pub fn quantized<S: Simd, F: Format, const ROWS: usize>(
+fn quantized<S: Simd, F: Format, const ROWS: usize>(
     simd: S,
     panel: &[u8],
     operand: &[Rounded],
-) -> [[f32; LANES]; ROWS] {
-    let (groups, bytes) = const { (F::KIND.block().0 / GROUP, F::KIND.block().1 * LANES) };
+    outputs: &mut [[f32; LANES]],
+) {
+    let (groups, bytes) = const { (F::BLOCK.0 / GROUP, F::BLOCK.1 * LANES) };
     let mut totals = [simd.splat(0.0); ROWS];
+    for row in 0..ROWS {
+        totals[row] = simd.load(&outputs[row]);
+    }
     for (block, operand) in panel.chunks_exact(bytes).zip(operand.as_chunks::<ROWS>().0.chunks_exact(groups)) {
         for (index, operand) in operand.iter().enumerate() {
-            let ahead = block.as_ptr().wrapping_add(LOOKAHEAD + index * (bytes / groups));
-            for line in 0..(bytes / groups).div_ceil(64) {
-                simd.prefetch(ahead.wrapping_add(64 * line));
+            if const { F::STREAMED } {
+                look_ahead::<S, F>(simd, block, index);
             }
             let products = products::<S, F, ROWS>(Block::new::<F>(simd, block), index, operand);
             unroll!(for row in 0..ROWS {
@@ -62,7 +94,16 @@ pub fn quantized<S: Simd, F: Format, const ROWS: usize>(
             });
         }
     }
-    unload(simd, totals)
+    outputs.copy_from_slice(&unload(simd, totals));
+}
+
+/// Asks for a group's share of the bytes that follow its block.
+#[inline(always)]
+pub fn look_ahead<S: Simd, F: Format>(simd: S, block: &[u8], group: usize) {
+    let share = const { F::BLOCK.1 * LANES / (F::BLOCK.0 / GROUP) };
+    for line in 0..share.div_ceil(64) {
+        simd.prefetch(block.as_ptr().wrapping_add(LOOKAHEAD + group * share + 64 * line));
+    }
 }
 
 /// The dot products of a group's weights with each row's quants.
@@ -109,9 +150,8 @@ fn dots<S: Simd, F: Format, const STEPS: usize, const ROWS: usize>(
     )
 }
 
-/// `operand` is by row, and is not rounded.
 #[inline(always)]
-pub fn floats<S: Simd, F: Float, const ROWS: usize>(simd: S, panel: &[u8], operand: &[f32]) -> [[f32; LANES]; ROWS] {
+fn floats<S: Simd, F: Float, const ROWS: usize>(simd: S, panel: &[u8], operand: &[f32]) -> [[f32; LANES]; ROWS] {
     let (weights, width) = (bytemuck::cast_slice::<u8, F>(panel).as_chunks().0, operand.len() / ROWS);
     let mut totals = [[simd.splat(0.0)]; ROWS];
     math::accumulate(

@@ -1,5 +1,6 @@
 //! Matrices: how they are loaded, and how a product is shared among threads.
 
+mod expanded;
 mod formats;
 mod kernel;
 mod panel;
@@ -9,8 +10,9 @@ use std::sync::Mutex;
 
 use anyhow::{Context as _, Result, ensure};
 
-use self::formats::by_type;
-use self::kernel::{GROUP, Rounded};
+use self::expanded::Stretch;
+use self::formats::{Format, by_type};
+use self::kernel::{GROUP, Rounded, add_products, float_products};
 use super::memory::{Account, Array, Ledger};
 use super::pool::{Divided, Pool, lock};
 use super::simd::{LANES, Portable, Simd, Variant, dispatch};
@@ -24,6 +26,8 @@ use crate::support::Monitor;
 const TASK_BYTES: usize = 256 << 10;
 /// The fewest tasks to a thread, so that all finish at about the same time.
 const TASKS_PER_THREAD: usize = 4;
+/// The most rows that share one decoding of a panel. Each panel reads them all, so they should stay in the cache.
+const SLAB_ROWS: usize = 64;
 const CACHE_LINE: usize = 64;
 
 pub struct Weights {
@@ -127,10 +131,8 @@ impl Weights {
         let outputs = Outputs { values: Divided::new(product.reshape(rows, width)), width };
         context.pool.run(pieces.len(), |task| match (&pieces[task.index], &self.panels) {
             (piece, Some(panels)) => {
-                for batch in &batches {
-                    let factors = Factors { piece, panels, operand, rounded: &work.rounded, outputs: &outputs };
-                    dispatch!(context.variant, |simd| factors.multiply(simd, batch));
-                }
+                let factors = Factors { piece, panels, operand, rounded: &work.rounded, outputs: &outputs };
+                dispatch!(context.variant, |simd| factors.multiply(simd, &batches));
             }
             (piece, None) => piece.multiply_plainly(operand, rows, &outputs),
         })?;
@@ -158,10 +160,10 @@ impl Weights {
 
 /// Each row of a batch keeps two vectors in registers, and the weights need some too.
 fn most_rows<S: Simd>(_: S) -> usize {
-    S::REGISTERS / 2
+    (S::REGISTERS / 2).min(8)
 }
 
-/// Cuts the rows of a pass into the sizes that [`Factors::multiply`] has kernels for.
+/// Cuts the rows of a pass into the sizes that there are kernels for.
 fn batches(variant: Variant, rows: usize) -> Vec<Range<usize>> {
     let most = dispatch!(variant, |simd| most_rows(simd));
     let (mut batches, mut first) = (Vec::new(), 0);
@@ -206,6 +208,8 @@ impl Piece<'_> {
     }
 }
 
+type PanelKernel<'a> = dyn FnMut(&[u8], &mut [[f32; LANES]]) + 'a;
+
 struct Factors<'a> {
     piece: &'a Piece<'a>,
     panels: &'a [u8],
@@ -215,39 +219,44 @@ struct Factors<'a> {
 }
 
 impl Factors<'_> {
-    #[inline(always)]
-    fn multiply<S: Simd>(&self, simd: S, batch: &Range<usize>) {
-        match batch.len() {
-            8 if const { S::REGISTERS >= 16 } => self.multiply_rows::<S, 8>(simd, batch.start),
-            6 if const { S::REGISTERS >= 16 } => self.multiply_rows::<S, 6>(simd, batch.start),
-            4 if const { S::REGISTERS >= 8 } => self.multiply_rows::<S, 4>(simd, batch.start),
-            3 if const { S::REGISTERS >= 8 } => self.multiply_rows::<S, 3>(simd, batch.start),
-            2 => self.multiply_rows::<S, 2>(simd, batch.start),
-            1 => self.multiply_rows::<S, 1>(simd, batch.start),
-            size => unreachable!("no kernel for {size} rows"),
+    fn multiply<S: Simd>(&self, simd: S, batches: &[Range<usize>]) {
+        by_type!(self.piece.part.kind, |F| self.multiply_quantized::<S, F>(simd, batches), |N| {
+            for batch in batches {
+                let exact = &self.operand.rows(batch.end)[batch.start * self.operand.width..];
+                self.each_panel(batch.clone(), &mut |panel, results| {
+                    float_products::<S, N>(simd, panel, exact, results)
+                });
+            }
+        })
+    }
+
+    fn multiply_quantized<S: Simd, F: Format>(&self, simd: S, batches: &[Range<usize>]) {
+        for slab in batches.chunks(SLAB_ROWS / most_rows(simd)) {
+            if const { F::EXPAND_FROM < usize::MAX } && slab.len() >= F::EXPAND_FROM {
+                let mut stretch = Stretch::new();
+                self.each_panel(slab[0].start..slab[slab.len() - 1].end, &mut |panel, results| {
+                    expanded::multiply::<S, F>(simd, panel, self.rounded, slab, &mut stretch, results)
+                });
+                continue;
+            }
+            for batch in slab {
+                let rounded = &self.rounded[batch.start * self.operand.width / GROUP..];
+                self.each_panel(batch.clone(), &mut |panel, results| {
+                    add_products::<S, F>(simd, panel, rounded, results)
+                });
+            }
         }
     }
 
-    fn multiply_rows<S: Simd, const ROWS: usize>(&self, simd: S, first_row: usize) {
-        let Self { piece, operand, .. } = *self;
-        let (row_bytes, groups) = (piece.part.row_bytes(), operand.width / GROUP);
-        let rounded = &self.rounded[first_row * groups..][..ROWS * groups];
-        let exact = &operand.rows(first_row + ROWS)[first_row * operand.width..];
+    /// Gives `kernel` each panel of the piece, and zeros to add the products of `rows` to.
+    fn each_panel(&self, rows: Range<usize>, kernel: &mut PanelKernel<'_>) {
+        let (piece, row_bytes) = (self.piece, self.piece.part.row_bytes());
+        let results = &mut [[0.0; LANES]; SLAB_ROWS][..rows.len()];
         for first in piece.span.clone().step_by(LANES) {
-            let panel = &self.panels[piece.place + first * row_bytes..][..LANES * row_bytes];
-            let results = by_type!(
-                piece.part.kind,
-                |F| simd.enter(
-                    #[inline(always)]
-                    |simd| kernel::quantized::<S, F, ROWS>(simd, panel, rounded)
-                ),
-                |N| simd.enter(
-                    #[inline(always)]
-                    |simd| kernel::floats::<S, N, ROWS>(simd, panel, exact)
-                )
-            );
-            for (row, results) in results.iter().enumerate() {
-                piece.store(self.outputs, first_row + row, first, results);
+            results.fill([0.0; LANES]);
+            kernel(&self.panels[piece.place + first * row_bytes..][..LANES * row_bytes], results);
+            for (row, results) in rows.clone().zip(&*results) {
+                piece.store(self.outputs, row, first, results);
             }
         }
     }

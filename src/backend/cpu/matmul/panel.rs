@@ -59,7 +59,7 @@ pub fn pack(kind: TensorType, rows: &[u8], panel: &mut [u8]) {
 }
 
 fn pack_blocks<F: Format>(rows: &[u8], row_bytes: usize, panel: &mut [u8]) {
-    let block_bytes = const { F::KIND.block().1 };
+    let block_bytes = F::BLOCK.1;
     let first_word = if F::HALVES.start == 0 { F::HALVES.end } else { 0 };
     for (index, block) in panel.chunks_exact_mut(block_bytes * LANES).enumerate() {
         let (halves, words) = block.split_at_mut(F::HALVES.len() * LANES);

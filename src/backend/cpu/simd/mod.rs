@@ -118,6 +118,7 @@ pub trait Simd: Copy {
 
     fn splat_word(self, word: u32) -> Self::Words;
     fn load_words(self, bytes: &[u8; 4 * LANES]) -> Self::Words;
+    fn unload_words(self, words: Self::Words) -> [u32; LANES];
     /// A byte or two in each lane, unsigned.
     fn load_bytes(self, bytes: &[u8; LANES]) -> Self::Words;
     fn load_shorts(self, bytes: &[u8; 2 * LANES]) -> Self::Words;
@@ -125,6 +126,9 @@ pub trait Simd: Copy {
     fn look_up(self, table: [u8; 16], bytes: Self::Words) -> Self::Words;
     /// The entries at `indices`, modulo the table's length, which is a power of two.
     fn gather(self, table: &[[u8; 4]], indices: Self::Words) -> Self::Words;
+    /// 64 plus each byte of `sizes`, or minus it where its bit of `signs` is set. The four bits start at `from`, a
+    /// multiple of 4.
+    fn around_64(self, sizes: Self::Words, signs: Self::Words, from: usize) -> Self::Words;
     fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
     /// Takes each word as the bits of an f32.
     fn reinterpret(self, words: Self::Words) -> Self::Floats;

@@ -91,6 +91,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn unload_words(self, words: Self::Words) -> [u32; LANES] {
+        words
+    }
+
+    #[inline(always)]
     fn load_bytes(self, bytes: &[u8; LANES]) -> Self::Words {
         from_fn(|lane| bytes[lane].into())
     }
@@ -109,6 +114,15 @@ impl Simd for Portable {
     #[inline(always)]
     fn gather(self, table: &[[u8; 4]], indices: Self::Words) -> Self::Words {
         from_fn(|lane| u32::from_le_bytes(table[indices[lane] as usize & (table.len() - 1)]))
+    }
+
+    /// 64 - size is 64 + size with its seven bits flipped, plus one.
+    #[inline(always)]
+    fn around_64(self, sizes: Self::Words, signs: Self::Words, from: usize) -> Self::Words {
+        from_fn(|lane| {
+            let negative = ((signs[lane] >> from & 15) * 0x0020_4081) & 0x0101_0101;
+            (sizes[lane] ^ 0x4040_4040 ^ (negative * 0x7f)) + negative
+        })
     }
 
     #[inline(always)]

@@ -62,6 +62,16 @@ fn index_mask(table: &[[u8; 4]]) -> i32 {
     table.len() as i32 - 1
 }
 
+/// A shuffle that fills each word with its byte that has bit `from`, and the four bits from there on, one in each byte.
+#[inline(always)]
+fn sign_finders(from: usize) -> ([u32; LANES], i32) {
+    let mut selector = [0; LANES];
+    for (lane, word) in selector.iter_mut().enumerate() {
+        *word = (lane % 4 * 4 + from / 8) as u32 * 0x0101_0101;
+    }
+    (selector, 0x0804_0201 << (from % 8))
+}
+
 impl Simd for Avx512 {
     type Floats = __m512;
     type Words = __m512i;
@@ -84,6 +94,7 @@ impl Simd for Avx512 {
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn splat_word(word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
         fn load_words(bytes: &[u8; 4 * LANES]) -> __m512i { transmute::<[u8; 4 * LANES], __m512i>(*bytes) }
+        fn unload_words(words: __m512i) -> [u32; LANES] { transmute::<__m512i, [u32; LANES]>(words) }
         fn load_bytes(bytes: &[u8; LANES]) -> __m512i { _mm512_cvtepu8_epi32(transmute::<[u8; LANES], __m128i>(*bytes)) }
         fn load_shorts(bytes: &[u8; 2 * LANES]) -> __m512i {
             _mm512_cvtepu16_epi32(transmute::<[u8; 2 * LANES], __m256i>(*bytes))
@@ -94,6 +105,12 @@ impl Simd for Avx512 {
         fn gather(table: &[[u8; 4]], indices: __m512i) -> __m512i {
             let indices = _mm512_and_si512(indices, _mm512_set1_epi32(index_mask(table)));
             _mm512_i32gather_epi32::<4>(indices, table.as_ptr().cast())
+        }
+        fn around_64(sizes: __m512i, signs: __m512i, from: usize) -> __m512i {
+            let (selector, bits) = sign_finders(from);
+            let bytes = _mm512_shuffle_epi8(signs, transmute::<[u32; LANES], __m512i>(selector));
+            let (negative, middle) = (_mm512_test_epi8_mask(bytes, _mm512_set1_epi32(bits)), _mm512_set1_epi8(64));
+            _mm512_mask_sub_epi8(_mm512_add_epi8(middle, sizes), negative, middle, sizes)
         }
         fn add_words(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn reinterpret(words: __m512i) -> __m512 { _mm512_castsi512_ps(words) }
@@ -158,6 +175,7 @@ impl Simd for Avx2 {
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(_mm256_fmadd_ps, a, b, c) }
         fn splat_word(word: u32) -> Words { [_mm256_set1_epi32(word as i32); 2] }
         fn load_words(bytes: &[u8; 4 * LANES]) -> Words { transmute::<[u8; 4 * LANES], Words>(*bytes) }
+        fn unload_words(words: Words) -> [u32; LANES] { transmute::<Words, [u32; LANES]>(words) }
         fn load_bytes(bytes: &[u8; LANES]) -> Words {
             let bytes = both!(_mm_cvtsi64_si128, transmute::<[u8; LANES], [i64; 2]>(*bytes));
             both!(_mm256_cvtepu8_epi32, bytes)
@@ -168,9 +186,25 @@ impl Simd for Avx2 {
         fn look_up(table: [u8; 16], bytes: Words) -> Words {
             both!(_mm256_shuffle_epi8, transmute::<[[u8; 16]; 4], Words>([table; 4]), bytes)
         }
+        // Lane by lane: the instruction is slower on AMD, and on the Intel cores that have the Downfall patch.
         fn gather(table: &[[u8; 4]], indices: Words) -> Words {
             let indices = both!(_mm256_and_si256, indices, [_mm256_set1_epi32(index_mask(table)); 2]);
-            both!(_mm256_i32gather_epi32::<4>, [table.as_ptr().cast(); 2], indices)
+            let indices = transmute::<Words, [u32; LANES]>(indices);
+            let mut entries = [[0; 4]; LANES];
+            for lane in 0..LANES {
+                entries[lane] = *table.get_unchecked(indices[lane] as usize);
+            }
+            transmute::<[[u8; 4]; LANES], Words>(entries)
+        }
+        fn around_64(sizes: Words, signs: Words, from: usize) -> Words {
+            let (selector, bits) = sign_finders(from);
+            let bits = [_mm256_set1_epi32(bits); 2];
+            let bytes = both!(_mm256_shuffle_epi8, signs, transmute::<[u32; LANES], Words>(selector));
+            let set = both!(_mm256_and_si256, bytes, bits);
+            let negative = both!(_mm256_cmpeq_epi8, set, bits);
+            let flipped = both!(_mm256_xor_si256, sizes, negative);
+            let signed = both!(_mm256_sub_epi8, flipped, negative);
+            both!(_mm256_add_epi8, signed, [_mm256_set1_epi8(64); 2])
         }
         fn add_words(a: Words, b: Words) -> Words { both!(_mm256_add_epi32, a, b) }
         fn reinterpret(words: Words) -> Floats { transmute::<Words, Floats>(words) }
@@ -227,7 +261,7 @@ fn add_pairs(pairs: Words, weights: Words, operand: Words) -> Words {
     // Pins the order of the steps. Left alone, the compiler regroups the sums and runs out of registers.
     // SAFETY: there is no instruction.
     unsafe {
-        std::arch::asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nostack, preserves_flags))
+        std::arch::asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nomem, nostack, preserves_flags))
     };
     [low, high]
 }

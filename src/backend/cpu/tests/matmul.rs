@@ -38,6 +38,23 @@ fn operands_that_fit_bytes_give_the_reference_product() {
     }
 }
 
+/// Many rows share one decoding of the weights, which goes by stretches of columns and slabs of rows.
+#[test]
+fn a_row_has_the_same_bits_alone_and_among_many() {
+    let rng = &mut StdRng::seed_from_u64(4);
+    for kind in TensorType::ALL {
+        let block = kind.block().0.max(4);
+        let part =
+            tensor(kind, rng.random_range(1100..1300usize).next_multiple_of(block), rng.random_range(17..40), rng);
+        let operand = numbers(rng.random_range(66..110) * part.columns, rng);
+        for variant in CpuDevice::variants() {
+            let device = device(variant, 1);
+            let alone: Vec<f32> = operand.chunks(part.columns).flat_map(|row| multiply(&device, &part, row)).collect();
+            assert!(bits(&multiply(&device, &part, &operand)) == bits(&alone), "{variant}, {kind:?}");
+        }
+    }
+}
+
 /// Rounding uniform values to 255 steps leaves an error of 1/255 of their length.
 #[test]
 fn an_outlier_costs_precision_only_in_its_own_group() {

@@ -21,10 +21,11 @@ fn six_bit_scale<S: Simd>(block: Block<'_, S>, low_four: S::Words, high_two: S::
 pub struct Q2K;
 
 impl Format for Q2K {
-    const KIND: TensorType = TensorType::Q2_K;
+    const BLOCK: (usize, usize) = TensorType::Q2_K.block();
     const HALVES: Range<usize> = 80..84;
     const BITS: u32 = 2;
     const SPLIT: bool = true;
+    const EXPAND_FROM: usize = 4;
 
     #[inline(always)]
     fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
@@ -44,10 +45,11 @@ impl Format for Q2K {
 pub struct Q3K;
 
 impl Format for Q3K {
-    const KIND: TensorType = TensorType::Q3_K;
+    const BLOCK: (usize, usize) = TensorType::Q3_K.block();
     const HALVES: Range<usize> = 108..110;
     const BITS: u32 = 3;
     const SPLIT: bool = true;
+    const EXPAND_FROM: usize = 4;
 
     #[inline(always)]
     fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
@@ -66,9 +68,10 @@ impl Format for Q3K {
 pub struct WithMinimums<const BITS: u32>;
 
 impl<const BITS: u32> Format for WithMinimums<BITS> {
-    const KIND: TensorType = if BITS == 4 { TensorType::Q4_K } else { TensorType::Q5_K };
+    const BLOCK: (usize, usize) = if BITS == 4 { TensorType::Q4_K } else { TensorType::Q5_K }.block();
     const HALVES: Range<usize> = 0..4;
     const BITS: u32 = BITS;
+    const EXPAND_FROM: usize = 4;
 
     #[inline(always)]
     fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
@@ -97,10 +100,11 @@ impl<const BITS: u32> Format for WithMinimums<BITS> {
 pub struct Q6K;
 
 impl Format for Q6K {
-    const KIND: TensorType = TensorType::Q6_K;
+    const BLOCK: (usize, usize) = TensorType::Q6_K.block();
     const HALVES: Range<usize> = 208..210;
     const BITS: u32 = 6;
     const SPLIT: bool = true;
+    const EXPAND_FROM: usize = 4;
 
     #[inline(always)]
     fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
@@ -122,9 +126,10 @@ impl Format for Q6K {
 pub struct Iq4Xs;
 
 impl Format for Iq4Xs {
-    const KIND: TensorType = TensorType::IQ4_XS;
+    const BLOCK: (usize, usize) = TensorType::IQ4_XS.block();
     const HALVES: Range<usize> = 0..4;
     const BITS: u32 = 8;
+    const EXPAND_FROM: usize = 4;
 
     #[inline(always)]
     fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {

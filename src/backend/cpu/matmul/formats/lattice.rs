@@ -3,19 +3,28 @@
 use super::*;
 use crate::format::CODEBOOKS;
 
-/// Four weights around 64, from word `index` of a codebook and four `signs` from bit `from` on.
-#[inline(always)]
-fn signed<S: Simd, F: Format>(simd: S, index: S::Words, signs: S::Words, from: usize) -> S::Words {
-    let (sizes, negative) = (simd.gather(&CODEBOOKS[F::KIND.codebook()], index), spread(simd, signs, from));
-    // 64 - size is (64 + size) with its seven bits flipped, plus one.
-    let flips = simd.look_up([0, 0x7f, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0], negative);
-    simd.add_words(simd.xor(simd.xor(sizes, simd.splat_word(0x4040_4040)), flips), negative)
+/// The magnitudes in the IQ2 codebooks.
+const IQ2_SIZES: [u8; 16] = [8, 25, 43, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+
+/// An IQ2 codebook with a whole entry in each word, which halves the gathers. A nibble is a place in [`IQ2_SIZES`], and
+/// the first four weights have the low ones.
+const fn condensed<const ENTRIES: usize>(kind: TensorType) -> [[u8; 4]; ENTRIES] {
+    let (mut entries, mut weight) = ([[0; 4]; ENTRIES], 0);
+    while weight < 8 * ENTRIES {
+        let (size, mut place) = (CODEBOOKS[kind.codebook().start + weight / 4][weight % 4], 0);
+        while IQ2_SIZES[place] != size {
+            place += 1;
+        }
+        entries[weight / 8][weight % 4] |= (place as u8) << (weight % 8 / 4 * 4);
+        weight += 1;
+    }
+    entries
 }
 
-/// The word of an entry of eight that holds a step's four.
+/// A step's four magnitudes, from the entry of eight of a [`condensed`] codebook.
 #[inline(always)]
-fn word_of_entry<S: Simd>(simd: S, entry: S::Words, step: usize) -> S::Words {
-    simd.xor(simd.shift_left(entry, 1), simd.splat_word(step as u32 % 2))
+fn iq2_sizes<S: Simd>(simd: S, codebook: &[[u8; 4]], entry: S::Words, step: usize) -> S::Words {
+    simd.look_up(IQ2_SIZES, field(simd, simd.gather(codebook, entry), step % 2 * 4, 4, 0))
 }
 
 /// Byte `at` of `low`, under the bits of `high`.
@@ -24,14 +33,20 @@ fn index<S: Simd>(simd: S, low: S::Words, at: usize, high: S::Words) -> S::Words
     simd.xor(bits(simd, low, 8 * at, 8), simd.shift_left(high, 8))
 }
 
-/// Seven sign bits from bit `from` on, and an eighth that makes their number even.
+/// Adds to the seven sign bits in each byte an eighth that makes their number even.
 #[inline(always)]
-fn with_parity<S: Simd>(simd: S, words: S::Words, from: usize) -> S::Words {
-    let seven = bits(simd, words, from, 7);
-    let mut folded = simd.xor(seven, simd.shift_left(seven, 4));
-    folded = simd.xor(folded, simd.shift_left(folded, 2));
-    folded = simd.xor(folded, simd.shift_left(folded, 1));
-    simd.xor(seven, simd.and(folded, simd.splat_word(128)))
+fn with_parity<S: Simd>(simd: S, sevens: S::Words) -> S::Words {
+    const ODD: [u8; 16] = [0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0];
+    let folded = field(simd, simd.xor(sevens, simd.shift_right(sevens, 4)), 0, 4, 0);
+    simd.xor(sevens, simd.look_up(ODD, folded))
+}
+
+/// The 32 signs of a group, from a word that starts with four runs of seven.
+#[inline(always)]
+fn packed_signs<S: Simd>(simd: S, words: S::Words) -> S::Words {
+    let halves = simd.xor(bits(simd, words, 0, 14), simd.shift_left(bits(simd, words, 14, 14), 16));
+    // Adding the upper run of each half to itself moves it up by one bit.
+    with_parity(simd, simd.add_words(halves, simd.and(halves, simd.splat_word(0x3f80_3f80))))
 }
 
 /// The scaling of weights worth `block_scale` · (2 · `small` + 1) · `unit` · (quant - `middle`).
@@ -58,15 +73,16 @@ fn ternary<S: Simd>(simd: S, entry: S::Words, step: usize, flags: S::Words, down
 pub struct Iq2Xxs;
 
 impl Format for Iq2Xxs {
-    const KIND: TensorType = TensorType::IQ2_XXS;
+    const BLOCK: (usize, usize) = TensorType::IQ2_XXS.block();
     const HALVES: Range<usize> = 0..2;
     const BITS: u32 = 7;
+    const EXPAND_FROM: usize = 2;
 
     #[inline(always)]
     fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
-        let (simd, j) = (block.simd, step / 2);
-        let word = word_of_entry(simd, bits(simd, block.word(2 * group), 8 * j, 8), step);
-        signed::<S, Self>(simd, word, with_parity(simd, block.word(2 * group + 1), 7 * j), step % 2 * 4)
+        static CODEBOOK: [[u8; 4]; 256] = condensed(TensorType::IQ2_XXS);
+        let (simd, entry) = (block.simd, bits(block.simd, block.word(2 * group), step / 2 * 8, 8));
+        simd.around_64(iq2_sizes(simd, &CODEBOOK, entry, step), packed_signs(simd, block.word(2 * group + 1)), 4 * step)
     }
 
     #[inline(always)]
@@ -78,16 +94,18 @@ impl Format for Iq2Xxs {
 pub struct Iq2Xs;
 
 impl Format for Iq2Xs {
-    const KIND: TensorType = TensorType::IQ2_XS;
+    const BLOCK: (usize, usize) = TensorType::IQ2_XS.block();
     const HALVES: Range<usize> = 0..2;
     const BITS: u32 = 7;
     const SPLIT: bool = true;
+    const EXPAND_FROM: usize = 2;
 
     #[inline(always)]
     fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
+        static CODEBOOK: [[u8; 4]; 512] = condensed(TensorType::IQ2_XS);
         let (simd, packed, at) = (block.simd, block.word(2 * group + step / 4), step / 2 % 2 * 16);
-        let word = word_of_entry(simd, bits(simd, packed, at, 9), step);
-        signed::<S, Self>(simd, word, with_parity(simd, packed, at + 9), step % 2 * 4)
+        let signs = with_parity(simd, simd.and(simd.shift_right(packed, 9), simd.splat_word(0x007f_007f)));
+        simd.around_64(iq2_sizes(simd, &CODEBOOK, bits(simd, packed, at, 9), step), signs, at + step % 2 * 4)
     }
 
     #[inline(always)]
@@ -100,16 +118,18 @@ impl Format for Iq2Xs {
 pub struct Iq2S;
 
 impl Format for Iq2S {
-    const KIND: TensorType = TensorType::IQ2_S;
+    const BLOCK: (usize, usize) = TensorType::IQ2_S.block();
     const HALVES: Range<usize> = 0..2;
     const BITS: u32 = 7;
     const SPLIT: bool = true;
+    const EXPAND_FROM: usize = 2;
 
     #[inline(always)]
     fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
+        static CODEBOOK: [[u8; 4]; 1024] = condensed(TensorType::IQ2_S);
         let (simd, j) = (block.simd, step / 2);
         let entry = index(simd, block.word(group), j, bits(simd, block.word(16 + group / 4), group % 4 * 8 + 2 * j, 2));
-        signed::<S, Self>(simd, word_of_entry(simd, entry, step), block.word(8 + group), 4 * step)
+        simd.around_64(iq2_sizes(simd, &CODEBOOK, entry, step), block.word(8 + group), 4 * step)
     }
 
     #[inline(always)]
@@ -122,14 +142,16 @@ impl Format for Iq2S {
 pub struct Iq3Xxs;
 
 impl Format for Iq3Xxs {
-    const KIND: TensorType = TensorType::IQ3_XXS;
+    const BLOCK: (usize, usize) = TensorType::IQ3_XXS.block();
     const HALVES: Range<usize> = 0..2;
     const BITS: u32 = 7;
+    const EXPAND_FROM: usize = 2;
 
     #[inline(always)]
     fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
         let (simd, word) = (block.simd, bits(block.simd, block.word(2 * group + step / 4), step % 4 * 8, 8));
-        signed::<S, Self>(simd, word, with_parity(simd, block.word(16 + group), step / 2 * 7), step % 2 * 4)
+        let sizes = simd.gather(&CODEBOOKS[TensorType::IQ3_XXS.codebook()], word);
+        simd.around_64(sizes, packed_signs(simd, block.word(16 + group)), 4 * step)
     }
 
     #[inline(always)]
@@ -141,19 +163,16 @@ impl Format for Iq3Xxs {
 pub struct Iq3S;
 
 impl Format for Iq3S {
-    const KIND: TensorType = TensorType::IQ3_S;
+    const BLOCK: (usize, usize) = TensorType::IQ3_S.block();
     const HALVES: Range<usize> = 0..2;
     const BITS: u32 = 7;
+    const EXPAND_FROM: usize = 2;
 
     #[inline(always)]
     fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
         let (simd, high) = (block.simd, bits(block.simd, block.word(16 + group / 4), group % 4 * 8 + step, 1));
-        signed::<S, Self>(
-            simd,
-            index(simd, block.word(2 * group + step / 4), step % 4, high),
-            block.word(18 + group),
-            4 * step,
-        )
+        let entry = index(simd, block.word(2 * group + step / 4), step % 4, high);
+        simd.around_64(simd.gather(&CODEBOOKS[TensorType::IQ3_S.codebook()], entry), block.word(18 + group), 4 * step)
     }
 
     #[inline(always)]
@@ -165,9 +184,10 @@ impl Format for Iq3S {
 pub struct Iq1S;
 
 impl Format for Iq1S {
-    const KIND: TensorType = TensorType::IQ1_S;
+    const BLOCK: (usize, usize) = TensorType::IQ1_S.block();
     const HALVES: Range<usize> = 0..2;
     const BITS: u32 = 5;
+    const EXPAND_FROM: usize = 2;
 
     #[inline(always)]
     fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {
@@ -191,10 +211,11 @@ impl Format for Iq1S {
 pub struct Iq1M;
 
 impl Format for Iq1M {
-    const KIND: TensorType = TensorType::IQ1_M;
+    const BLOCK: (usize, usize) = TensorType::IQ1_M.block();
     const HALVES: Range<usize> = 0..0;
     const BITS: u32 = 5;
     const SPLIT: bool = true;
+    const EXPAND_FROM: usize = 2;
 
     #[inline(always)]
     fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words {

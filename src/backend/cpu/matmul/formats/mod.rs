@@ -12,13 +12,18 @@ use crate::format::TensorType;
 
 /// How a type's blocks are read, in groups of 32 weights: weight = scale · quant + offset.
 pub trait Format {
-    const KIND: TensorType;
+    /// The weights and the bytes of a block.
+    const BLOCK: (usize, usize);
     /// The bytes of a block that are read as f16s. They lie at one end, and the rest is whole words.
     const HALVES: Range<usize>;
     /// The width of a quant.
     const BITS: u32;
     /// Whether 16 weights share a scale, not 32.
     const SPLIT: bool = false;
+    /// From how many batches of rows on it pays to decode a panel once and keep the result.
+    const EXPAND_FROM: usize = usize::MAX;
+    /// Whether the blocks come from memory, rather than from the cache.
+    const STREAMED: bool = true;
 
     /// Quants 4 · `step` to 4 · `step` + 3 of a group, as unsigned bytes.
     fn quants<S: Simd>(block: Block<'_, S>, group: usize, step: usize) -> S::Words;

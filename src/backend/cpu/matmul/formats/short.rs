@@ -12,7 +12,7 @@ pub(super) fn nibbles<S: Simd>(block: Block<'_, S>, first: usize, step: usize) -
 pub struct Q8;
 
 impl Format for Q8 {
-    const KIND: TensorType = TensorType::Q8_0;
+    const BLOCK: (usize, usize) = TensorType::Q8_0.block();
     const HALVES: Range<usize> = 0..2;
     const BITS: u32 = 8;
 
@@ -31,10 +31,12 @@ impl Format for Q8 {
 pub struct Legacy<const BITS: u32, const MINIMUM: bool>;
 
 impl<const BITS: u32, const MINIMUM: bool> Format for Legacy<BITS, MINIMUM> {
-    const KIND: TensorType = [TensorType::Q4_0, TensorType::Q4_1, TensorType::Q5_0, TensorType::Q5_1]
-        [2 * (BITS as usize - 4) + MINIMUM as usize];
+    const BLOCK: (usize, usize) = [TensorType::Q4_0, TensorType::Q4_1, TensorType::Q5_0, TensorType::Q5_1]
+        [2 * (BITS as usize - 4) + MINIMUM as usize]
+        .block();
     const HALVES: Range<usize> = 0..if MINIMUM { 4 } else { 2 };
     const BITS: u32 = BITS;
+    const EXPAND_FROM: usize = if BITS == 5 { 4 } else { usize::MAX };
 
     #[inline(always)]
     fn quants<S: Simd>(block: Block<'_, S>, _: usize, step: usize) -> S::Words {
@@ -58,7 +60,7 @@ impl<const BITS: u32, const MINIMUM: bool> Format for Legacy<BITS, MINIMUM> {
 pub struct Iq4;
 
 impl Format for Iq4 {
-    const KIND: TensorType = TensorType::IQ4_NL;
+    const BLOCK: (usize, usize) = TensorType::IQ4_NL.block();
     const HALVES: Range<usize> = 0..2;
     const BITS: u32 = 8;
 
@@ -76,7 +78,7 @@ impl Format for Iq4 {
 pub struct Fp4;
 
 impl Format for Fp4 {
-    const KIND: TensorType = TensorType::MXFP4;
+    const BLOCK: (usize, usize) = TensorType::MXFP4.block();
     const HALVES: Range<usize> = 0..1;
     const BITS: u32 = 5;
 
