@@ -9,7 +9,8 @@ use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use crate::support::Monitor;
 
-const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+const BYTES_BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+const TOKENS_BAR: &str = "{msg} {wide_bar} {pos}/{len} tokens {eta}";
 
 pub struct Terminal {
     /// Draws only if standard error is a terminal.
@@ -69,6 +70,26 @@ impl Terminal {
         self.interrupted().then(|| 128 + self.signal.load(Relaxed) as u8)
     }
 
+    fn advance(&self, template: &str, task: &str, done: u64, total: u64) {
+        let mut bars = self.bars();
+        if done >= total {
+            if let Some(bar) = bars.remove(task) {
+                bar.finish_and_clear();
+                self.display.remove(&bar);
+            }
+        } else if let Some(bar) = bars.get(task) {
+            bar.set_length(total);
+            bar.set_position(done);
+        } else {
+            let style = ProgressStyle::with_template(template).expect("the template is valid");
+            let bar = self.display.add(ProgressBar::new(total).with_style(style).with_message(printable(task)));
+            bar.set_position(done);
+            // What was done before the bar, as by an earlier download, says nothing about the rate.
+            bar.reset_eta();
+            bars.insert(task.to_owned(), bar);
+        }
+    }
+
     fn bars(&self) -> MutexGuard<'_, HashMap<String, ProgressBar>> {
         self.bars.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -80,22 +101,13 @@ impl Monitor for Terminal {
     }
 
     fn progress(&self, task: &str, done: u64, total: u64) {
-        let mut bars = self.bars();
-        if done >= total {
-            if let Some(bar) = bars.remove(task) {
-                bar.finish_and_clear();
-                self.display.remove(&bar);
-            }
-        } else if let Some(bar) = bars.get(task) {
-            bar.set_length(total);
-            bar.set_position(done);
-        } else {
-            let style = ProgressStyle::with_template(BAR).expect("the template is valid");
-            let bar = self.display.add(ProgressBar::new(total).with_style(style).with_message(printable(task)));
-            bar.set_position(done);
-            // The bytes that a resumed download starts with took no time.
-            bar.reset_eta();
-            bars.insert(task.to_owned(), bar);
+        self.advance(BYTES_BAR, task, done, total);
+    }
+
+    /// A prompt that is read in one go gets no bar.
+    fn prompt_progress(&self, done: usize, total: usize) {
+        if done > 0 {
+            self.advance(TOKENS_BAR, "reading the prompt", done as u64, total as u64);
         }
     }
 

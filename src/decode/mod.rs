@@ -107,7 +107,15 @@ impl Decoder<'_> {
         if let Some(drafter) = &mut self.drafter {
             drafter.proposer.reset(self.devices)?;
         }
+        let read = self.read_in_chunks(prompt);
+        self.monitor.prompt_progress(prompt.len(), prompt.len());
+        read?;
+        self.target.predict(self.devices, prompt.len(), self.selection())
+    }
+
+    fn read_in_chunks(&mut self, prompt: &[u32]) -> Result<()> {
         for (start, chunk) in (0..).step_by(PREFILL_CHUNK).zip(prompt.chunks(PREFILL_CHUNK)) {
+            self.monitor.prompt_progress(start, prompt.len());
             self.monitor.check()?;
             self.target.prefill(self.devices, start, chunk)?;
             if let Some(drafter) = &mut self.drafter {
@@ -116,7 +124,7 @@ impl Decoder<'_> {
             // Otherwise a long prompt would queue up on a GPU, beyond the reach of an interrupt.
             self.devices.synchronize()?;
         }
-        self.target.predict(self.devices, prompt.len(), self.selection())
+        Ok(())
     }
 
     fn anchor(&self, start: usize, token: u32) -> Anchor {

@@ -10,6 +10,9 @@ pub trait Monitor: Send + Sync {
     /// `done` of the `total` bytes of `task` are through. The task is over when they are equal.
     fn progress(&self, _task: &str, _done: u64, _total: u64) {}
 
+    /// `done` of a prompt's `total` tokens have been read. They are equal when that ends, for whatever reason.
+    fn prompt_progress(&self, _done: usize, _total: usize) {}
+
     /// Polled many times a second.
     fn interrupted(&self) -> bool {
         false

@@ -1,9 +1,9 @@
 //! The crate's public surface, used as another program would.
 
 use std::ops::ControlFlow;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use draftree::{Budget, Engine, Finish, Prompt, Refusal, Request, Setup, Silent};
+use draftree::{Budget, Engine, Finish, Monitor, Prompt, Refusal, Request, Setup, Silent};
 
 use crate::harness::{DFLASH, TARGET, read_json};
 
@@ -32,4 +32,34 @@ fn one_engine_answers_many_prompts_and_outlives_refusals_and_interruptions() {
     let whole = engine.generate(&prompt, &Request::default(), listen).unwrap();
     assert!(matches!(whole.finish, Finish::Eos) && whole.stats.accepted > 0);
     assert_eq!([&whole.text, &streamed], [&reference["text"]; 2]);
+}
+
+/// Interrupts once it has been told of so many tokens.
+struct Reader {
+    told: Mutex<Vec<(usize, usize)>>,
+    patience: usize,
+}
+
+impl Monitor for Reader {
+    fn prompt_progress(&self, done: usize, total: usize) {
+        self.told.lock().unwrap().push((done, total));
+    }
+
+    fn interrupted(&self) -> bool {
+        self.told.lock().unwrap().iter().any(|&(done, _)| done > self.patience)
+    }
+}
+
+#[test]
+fn a_long_prompt_reports_its_progress_and_its_end_even_when_interrupted() {
+    let mut setup = Setup::default();
+    (setup.model, setup.draft) = (TARGET.into(), Some(DFLASH.into()));
+    (setup.devices, setup.budget) = (vec!["cpu".parse().unwrap()], Budget::Nodes(7));
+    for (patience, expected) in [(600, &[0, 256, 512, 600][..]), (100, &[0, 256, 600])] {
+        let reader = Arc::new(Reader { told: Mutex::default(), patience });
+        let mut engine = Engine::load(&setup, 602, reader.clone()).unwrap();
+        let answer = engine.generate(&[70; 600], &Request::default(), |_| ControlFlow::Continue(())).unwrap();
+        assert_eq!(matches!(answer.finish, Finish::Interrupted), patience < 600);
+        assert_eq!(*reader.told.lock().unwrap(), expected.iter().map(|&done| (done, 600)).collect::<Vec<_>>());
+    }
 }
