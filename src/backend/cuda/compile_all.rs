@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
-use super::compiler::{Compiler, Target};
+use super::compiler::{Compiler, TURING, Target, WORKER_STACK_BYTES};
 use super::sources::{HeadLayout, ModuleKind, target};
 use super::tiling::stored_type;
 use super::translate::bucket;
@@ -24,14 +24,13 @@ pub struct Compilation {
 pub fn compile_everything(monitor: &dyn Monitor) -> Result<Vec<Compilation>> {
     // The portable kernels belong to no architecture, and are compiled for the oldest that every NVRTC knows.
     let architectures =
-        |variant: &Variant| if variant.architectures.is_empty() { &[75][..] } else { variant.architectures };
+        |variant: &Variant| if variant.architectures.is_empty() { &[TURING][..] } else { variant.architectures };
     let pairs: Vec<_> = VARIANTS
         .iter()
         .flat_map(|variant| architectures(variant).iter().map(move |&number| (variant, number)))
         .collect();
     let compiler = Compiler::find(Target { arch: 70, specific: false, ptx: false }, None, monitor)?;
-    // NVRTC recurses deeply.
-    let pool = rayon::ThreadPoolBuilder::new().stack_size(32 << 20).build()?;
+    let pool = rayon::ThreadPoolBuilder::new().stack_size(WORKER_STACK_BYTES).build()?;
     pool.install(|| {
         pairs.into_par_iter().map(|(variant, number)| compile_for(variant, number, &compiler, monitor)).collect()
     })

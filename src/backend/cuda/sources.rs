@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fmt::Write;
 
-use super::compiler::Target;
+use super::compiler::{TURING, Target};
 use super::variant::{Mma, Variant};
 use crate::backend::KvType;
 use crate::format::TensorType;
@@ -134,8 +134,7 @@ fn append(path: &'static str, included: &mut HashSet<&'static str>, text: &mut S
 
 /// A card that a variant was not made for may be unknown to NVRTC too, so it gets PTX, and its driver finishes the job.
 pub fn target(variant: &Variant, architecture: u32) -> Target {
-    // Turing is the oldest architecture that every NVRTC compiles for.
-    let arch = variant.oldest.max(75);
+    let arch = variant.oldest.max(TURING);
     if architecture >= arch && !variant.architectures.contains(&architecture) {
         return Target { arch, specific: false, ptx: true };
     }

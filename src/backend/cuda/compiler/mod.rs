@@ -24,7 +24,9 @@ use self::store::Store;
 use crate::support::{Monitor, dirs, waiting};
 
 /// NVRTC recurses deeply on unrolled templates, and expects a main thread's stack.
-const WORKER_STACK_BYTES: usize = 32 << 20;
+pub const WORKER_STACK_BYTES: usize = 32 << 20;
+/// The oldest architecture that every NVRTC compiles for: 13 has dropped Volta.
+pub const TURING: u32 = 75;
 
 /// What to compile for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -16,14 +16,12 @@ use serde::{Deserialize, Serialize};
 
 use super::nvrtc::Nvrtc;
 use super::store::{Key, Store};
-use super::{Target, wheel};
+use super::{TURING, Target, wheel};
 use crate::support::disk::entries_starting;
 use crate::support::{Monitor, dirs, refuse};
 
 const OVERRIDE: &str = "DRAFTREE_NVRTC";
 const OLDEST_MAJOR: u32 = 12;
-/// The oldest architecture that NVRTC 13 compiles for.
-const TURING: u32 = 75;
 const LIBRARY_NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
 
 /// What a copy must be able to do.
