@@ -16,6 +16,8 @@ pub struct Checks {
     pub no_peer_copies: bool,
     /// The allocation that finds no memory.
     pub allocation: Tripwire,
+    /// Make the measurement of the budget's costs find no memory.
+    pub fail_measurement: bool,
     /// The pass on a GPU that writes to an illegal address.
     pub pass: Tripwire,
     /// What is wrong with every set of GPU kernels but the portable one.
@@ -27,6 +29,7 @@ impl Checks {
         poison: true,
         profile: false,
         no_peer_copies: false,
+        fail_measurement: false,
         allocation: Tripwire(None),
         pass: Tripwire(None),
         defect: None,

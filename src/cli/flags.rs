@@ -65,6 +65,9 @@ pub struct ModelFlags {
     /// Make the Nth allocation of any kind find no memory
     #[arg(long, value_name = "N", hide = true)]
     fail_allocation: Option<usize>,
+    /// Make the measurement of the budget's costs find no memory
+    #[arg(long, hide = true)]
+    fail_measurement: bool,
     /// Make the Nth pass on a GPU write to an illegal address
     #[arg(long, value_name = "N", hide = true)]
     crash_in_pass: Option<usize>,
@@ -91,6 +94,7 @@ impl ModelFlags {
                 profile: self.profile,
                 no_peer_copies: self.no_peer_copies,
                 allocation: Tripwire::at(self.fail_allocation),
+                fail_measurement: self.fail_measurement,
                 pass: Tripwire::at(self.crash_in_pass),
                 defect: self.break_kernels,
             },

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::tuning::{Mode, Tuning, TuningFile};
 use super::{Engine, Pair};
@@ -106,6 +106,7 @@ impl Engine {
     }
 
     pub(super) fn measure(&mut self, request: &Request) -> Result<Costs> {
+        ensure!(!self.pair.setup.checks.fail_measurement, "out of memory, as asked");
         self.decoder(self.shape(Budget::Auto, false)?, request).measure()
     }
 }

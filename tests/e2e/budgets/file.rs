@@ -102,6 +102,14 @@ fn a_file_that_an_editor_has_saved_is_used_and_so_are_absurd_costs() {
 }
 
 #[test]
+fn costs_that_cannot_be_measured_are_guessed_and_not_stored() {
+    let sandbox = Sandbox::new();
+    let outcome = run(&sandbox, "--fail-measurement").expect_says(&["starts from a guess", "out of memory"]);
+    assert_eq!(outcome.document()["tokens"], run(&sandbox, "-d none").document()["tokens"]);
+    assert!(tuning_files(&sandbox).is_empty());
+}
+
+#[test]
 fn costs_that_cannot_be_stored_are_still_used() {
     let sandbox = Sandbox::new();
     sandbox.write("cache/tuning", "a file where the folder belongs");
