@@ -29,11 +29,7 @@ impl Stretch {
             let block = Block::new::<F>(simd, bytes);
             for (group, place) in places.iter_mut().enumerate() {
                 kernel::look_ahead::<S, F>(simd, bytes, group);
-                // Steps that share a codebook entry gather it once only if nothing is stored between them.
-                let mut quants = [simd.splat_word(0); 8];
-                unroll!(for step in 0..8 {
-                    quants[step] = F::quants(block, group, step);
-                });
+                let quants = kernel::quants_together::<S, F, 8>(block, group, 0);
                 unroll!(for step in 0..8 {
                     place[step] = simd.unload_words(quants[step]);
                 });

@@ -142,12 +142,33 @@ fn dots<S: Simd, F: Format, const STEPS: usize, const ROWS: usize>(
     run: usize,
     operand: &[Rounded; ROWS],
 ) -> [S::Words; ROWS] {
+    let together = F::PAIRED.then(
+        #[inline(always)]
+        || quants_together::<S, F, STEPS>(block, group, run),
+    );
     block.simd.dot_bytes::<STEPS, ROWS>(
         F::BITS,
         #[inline(always)]
-        |step| F::quants(block, group, run * STEPS + step),
+        |step| match together {
+            Some(quants) => quants[step],
+            None => F::quants(block, group, run * STEPS + step),
+        },
         from_fn(|row| &operand[row].quants.as_chunks().0[run]),
     )
+}
+
+/// With nothing between the steps, the compiler fetches an entry that two of them share only once.
+#[inline(always)]
+pub fn quants_together<S: Simd, F: Format, const STEPS: usize>(
+    block: Block<'_, S>,
+    group: usize,
+    run: usize,
+) -> [S::Words; STEPS] {
+    let mut quants = [block.simd.splat_word(0); STEPS];
+    unroll!(for step in 0..STEPS {
+        quants[step] = F::quants(block, group, run * STEPS + step);
+    });
+    quants
 }
 
 #[inline(always)]

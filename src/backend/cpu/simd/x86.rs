@@ -186,15 +186,9 @@ impl Simd for Avx2 {
         fn look_up(table: [u8; 16], bytes: Words) -> Words {
             both!(_mm256_shuffle_epi8, transmute::<[[u8; 16]; 4], Words>([table; 4]), bytes)
         }
-        // Lane by lane: the instruction is slower on AMD, and on the Intel cores that have the Downfall patch.
         fn gather(table: &[[u8; 4]], indices: Words) -> Words {
             let indices = both!(_mm256_and_si256, indices, [_mm256_set1_epi32(index_mask(table)); 2]);
-            let indices = transmute::<Words, [u32; LANES]>(indices);
-            let mut entries = [[0; 4]; LANES];
-            for lane in 0..LANES {
-                entries[lane] = *table.get_unchecked(indices[lane] as usize);
-            }
-            transmute::<[[u8; 4]; LANES], Words>(entries)
+            both!(_mm256_i32gather_epi32::<4>, [table.as_ptr().cast(); 2], indices)
         }
         fn around_64(sizes: Words, signs: Words, from: usize) -> Words {
             let (selector, bits) = sign_finders(from);
@@ -261,7 +255,7 @@ fn add_pairs(pairs: Words, weights: Words, operand: Words) -> Words {
     // Pins the order of the steps. Left alone, the compiler regroups the sums and runs out of registers.
     // SAFETY: there is no instruction.
     unsafe {
-        std::arch::asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nomem, nostack, preserves_flags))
+        std::arch::asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nostack, preserves_flags))
     };
     [low, high]
 }

@@ -76,6 +76,7 @@ impl Format for Iq2Xxs {
     const BLOCK: (usize, usize) = TensorType::IQ2_XXS.block();
     const HALVES: Range<usize> = 0..2;
     const BITS: u32 = 7;
+    const PAIRED: bool = true;
     const EXPAND_FROM: usize = 2;
 
     #[inline(always)]
@@ -98,6 +99,7 @@ impl Format for Iq2Xs {
     const HALVES: Range<usize> = 0..2;
     const BITS: u32 = 7;
     const SPLIT: bool = true;
+    const PAIRED: bool = true;
     const EXPAND_FROM: usize = 2;
 
     #[inline(always)]
@@ -122,6 +124,7 @@ impl Format for Iq2S {
     const HALVES: Range<usize> = 0..2;
     const BITS: u32 = 7;
     const SPLIT: bool = true;
+    const PAIRED: bool = true;
     const EXPAND_FROM: usize = 2;
 
     #[inline(always)]
@@ -187,6 +190,7 @@ impl Format for Iq1S {
     const BLOCK: (usize, usize) = TensorType::IQ1_S.block();
     const HALVES: Range<usize> = 0..2;
     const BITS: u32 = 5;
+    const PAIRED: bool = true;
     const EXPAND_FROM: usize = 2;
 
     #[inline(always)]
@@ -215,6 +219,7 @@ impl Format for Iq1M {
     const HALVES: Range<usize> = 0..0;
     const BITS: u32 = 5;
     const SPLIT: bool = true;
+    const PAIRED: bool = true;
     const EXPAND_FROM: usize = 2;
 
     #[inline(always)]

@@ -20,6 +20,8 @@ pub trait Format {
     const BITS: u32;
     /// Whether 16 weights share a scale, not 32.
     const SPLIT: bool = false;
+    /// Whether two steps share an entry of a codebook.
+    const PAIRED: bool = false;
     /// From how many batches of rows on it pays to decode a panel once and keep the result.
     const EXPAND_FROM: usize = usize::MAX;
     /// Whether the blocks come from memory, rather than from the cache.
