@@ -11,15 +11,15 @@ use crate::backend::cpu::simd::{LANES, Simd, unroll};
 
 /// The groups that are decoded at a time.
 const STRETCH: usize = 16;
-/// The vectors of a group: 8 of quants, and a scale and an offset for each half.
+/// The vectors of a group: 8 of quants, held as the bits of floats, and a scale and an offset for each half.
 const VECTORS: usize = 12;
 
 #[repr(align(64))]
-pub struct Stretch([[[u32; LANES]; VECTORS]; STRETCH]);
+pub struct Stretch([[[f32; LANES]; VECTORS]; STRETCH]);
 
 impl Stretch {
     pub fn new() -> Self {
-        Self([[[0; LANES]; VECTORS]; STRETCH])
+        Self([[[0.0; LANES]; VECTORS]; STRETCH])
     }
 
     #[inline(always)]
@@ -31,13 +31,13 @@ impl Stretch {
                 kernel::look_ahead::<S, F>(simd, bytes, group);
                 let quants = kernel::quants_together::<S, F, 8>(block, group, 0);
                 unroll!(for step in 0..8 {
-                    place[step] = simd.unload_words(quants[step]);
+                    place[step] = simd.unload(simd.reinterpret(quants[step]));
                 });
                 unroll!(for half in 0..2 {
                     if half == 0 || F::SPLIT {
                         let (scale, offset) = F::scaling(block, group, half);
-                        place[8 + 2 * half] = bytemuck::cast(simd.unload(scale));
-                        place[9 + 2 * half] = bytemuck::cast(simd.unload(offset));
+                        place[8 + 2 * half] = simd.unload(scale);
+                        place[9 + 2 * half] = simd.unload(offset);
                     }
                 });
             }

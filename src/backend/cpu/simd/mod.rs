@@ -118,7 +118,6 @@ pub trait Simd: Copy {
 
     fn splat_word(self, word: u32) -> Self::Words;
     fn load_words(self, bytes: &[u8; 4 * LANES]) -> Self::Words;
-    fn unload_words(self, words: Self::Words) -> [u32; LANES];
     /// A byte or two in each lane, unsigned.
     fn load_bytes(self, bytes: &[u8; LANES]) -> Self::Words;
     fn load_shorts(self, bytes: &[u8; 2 * LANES]) -> Self::Words;

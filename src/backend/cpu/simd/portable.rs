@@ -91,11 +91,6 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn unload_words(self, words: Self::Words) -> [u32; LANES] {
-        words
-    }
-
-    #[inline(always)]
     fn load_bytes(self, bytes: &[u8; LANES]) -> Self::Words {
         from_fn(|lane| bytes[lane].into())
     }

@@ -94,7 +94,6 @@ impl Simd for Avx512 {
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn splat_word(word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
         fn load_words(bytes: &[u8; 4 * LANES]) -> __m512i { transmute::<[u8; 4 * LANES], __m512i>(*bytes) }
-        fn unload_words(words: __m512i) -> [u32; LANES] { transmute::<__m512i, [u32; LANES]>(words) }
         fn load_bytes(bytes: &[u8; LANES]) -> __m512i { _mm512_cvtepu8_epi32(transmute::<[u8; LANES], __m128i>(*bytes)) }
         fn load_shorts(bytes: &[u8; 2 * LANES]) -> __m512i {
             _mm512_cvtepu16_epi32(transmute::<[u8; 2 * LANES], __m256i>(*bytes))
@@ -175,7 +174,6 @@ impl Simd for Avx2 {
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(_mm256_fmadd_ps, a, b, c) }
         fn splat_word(word: u32) -> Words { [_mm256_set1_epi32(word as i32); 2] }
         fn load_words(bytes: &[u8; 4 * LANES]) -> Words { transmute::<[u8; 4 * LANES], Words>(*bytes) }
-        fn unload_words(words: Words) -> [u32; LANES] { transmute::<Words, [u32; LANES]>(words) }
         fn load_bytes(bytes: &[u8; LANES]) -> Words {
             let bytes = both!(_mm_cvtsi64_si128, transmute::<[u8; LANES], [i64; 2]>(*bytes));
             both!(_mm256_cvtepu8_epi32, bytes)
