@@ -15,11 +15,11 @@ pub struct Checks {
     /// Pass rows between GPUs through the host, as cards with no path between them must.
     pub no_peer_copies: bool,
     /// The allocation that finds no memory.
-    pub allocation: Tripwire,
+    pub allocation: FaultInjector,
     /// Make the measurement of the budget's costs find no memory.
     pub fail_measurement: bool,
     /// The pass on a GPU that writes to an illegal address.
-    pub pass: Tripwire,
+    pub pass: FaultInjector,
     /// What is wrong with every set of GPU kernels but the portable one.
     pub defect: Option<Defect>,
 }
@@ -30,8 +30,8 @@ impl Checks {
         profile: false,
         no_peer_copies: false,
         fail_measurement: false,
-        allocation: Tripwire(None),
-        pass: Tripwire(None),
+        allocation: FaultInjector(None),
+        pass: FaultInjector(None),
         defect: None,
     };
 }
@@ -49,9 +49,9 @@ pub enum Defect {
 
 /// Counts the events of one kind on all devices that share it, and picks the one that is to fail.
 #[derive(Clone, Debug, Default)]
-pub struct Tripwire(Option<Arc<(usize, AtomicUsize)>>);
+pub struct FaultInjector(Option<Arc<(usize, AtomicUsize)>>);
 
-impl Tripwire {
+impl FaultInjector {
     /// Events are counted from one.
     pub fn at(event: Option<usize>) -> Self {
         Self(event.map(|event| Arc::new((event, AtomicUsize::new(0)))))

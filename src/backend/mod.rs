@@ -18,7 +18,7 @@ use std::rc::Rc;
 use anyhow::Result;
 
 pub use blueprint::*;
-pub use checks::{Checks, Defect, Tripwire};
+pub use checks::{Checks, Defect, FaultInjector};
 pub use cuda::Link;
 pub use meter::{Charge, Meter};
 pub use op::*;
@@ -58,25 +58,25 @@ pub trait Device {
     fn describe(&self) -> String;
 
     /// Works out what a blueprint needs. Reads no weights and allocates nothing.
-    fn quote(&self, blueprint: Blueprint) -> Result<Box<dyn Quote>>;
+    fn plan(&self, blueprint: Blueprint) -> Result<Box<dyn DevicePlan>>;
 
     fn footprint(&self, blueprint: &Blueprint) -> Result<Footprint> {
-        Ok(self.quote(blueprint.clone())?.footprint())
+        Ok(self.plan(blueprint.clone())?.footprint())
     }
 
     fn load(&self, blueprint: Blueprint) -> Result<Box<dyn Backend>> {
-        self.quote(blueprint)?.load()
+        self.plan(blueprint)?.load()
     }
 }
 
 /// A blueprint, and what it needs of one device.
-pub trait Quote {
+pub trait DevicePlan {
     /// What [`load`](Self::load) will take.
     fn footprint(&self) -> Footprint;
 
     /// Checks the kernels that it needs, if they are new to the device. If they fail, says so and returns the device with
-    /// others. `command` can start a process for that; see [`cuda::answer_trial`].
-    fn vet(&self, _command: &[String]) -> Result<Option<Rc<dyn Device>>> {
+    /// others. `command` can start a process for that; see [`cuda::answer_self_test`].
+    fn self_test(&self, _command: &[String]) -> Result<Option<Rc<dyn Device>>> {
         Ok(None)
     }
 

@@ -35,7 +35,7 @@ pub enum Op {
     /// Caches the keys and values of a product of `[q | k | v]`; operand = the attention's result, by head.
     Attend(Attention),
     /// Caches the keys and values of a product of `[k | v]`.
-    Remember(Keys),
+    StoreKv(Keys),
     /// operand = the gated delta rule's normed and gated result, from a product of `[q | k | v | z | beta | alpha]`.
     DeltaNet(DeltaNet),
     /// Takes the product as logits, and ends the program with a [`Choice`](super::Choice) for each row.

@@ -64,7 +64,7 @@ pub enum Rule {
     Sample(Sampling),
     /// A draft's guess at that sample: the logits are replaced by logit / temperature + noise, and then it is
     /// [`Greedy`](Self::Greedy). The filters are not applied.
-    Anticipate(Sampling),
+    SharedNoise(Sampling),
 }
 
 #[derive(Clone, Debug, PartialEq)]

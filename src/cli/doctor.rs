@@ -41,7 +41,7 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     }
     let monitor: Arc<dyn Monitor> = terminal.clone();
     if let Some(order) = &arguments.trial {
-        return Ok(writeln!(io::stdout(), "{}", cuda::answer_trial(order, &monitor)?)?);
+        return Ok(writeln!(io::stdout(), "{}", cuda::answer_self_test(order, &monitor)?)?);
     }
     let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
     describe_system()?;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crate::backend::{Checks, Defect, KvType, Tripwire};
+use crate::backend::{Checks, Defect, FaultInjector, KvType};
 use crate::decode::{Budget, Request};
 use crate::engine::{DeviceName, Prompt, Setup};
 use crate::hub::DEFAULT_MODEL;
@@ -93,15 +93,15 @@ impl ModelFlags {
                 poison: self.poison,
                 profile: self.profile,
                 no_peer_copies: self.no_peer_copies,
-                allocation: Tripwire::at(self.fail_allocation),
+                allocation: FaultInjector::at(self.fail_allocation),
                 fail_measurement: self.fail_measurement,
-                pass: Tripwire::at(self.crash_in_pass),
+                pass: FaultInjector::at(self.crash_in_pass),
                 defect: self.break_kernels,
             },
             kernels: self.kernels.clone(),
             host_memory: self.host_memory,
             scripted,
-            trial_command: ["/proc/self/exe", "doctor", "--trial"].map(str::to_owned).into(),
+            self_test_command: ["/proc/self/exe", "doctor", "--trial"].map(str::to_owned).into(),
         }
     }
 }

@@ -18,7 +18,7 @@ use crate::bench::sets::Set;
 use crate::bench::tuning::{Conditions, Report, fastest};
 use crate::decode::Budget;
 use crate::draft::Shape;
-use crate::engine::{Engine, Pair, Survey, room_for};
+use crate::engine::{BudgetSweep, Engine, Pair, room_for};
 use crate::support::{Monitor, refuse};
 
 /// The default budgets of trees, and of chains. On a GPU they fill its buckets of rows.
@@ -78,13 +78,13 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let (model, draft, hardware) = (setup.model, pair.files.draft_name.clone(), pair.hardware());
 
     let mut engine = Engine::upload(pair, plan)?;
-    let mut survey = Survey::start(&mut engine, &request, &shapes)?;
-    let prompts = arguments.answer_all(&mut survey, &prompts, terminal)?;
-    ensure!(survey.tokens > 0, "every answer ended with its first token, so there is nothing to compare");
-    let outcomes = survey.conclude()?;
+    let mut sweep = BudgetSweep::start(&mut engine, &request, &shapes)?;
+    let prompts = arguments.answer_all(&mut sweep, &prompts, terminal)?;
+    ensure!(sweep.tokens > 0, "every answer ended with its first token, so there is nothing to compare");
+    let outcomes = sweep.conclude()?;
     let seed = request.sampling.map(|sampling| sampling.seed);
-    let report = Report::new(Conditions { model, draft, hardware, seed, prompts, tokens: survey.tokens }, &outcomes);
-    let stored = survey.store(fastest(&outcomes[1..])).map(|path| path.display().to_string());
+    let report = Report::new(Conditions { model, draft, hardware, seed, prompts, tokens: sweep.tokens }, &outcomes);
+    let stored = sweep.store(fastest(&outcomes[1..])).map(|path| path.display().to_string());
     conclude(&report, stored, arguments.json, terminal)
 }
 
@@ -161,7 +161,12 @@ impl Arguments {
     }
 
     /// Returns how many there was time for.
-    fn answer_all(&self, survey: &mut Survey<'_>, prompts: &[(String, &[u32])], terminal: &Terminal) -> Result<usize> {
+    fn answer_all(
+        &self,
+        sweep: &mut BudgetSweep<'_>,
+        prompts: &[(String, &[u32])],
+        terminal: &Terminal,
+    ) -> Result<usize> {
         let (deadline, total) = (Instant::now() + Duration::from_secs(self.seconds.into()), prompts.len());
         let style =
             ProgressStyle::with_template("{wide_bar} {pos}/{len} prompts, {msg}").expect("the template is valid");
@@ -170,7 +175,7 @@ impl Arguments {
         let bar = if self.quiet { bar } else { terminal.show(bar) };
         for (done, (name, prompt)) in (1..).zip(prompts) {
             bar.set_message(format!("at most {} s left", deadline.saturating_duration_since(Instant::now()).as_secs()));
-            let tokens = survey.answer(prompt, deadline)?;
+            let tokens = sweep.answer(prompt, deadline)?;
             bar.inc(1);
             if self.verbose {
                 terminal.say(&format!("[{done}/{total}] {name}: {} tokens", tokens + 1));

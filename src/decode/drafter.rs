@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::auto::{Effort, Policy};
 use super::stats::Clock;
-use crate::draft::{Anchor, Growth, Offer, Place, Proposer, Shape, Trusting, grow};
+use crate::draft::{Anchor, Candidate, DraftNode, Growth, Proposer, Shape, Trusting, grow};
 use crate::model::{Devices, PREFILL_CHUNK};
 
 /// One step's tree.
@@ -57,7 +57,7 @@ impl<'a> Drafter<'a> {
         &mut self,
         devices: &mut Devices,
         anchor: Anchor,
-        root: Place,
+        root: DraftNode,
         policy: Option<&Policy>,
         clock: &mut Clock,
     ) -> Result<Proposal> {
@@ -81,16 +81,16 @@ impl<'a> Drafter<'a> {
             let time = clock.charge(|phases| &mut phases.draft);
             if proposer.pays_to_explore() {
                 effort.further += time;
-                effort.passes.push(growth.frontier.openings.len());
+                effort.passes.push(growth.frontier.nodes.len());
             } else {
                 effort.first += time;
             }
         }
     }
 
-    /// What the draft offered after a node of its latest proposal.
-    pub fn offers(&self, proposal: &Proposal, node: usize) -> &[Offer] {
-        proposal.growth.places[node].map_or(&[], |place| self.proposer.offers(place))
+    /// What the draft proposed after a node of its latest proposal.
+    pub fn candidates(&self, proposal: &Proposal, node: usize) -> &[Candidate] {
+        proposal.growth.draft_nodes[node].map_or(&[], |draft_node| self.proposer.candidates(draft_node))
     }
 
     /// The target has kept this path of the proposal that it verified at `start`.

@@ -23,7 +23,7 @@ pub use output::{Finish, Generation};
 pub use request::{Budget, Request};
 pub use stats::{Phases, Stats};
 pub use stopwatch::{Samples, ladder_up_to};
-pub use sweep::Lane;
+pub use sweep::BudgetRun;
 
 use crate::backend::{Choice, Rule, Selection};
 use crate::draft::{Anchor, Shape};
@@ -128,7 +128,7 @@ impl Decoder<'_> {
     }
 
     fn anchor(&self, start: usize, token: u32) -> Anchor {
-        Anchor { token, start, rule: self.request.sampling.map_or(Rule::Greedy, Rule::Anticipate), shape: self.shape }
+        Anchor { token, start, rule: self.request.sampling.map_or(Rule::Greedy, Rule::SharedNoise), shape: self.shape }
     }
 
     fn propose(&mut self, start: usize, token: u32, clock: &mut Clock) -> Result<Proposal> {
@@ -176,7 +176,7 @@ impl Decoder<'_> {
         match proposal.effort.take() {
             Some(mut effort) => {
                 effort.first += intake;
-                let walk = path.iter().map(|&node| (drafter.offers(&proposal, node), choices[node].token));
+                let walk = path.iter().map(|&node| (drafter.candidates(&proposal, node), choices[node].token));
                 policy.learn((choices.len(), target_time), &effort, walk);
             }
             None => policy.learn_plain(target_time),

@@ -18,7 +18,7 @@ pub enum Budget {
     /// In each step, the number that should give the most tokens a second, from costs measured at first use.
     #[default]
     Auto,
-    /// So many, if the draft offers as many. Zero is plain decoding.
+    /// So many, if the draft proposes as many. Zero is plain decoding.
     Nodes(u8),
 }
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::Decoder;
 use super::auto::{Costs, Curve, LADDER, milliseconds};
-use crate::draft::{Anchor, Frontier, Opening, Proposer};
+use crate::draft::{Anchor, Frontier, FrontierNode, Proposer};
 use crate::model::Devices;
 use crate::tree::Tree;
 
@@ -115,9 +115,9 @@ fn time_passes(proposer: &mut dyn Proposer, devices: &mut Devices, anchor: Ancho
     let began = Instant::now();
     let root = proposer.begin(devices, anchor)?;
     let first = began.elapsed();
-    if proposer.pays_to_explore() && !proposer.offers(root).is_empty() {
-        let opening = Opening { node: 1, parent: root, rank: 0, probability: 1.0 };
-        proposer.explore(devices, &Frontier { openings: vec![opening], threshold: 0.0 })?;
+    if proposer.pays_to_explore() && !proposer.candidates(root).is_empty() {
+        let leaf = FrontierNode { node: 1, parent: root, rank: 0, probability: 1.0 };
+        proposer.explore(devices, &Frontier { nodes: vec![leaf], threshold: 0.0 })?;
     }
     let further = began.elapsed() - first;
     proposer.commit(devices, anchor.start, &Tree::new(anchor.token), &[0])?;

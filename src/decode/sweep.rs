@@ -1,7 +1,7 @@
 //! One answer serves every budget.
 //!
-//! The answer does not depend on the draft, so it is made by plain steps. Beside it, each *lane* has the draft propose
-//! wherever a run with its budget would start a step, and follows that tree as the tokens come. A lane's steps are thus
+//! The answer does not depend on the draft, so it is made by plain steps. Beside it, each *run* has the draft propose
+//! wherever a run with its budget would start a step, and follows that tree as the tokens come. A run's steps are thus
 //! those of a real run, and its draft's time is real. Only the target's passes are left out, to be priced by their rows.
 
 use std::ops::ControlFlow;
@@ -14,21 +14,21 @@ use super::auto::{Curve, Effort, Policy};
 use super::drafter::{Drafter, Proposal};
 use super::output::Output;
 use super::stats::Clock;
-use crate::draft::{Anchor, Offer, Shape};
+use crate::draft::{Anchor, Candidate, Shape};
 use crate::tree::MAX_NODES;
 
 /// A step whose tree the answer has not yet left.
 struct Flight {
     proposal: Proposal,
     /// For each node, if a policy is to learn from them.
-    offers: Vec<Vec<Offer>>,
+    candidates: Vec<Vec<Candidate>>,
     /// The nodes that the answer has passed, and the token after each.
     walked: Vec<(usize, u32)>,
     node: usize,
 }
 
 /// One way to decode, and what it would have done so far.
-pub struct Lane {
+pub struct BudgetRun {
     pub shape: Shape,
     /// For `auto`, with the costs that its steps are said to have.
     pub policy: Option<(Policy, Curve)>,
@@ -38,7 +38,7 @@ pub struct Lane {
     flight: Option<Flight>,
 }
 
-impl Lane {
+impl BudgetRun {
     pub fn new(shape: Shape, policy: Option<(Policy, Curve)>) -> Self {
         Self { shape, policy, steps: [0; MAX_NODES], draft_time: Duration::ZERO, flight: None }
     }
@@ -52,19 +52,19 @@ impl Lane {
         self.steps[size - 1] += 1;
         self.draft_time += proposal.effort.as_ref().map_or(Duration::ZERO, |effort| effort.first + effort.further);
         let studied = if self.policy.is_some() { size } else { 0 };
-        let offers = (0..studied).map(|node| drafter.offers(&proposal, node).to_vec()).collect();
-        self.flight = Some(Flight { proposal, offers, walked: Vec::new(), node: 0 });
+        let candidates = (0..studied).map(|node| drafter.candidates(&proposal, node).to_vec()).collect();
+        self.flight = Some(Flight { proposal, candidates, walked: Vec::new(), node: 0 });
     }
 
     fn follow(&mut self, token: u32) {
         let Some(mut flight) = self.flight.take() else { return };
         flight.walked.push((flight.node, token));
-        let Flight { proposal: Proposal { growth, effort }, offers, walked, node } = &mut flight;
+        let Flight { proposal: Proposal { growth, effort }, candidates, walked, node } = &mut flight;
         if let Some(child) = growth.tree.child(*node, token) {
             *node = child;
             self.flight = Some(flight);
         } else if let Some((policy, curve)) = &mut self.policy {
-            let (rows, walk) = (growth.tree.size(), walked.iter().map(|&(node, token)| (&offers[node][..], token)));
+            let (rows, walk) = (growth.tree.size(), walked.iter().map(|&(node, token)| (&candidates[node][..], token)));
             let time = Duration::from_secs_f64(curve.at(rows) / 1e3);
             match effort {
                 Some(effort) => policy.learn((rows, time), effort, walk),
@@ -76,11 +76,11 @@ impl Lane {
 
 impl Decoder<'_> {
     /// Answers a prompt, or as much of it as there is time for. Returns the tokens after the first, which is also how
-    /// far the caches then reach beyond the prompt. The decoder's shape must hold that of every lane.
-    pub fn sweep(&mut self, prompt: &[u32], lanes: &mut [Lane], deadline: Instant) -> Result<usize> {
-        for lane in lanes.iter_mut() {
-            lane.flight = None;
-            lane.policy.iter_mut().for_each(|(policy, _)| policy.start_prompt());
+    /// far the caches then reach beyond the prompt. The decoder's shape must hold that of every run.
+    pub fn sweep(&mut self, prompt: &[u32], runs: &mut [BudgetRun], deadline: Instant) -> Result<usize> {
+        for run in runs.iter_mut() {
+            run.flight = None;
+            run.policy.iter_mut().for_each(|(policy, _)| policy.start_prompt());
         }
         let mut deaf = |_: &str| ControlFlow::Continue(());
         let mut output = Output::new(self.request, self.tokenizer, self.context - prompt.len(), &mut deaf);
@@ -88,12 +88,12 @@ impl Decoder<'_> {
         output.first(&first)?;
         let (mut start, mut token, mut intake) = (prompt.len(), first.token, Duration::ZERO);
         while !output.is_finished() && (start == prompt.len() || Instant::now() < deadline) {
-            self.launch(self.anchor(start, token), lanes, intake)?;
+            self.launch(self.anchor(start, token), runs, intake)?;
 
             let root = Proposal { effort: Some(Effort::default()), ..Proposal::plain(token) };
             let choices = self.verify(start, &root.growth.tree, output.stats.steps() + 1)?;
             output.step(&root.growth.tree, &[0], &choices)?;
-            lanes.iter_mut().for_each(|lane| lane.follow(choices[0].token));
+            runs.iter_mut().for_each(|run| run.follow(choices[0].token));
 
             let mut clock = Clock::start();
             self.commit(start, &root, &[0], &mut clock)?;
@@ -104,18 +104,18 @@ impl Decoder<'_> {
         Ok(start - prompt.len())
     }
 
-    /// Starts a step in each lane that has none. `intake` is what the draft took to follow the last token.
-    fn launch(&mut self, anchor: Anchor, lanes: &mut [Lane], intake: Duration) -> Result<()> {
+    /// Starts a step in each run that has none. `intake` is what the draft took to follow the last token.
+    fn launch(&mut self, anchor: Anchor, runs: &mut [BudgetRun], intake: Duration) -> Result<()> {
         let drafter = self.drafter.as_mut().expect("a sweep has a draft");
         let mut begun = None;
-        for lane in lanes.iter_mut().filter(|lane| lane.flight.is_none()) {
+        for run in runs.iter_mut().filter(|run| run.flight.is_none()) {
             self.monitor.check()?;
-            if !lane.wants_draft(anchor.start) {
-                lane.take_off(Proposal::plain(anchor.token), drafter);
+            if !run.wants_draft(anchor.start) {
+                run.take_off(Proposal::plain(anchor.token), drafter);
                 continue;
             }
-            // What a draft that pays for its passes has seen depends on the budget, so each lane starts it over.
-            let (own, pays) = (Anchor { shape: lane.shape, ..anchor }, drafter.proposer.pays_to_explore());
+            // What a draft that pays for its passes has seen depends on the budget, so each run starts it over.
+            let (own, pays) = (Anchor { shape: run.shape, ..anchor }, drafter.proposer.pays_to_explore());
             let (root, time) = match begun.filter(|_| !pays) {
                 Some(shared) => shared,
                 None => {
@@ -124,10 +124,10 @@ impl Decoder<'_> {
                     *begun.insert((root, began.elapsed()))
                 }
             };
-            let policy = lane.policy.as_ref().map(|(policy, _)| policy);
+            let policy = run.policy.as_ref().map(|(policy, _)| policy);
             let mut proposal = drafter.develop(self.devices, own, root, policy, &mut Clock::start())?;
             proposal.effort.iter_mut().for_each(|effort| effort.first += time + intake);
-            lane.take_off(proposal, drafter);
+            run.take_off(proposal, drafter);
         }
         if begun.is_none() {
             drafter.proposer.begin(self.devices, anchor)?;

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::collections::BinaryHeap;
 
-use super::{Place, Proposer};
+use super::{DraftNode, Proposer};
 use crate::tree::Tree;
 
 /// Siblings beyond this rank almost never earn a node, and listing them costs time.
@@ -18,19 +18,19 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// How many offers to ask for at each place.
+    /// How many candidates to ask for at each draft node.
     pub fn siblings(&self) -> usize {
         if self.chain { 1 } else { self.budget.min(MAX_SIBLINGS) }
     }
 }
 
-/// Where an offer stands among its siblings.
+/// Where a candidate stands among its siblings.
 #[derive(Clone, Copy)]
 pub struct Standing {
     /// One for the root's children.
     pub depth: usize,
     pub rank: usize,
-    /// The probability of the offers before it: as the draft has it, and as it was judged.
+    /// The probability of the candidates before it: as the draft has it, and as it was judged.
     pub claimed: f32,
     pub judged: f32,
 }
@@ -48,7 +48,7 @@ impl Standing {
 
 /// Says what the draft's guesses are worth.
 pub trait Judge {
-    /// The log-probability that the target takes an offer of this score, once it has reached the parent.
+    /// The log-probability that the target takes a candidate of this score, once it has reached the parent.
     fn score(&self, standing: Standing, score: f32) -> f32;
 
     /// The probability that a node needs, to join a tree that has so many besides its root.
@@ -69,9 +69,9 @@ impl Judge for Trusting {
 }
 
 /// A node of the tree that the proposer has not looked beyond.
-pub struct Opening {
+pub struct FrontierNode {
     pub node: usize,
-    pub parent: Place,
+    pub parent: DraftNode,
     pub rank: usize,
     /// Of the whole run from the root.
     pub probability: f32,
@@ -80,7 +80,7 @@ pub struct Opening {
 #[derive(Default)]
 pub struct Frontier {
     /// Likeliest first.
-    pub openings: Vec<Opening>,
+    pub nodes: Vec<FrontierNode>,
     /// The probability that a new node must beat to enter the tree.
     pub threshold: f32,
 }
@@ -91,88 +91,93 @@ pub struct Growth {
     /// Of the whole run from the root. Their sum is the tokens that the tree should yield.
     pub probabilities: Vec<f32>,
     /// Where the node leads, if the proposer has looked there.
-    pub places: Vec<Option<Place>>,
+    pub draft_nodes: Vec<Option<DraftNode>>,
     pub frontier: Frontier,
 }
 
 impl Growth {
     /// The tree of a plain step.
-    pub fn root(anchor: u32, place: Option<Place>) -> Self {
-        Self { tree: Tree::new(anchor), probabilities: vec![1.0], places: vec![place], frontier: Frontier::default() }
+    pub fn root(anchor: u32, draft_node: Option<DraftNode>) -> Self {
+        Self {
+            tree: Tree::new(anchor),
+            probabilities: vec![1.0],
+            draft_nodes: vec![draft_node],
+            frontier: Frontier::default(),
+        }
     }
 
     /// Keeps the first `size` nodes, root included.
     pub fn truncate(&mut self, size: usize) {
         self.tree.truncate(size);
         self.probabilities.truncate(size);
-        self.places.truncate(size);
-        self.frontier.openings.retain(|opening| opening.node < size);
+        self.draft_nodes.truncate(size);
+        self.frontier.nodes.retain(|leaf| leaf.node < size);
     }
 }
 
-/// An offer that may become a node.
-struct Candidate {
+/// A candidate that may become a node.
+struct Queued {
     /// The log-probability of the whole run, and of the run up to the parent.
     score: f32,
     parent_score: f32,
     parent: usize,
-    place: Place,
+    draft_node: DraftNode,
     standing: Standing,
 }
 
-impl Ord for Candidate {
+impl Ord for Queued {
     fn cmp(&self, other: &Self) -> Ordering {
         self.score.total_cmp(&other.score).then(other.parent.cmp(&self.parent))
     }
 }
 
-impl PartialOrd for Candidate {
+impl PartialOrd for Queued {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl PartialEq for Candidate {
+impl PartialEq for Queued {
     fn eq(&self, other: &Self) -> bool {
         self.cmp(other).is_eq()
     }
 }
 
-impl Eq for Candidate {}
+impl Eq for Queued {}
 
 /// The best tree over what the proposer knows so far. Taking a node makes candidates of its next sibling and its
 /// first child, since nothing else can be the next best.
-pub fn grow(proposer: &dyn Proposer, anchor: u32, root: Place, shape: Shape, judge: &impl Judge) -> Growth {
-    let candidate = |parent, parent_score: f32, place, standing: Standing| {
-        let &(_, score) = proposer.offers(place).get(standing.rank)?;
-        Some(Candidate { score: parent_score + judge.score(standing, score), parent_score, parent, place, standing })
+pub fn grow(proposer: &dyn Proposer, anchor: u32, root: DraftNode, shape: Shape, judge: &impl Judge) -> Growth {
+    let queued = |parent, parent_score: f32, draft_node, standing: Standing| {
+        let &(_, score) = proposer.candidates(draft_node).get(standing.rank)?;
+        Some(Queued { score: parent_score + judge.score(standing, score), parent_score, parent, draft_node, standing })
     };
     let mut growth = Growth::root(anchor, Some(root));
-    let Growth { tree, probabilities, places, frontier } = &mut growth;
-    let mut candidates = BinaryHeap::with_capacity(shape.budget + 1);
+    let Growth { tree, probabilities, draft_nodes, frontier } = &mut growth;
+    let mut queue = BinaryHeap::with_capacity(shape.budget + 1);
     probabilities.reserve(shape.budget);
-    places.reserve(shape.budget);
-    candidates.extend(candidate(0, 0.0, root, Standing::first(1)));
+    draft_nodes.reserve(shape.budget);
+    queue.extend(queued(0, 0.0, root, Standing::first(1)));
     while tree.size() <= shape.budget {
-        let Some(Candidate { score, parent_score, parent, place, standing }) = candidates.pop() else { break };
+        let Some(Queued { score, parent_score, parent, draft_node, standing }) = queue.pop() else { break };
         let (probability, rank) = (score.exp(), standing.rank);
         if probability < judge.price(tree.size() - 1) {
             break;
         }
-        let (token, claimed) = proposer.offers(place)[rank];
-        let (node, next) = (tree.push(parent, token), proposer.follow(place, rank));
+        let (token, claimed) = proposer.candidates(draft_node)[rank];
+        let (node, next) = (tree.push(parent, token), proposer.follow(draft_node, rank));
         probabilities.push(probability);
-        places.push(next);
+        draft_nodes.push(next);
         if node == shape.budget {
             frontier.threshold = probability;
             break;
         }
         if !shape.chain {
-            candidates.extend(candidate(parent, parent_score, place, standing.next(claimed, score - parent_score)));
+            queue.extend(queued(parent, parent_score, draft_node, standing.next(claimed, score - parent_score)));
         }
         match next {
-            Some(next) => candidates.extend(candidate(node, score, next, Standing::first(standing.depth + 1))),
-            None => frontier.openings.push(Opening { node, parent: place, rank, probability }),
+            Some(next) => queue.extend(queued(node, score, next, Standing::first(standing.depth + 1))),
+            None => frontier.nodes.push(FrontierNode { node, parent: draft_node, rank, probability }),
         }
     }
     growth
@@ -184,23 +189,23 @@ mod tests {
     use rand::{Rng, SeedableRng, rngs::StdRng};
 
     use super::*;
-    use crate::draft::{Anchor, Offer};
+    use crate::draft::{Anchor, Candidate};
     use crate::model::Devices;
 
-    /// Offers that depend on the depth alone. A token is its rank.
-    struct Table(Vec<Vec<Offer>>);
+    /// Candidates that depend on the depth alone. A token is its rank.
+    struct Table(Vec<Vec<Candidate>>);
 
     impl Proposer for Table {
-        fn begin(&mut self, _: &mut Devices, _: Anchor) -> Result<Place> {
-            Ok(Place(0))
+        fn begin(&mut self, _: &mut Devices, _: Anchor) -> Result<DraftNode> {
+            Ok(DraftNode(0))
         }
 
-        fn offers(&self, place: Place) -> &[Offer] {
-            self.0.get(place.0).map_or(&[], Vec::as_slice)
+        fn candidates(&self, draft_node: DraftNode) -> &[Candidate] {
+            self.0.get(draft_node.0).map_or(&[], Vec::as_slice)
         }
 
-        fn follow(&self, place: Place, _: usize) -> Option<Place> {
-            Some(Place(place.0 + 1))
+        fn follow(&self, draft_node: DraftNode, _: usize) -> Option<DraftNode> {
+            Some(DraftNode(draft_node.0 + 1))
         }
     }
 
@@ -219,20 +224,23 @@ mod tests {
         for _ in 0..300 {
             let (table, budget) = (random_table(&mut rng), rng.random_range(0..=255));
             let (mut all, mut level) = (Vec::new(), vec![0.0f32]);
-            for offers in &table.0 {
-                level = level.iter().flat_map(|before| offers.iter().map(move |offer| before + offer.1)).collect();
+            for candidates in &table.0 {
+                level = level
+                    .iter()
+                    .flat_map(|before| candidates.iter().map(move |candidate| before + candidate.1))
+                    .collect();
                 all.extend(&level);
             }
             all.sort_by(|left: &f32, right| right.total_cmp(left));
             all.truncate(budget);
 
             let shape = Shape { budget, chain: false };
-            let tree = grow(&table, 9, Place(0), shape, &Trusting).tree;
+            let tree = grow(&table, 9, DraftNode(0), shape, &Trusting).tree;
             let step = |node: &usize| table.0[tree.depth(*node) - 1][tree.tokens()[*node] as usize].1;
             let scores: Vec<f32> = (1..tree.size()).map(|node| tree.path(node)[1..].iter().map(step).sum()).collect();
             assert_eq!(scores, all);
 
-            let chain = grow(&table, 9, Place(0), Shape { chain: true, ..shape }, &Trusting).tree;
+            let chain = grow(&table, 9, DraftNode(0), Shape { chain: true, ..shape }, &Trusting).tree;
             assert_eq!(chain.tokens()[1..], vec![0; budget.min(table.0.len())]);
             assert_eq!(chain.depth(chain.size() - 1), chain.size() - 1);
         }

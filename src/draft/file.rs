@@ -27,7 +27,7 @@ type Overrides = [(String, String)];
 
 /// A draft's checked weights.
 pub enum Draft {
-    DFlash(Box<dflash::Weights>),
+    DFlash(Box<dflash::DflashWeights>),
     Model(Box<Model>),
     Mtp(Box<Head>),
     Ngram,
@@ -71,7 +71,7 @@ impl Draft {
         let (mut source, architecture) = (Source::new(file, overrides), file.architecture());
         let draft = if let Some(dialect) = Dialect::of(architecture) {
             source = source.with_prefixes(Dialect::key_prefixes(architecture));
-            Self::DFlash(Box::new(dflash::Weights::read(&source, dialect, target, monitor)?))
+            Self::DFlash(Box::new(dflash::DflashWeights::read(&source, dialect, target, monitor)?))
         } else if Self::is_only_a_draft(file) {
             return Err(source.refusal(format_args!("the DFlash dialect {} is not supported", quoted(architecture))));
         } else if is_lone_mtp_head(file) {

@@ -12,7 +12,7 @@ mod taps;
 
 use anyhow::Result;
 
-pub use builder::{Frontier, Growth, Judge, Opening, Shape, Standing, Trusting, grow};
+pub use builder::{Frontier, FrontierNode, Growth, Judge, Shape, Standing, Trusting, grow};
 pub use file::{Draft, Room};
 pub use script::{Script, Scripted};
 
@@ -21,11 +21,11 @@ use crate::model::{Devices, Linear, Model, Site, Staged};
 use crate::tree::Tree;
 
 /// A token that may come next, and its log-probability.
-pub type Offer = (u32, f32);
+pub type Candidate = (u32, f32);
 
 /// A proposer's own name for a run of guessed tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place(pub usize);
+pub struct DraftNode(pub usize);
 
 /// What a proposer is told at the start of a step.
 #[derive(Clone, Copy)]
@@ -34,11 +34,11 @@ pub struct Anchor {
     /// The committed length, which is the anchor's position.
     pub start: usize,
     pub rule: Rule,
-    /// The trees to list offers for. A larger one may be grown from them.
+    /// The trees to list candidates for. A larger one may be grown from them.
     pub shape: Shape,
 }
 
-/// One that keeps nothing of the text needs only [`begin`](Self::begin), [`offers`](Self::offers) and
+/// One that keeps nothing of the text needs only [`begin`](Self::begin), [`candidates`](Self::candidates) and
 /// [`follow`](Self::follow).
 pub trait Proposer {
     /// Forgets the text, for the next prompt.
@@ -62,22 +62,22 @@ pub trait Proposer {
         false
     }
 
-    /// Starts a step, and returns the anchor's place. Until the target runs, the step may be started over.
-    fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<Place>;
+    /// Starts a step, and returns the anchor's draft node. Until the target runs, the step may be started over.
+    fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<DraftNode>;
 
-    /// What may follow a place: distinct tokens, best first, with finite scores.
-    fn offers(&self, place: Place) -> &[Offer];
+    /// What may follow a draft node: distinct tokens, best first, with finite scores.
+    fn candidates(&self, draft_node: DraftNode) -> &[Candidate];
 
-    /// Where the offer of that rank leads, if the proposer has looked there.
-    fn follow(&self, place: Place, rank: usize) -> Option<Place>;
+    /// Where the candidate of that rank leads, if the proposer has looked there.
+    fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode>;
 
     /// Whether looking deeper takes a pass of a model.
     fn pays_to_explore(&self) -> bool {
         false
     }
 
-    /// Whether it is still able to look beyond an opening.
-    fn can_explore(&self, _opening: &Opening) -> bool {
+    /// Whether it is still able to look beyond a frontier node.
+    fn can_explore(&self, _opening: &FrontierNode) -> bool {
         true
     }
 
@@ -100,9 +100,9 @@ fn install_output(own: Option<&Linear>, target: (&Model, &Staged), site: Site, b
     }
 }
 
-/// A row's offers: none if its logits are not finite, and none beyond the target's vocabulary.
-fn offers_of(choice: Choice, vocabulary: usize) -> Vec<Offer> {
-    let mut offers = choice.top;
-    offers.retain(|&(token, score)| choice.range.is_some() && score.is_finite() && (token as usize) < vocabulary);
-    offers
+/// A row's candidates: none if its logits are not finite, and none beyond the target's vocabulary.
+fn candidates_of(choice: Choice, vocabulary: usize) -> Vec<Candidate> {
+    let mut candidates = choice.top;
+    candidates.retain(|&(token, score)| choice.range.is_some() && score.is_finite() && (token as usize) < vocabulary);
+    candidates
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use anyhow::Result;
 
-use super::{Anchor, Frontier, Offer, Place, Proposer};
+use super::{Anchor, Candidate, DraftNode, Frontier, Proposer};
 use crate::model::Devices;
 use crate::tree::Tree;
 
@@ -25,8 +25,8 @@ struct Match {
 struct Spot {
     depth: usize,
     matches: Vec<Match>,
-    offers: Vec<Offer>,
-    children: Vec<Option<Place>>,
+    candidates: Vec<Candidate>,
+    children: Vec<Option<DraftNode>>,
 }
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ pub struct Lookup {
 }
 
 impl Lookup {
-    fn search(&mut self) -> Place {
+    fn search(&mut self) -> DraftNode {
         let text = &self.text;
         let length = |next: usize| {
             text[..next].iter().rev().zip(text.iter().rev()).take(LONGEST).take_while(|(old, new)| old == new).count()
@@ -59,26 +59,27 @@ impl Lookup {
     }
 
     /// The longest match, which is the first, sets the odds that any is right. Each token of length doubles a vote.
-    fn add(&mut self, depth: usize, matches: Vec<Match>) -> Place {
-        let mut offers: Vec<Offer> = Vec::new();
+    fn add(&mut self, depth: usize, matches: Vec<Match>) -> DraftNode {
+        let mut candidates: Vec<Candidate> = Vec::new();
         for &found in &matches {
             let (token, vote) = (self.guess(found, depth), (1 << found.length) as f32);
-            match offers.iter_mut().find(|offer| offer.0 == token) {
-                Some(offer) => offer.1 += vote,
-                None => offers.push((token, vote)),
+            match candidates.iter_mut().find(|candidate| candidate.0 == token) {
+                Some(candidate) => candidate.1 += vote,
+                None => candidates.push((token, vote)),
             }
         }
         let odds = matches.first().map_or(0.0, |longest| ((longest.length + depth) as f32).powf(1.5) / 3.0);
-        let per_vote = odds / (1.0 + odds) / offers.iter().map(|offer| offer.1).sum::<f32>();
-        offers.iter_mut().for_each(|offer| offer.1 = (offer.1 * per_vote).ln());
-        offers.sort_by(|left, right| right.1.total_cmp(&left.1));
-        self.spots.push(Spot { depth, matches, children: vec![None; offers.len()], offers });
-        Place(self.spots.len() - 1)
+        let per_vote = odds / (1.0 + odds) / candidates.iter().map(|candidate| candidate.1).sum::<f32>();
+        candidates.iter_mut().for_each(|candidate| candidate.1 = (candidate.1 * per_vote).ln());
+        candidates.sort_by(|left, right| right.1.total_cmp(&left.1));
+        self.spots.push(Spot { depth, matches, children: vec![None; candidates.len()], candidates });
+        DraftNode(self.spots.len() - 1)
     }
 
-    fn open(&mut self, parent: Place, rank: usize) {
-        let Spot { depth, matches, offers, .. } = &self.spots[parent.0];
-        let agreeing = matches.iter().copied().filter(|&found| self.guess(found, *depth) == offers[rank].0).collect();
+    fn open(&mut self, parent: DraftNode, rank: usize) {
+        let Spot { depth, matches, candidates, .. } = &self.spots[parent.0];
+        let agreeing =
+            matches.iter().copied().filter(|&found| self.guess(found, *depth) == candidates[rank].0).collect();
         self.spots[parent.0].children[rank] = Some(self.add(depth + 1, agreeing));
     }
 }
@@ -94,23 +95,23 @@ impl Proposer for Lookup {
         Ok(())
     }
 
-    fn begin(&mut self, _: &mut Devices, anchor: Anchor) -> Result<Place> {
+    fn begin(&mut self, _: &mut Devices, anchor: Anchor) -> Result<DraftNode> {
         self.text.truncate(anchor.start);
         self.text.push(anchor.token);
         Ok(self.search())
     }
 
-    fn offers(&self, place: Place) -> &[Offer] {
-        &self.spots[place.0].offers
+    fn candidates(&self, draft_node: DraftNode) -> &[Candidate] {
+        &self.spots[draft_node.0].candidates
     }
 
-    fn follow(&self, place: Place, rank: usize) -> Option<Place> {
-        self.spots[place.0].children[rank]
+    fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode> {
+        self.spots[draft_node.0].children[rank]
     }
 
     fn explore(&mut self, _: &mut Devices, frontier: &Frontier) -> Result<bool> {
-        frontier.openings.iter().for_each(|opening| self.open(opening.parent, opening.rank));
-        Ok(!frontier.openings.is_empty())
+        frontier.nodes.iter().for_each(|leaf| self.open(leaf.parent, leaf.rank));
+        Ok(!frontier.nodes.is_empty())
     }
 
     fn commit(&mut self, _: &mut Devices, _start: usize, tree: &Tree, path: &[usize]) -> Result<()> {

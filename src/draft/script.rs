@@ -7,7 +7,7 @@ use std::str::FromStr;
 use anyhow::Result;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
-use super::{Anchor, Offer, Place, Proposer, Trusting, grow};
+use super::{Anchor, Candidate, DraftNode, Proposer, Trusting, grow};
 use crate::model::Devices;
 use crate::tree::{MAX_NODES, Tree};
 
@@ -18,7 +18,7 @@ enum Cue {
     Draft,
     /// Written `p`: a plain step, in which the draft does not run.
     Plain,
-    Layout(Layout),
+    TreeSpec(TreeSpec),
 }
 
 impl Cue {
@@ -26,14 +26,14 @@ impl Cue {
         match text {
             "d" => Some(Self::Draft),
             "p" => Some(Self::Plain),
-            _ => Layout::parse(text).map(Self::Layout),
+            _ => TreeSpec::parse(text).map(Self::TreeSpec),
         }
     }
 }
 
 /// A tree, written `RIGHT/DEPTH`, then `xSIBLINGS` and `+` if wanted.
 #[derive(Clone, Copy, Debug)]
-struct Layout {
+struct TreeSpec {
     /// The first so many levels of the spine are right.
     right: usize,
     depth: usize,
@@ -43,7 +43,7 @@ struct Layout {
     fill: bool,
 }
 
-impl Layout {
+impl TreeSpec {
     fn parse(text: &str) -> Option<Self> {
         let (text, fill) = text.strip_suffix('+').map_or((text, false), |text| (text, true));
         let (text, siblings) = text.split_once('x').unwrap_or((text, "1"));
@@ -76,9 +76,9 @@ pub struct Scripted<'a> {
     understudy: Option<&'a mut dyn Proposer>,
     /// Whether this step is the understudy's after all.
     stands_in: bool,
-    /// For each place, its offers and where they lead.
-    offers: Vec<Vec<Offer>>,
-    children: Vec<Vec<Place>>,
+    /// For each draft node, its candidates and where they lead.
+    candidates: Vec<Vec<Candidate>>,
+    children: Vec<Vec<DraftNode>>,
 }
 
 impl<'a> Scripted<'a> {
@@ -94,7 +94,7 @@ impl<'a> Scripted<'a> {
             vocabulary,
             understudy,
             stands_in: false,
-            offers: Vec::new(),
+            candidates: Vec::new(),
             children: Vec::new(),
         }
     }
@@ -103,28 +103,28 @@ impl<'a> Scripted<'a> {
         self.understudy.as_ref().filter(|_| self.stands_in).map(|real| &**real as &dyn Proposer)
     }
 
-    fn add(&mut self, parent: Place, token: usize, score: f32) -> Place {
-        let place = Place(self.offers.len());
-        self.offers[parent.0].push(((token % self.vocabulary) as u32, score));
-        self.children[parent.0].push(place);
-        self.offers.push(Vec::new());
+    fn add(&mut self, parent: DraftNode, token: usize, score: f32) -> DraftNode {
+        let draft_node = DraftNode(self.candidates.len());
+        self.candidates[parent.0].push(((token % self.vocabulary) as u32, score));
+        self.children[parent.0].push(draft_node);
+        self.candidates.push(Vec::new());
         self.children.push(Vec::new());
-        place
+        draft_node
     }
 
-    fn lay_out(&mut self, cue: Layout, anchor: Anchor) {
+    fn lay_out(&mut self, cue: TreeSpec, anchor: Anchor) {
         let mut rng = StdRng::seed_from_u64(anchor.start as u64);
-        let (mut spine, mut wrong) = (Place(0), Vec::new());
+        let (mut spine, mut wrong) = (DraftNode(0), Vec::new());
         for depth in 1..=cue.depth {
             let answer = self.text.get(anchor.start + depth).map_or(0, |&token| token as usize);
-            // Equal scores keep the order of the offers, and let a small budget cut the deepest levels.
+            // Equal scores keep the order of the candidates, and let a small budget cut the deepest levels.
             let decoy = answer + rng.random_range(1..self.vocabulary.saturating_sub(MAX_NODES).max(2));
             wrong.extend((1..cue.siblings).map(|sibling| self.add(spine, decoy + sibling, 0.0)));
             spine = self.add(spine, if depth <= cue.right { answer } else { decoy }, 0.0);
         }
-        while cue.fill && !wrong.is_empty() && self.offers.len() <= anchor.shape.budget {
+        while cue.fill && !wrong.is_empty() && self.candidates.len() <= anchor.shape.budget {
             let parent = wrong[rng.random_range(0..wrong.len())];
-            wrong.push(self.add(parent, anchor.start + self.offers.len(), 0.0));
+            wrong.push(self.add(parent, anchor.start + self.candidates.len(), 0.0));
         }
     }
 }
@@ -146,27 +146,27 @@ impl Proposer for Scripted<'_> {
         self.cues.next_if(|cue| matches!(cue, Cue::Plain)).is_some()
     }
 
-    fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<Place> {
-        let mut root = Place(0);
+    fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<DraftNode> {
+        let mut root = DraftNode(0);
         if let Some(real) = &mut self.understudy {
             root = real.begin(devices, anchor)?;
             while real.explore(devices, &grow(*real, anchor.token, root, anchor.shape, &Trusting).frontier)? {}
         }
         let cue = *self.cues.next().expect("a script has a cue");
-        (self.offers, self.children) = (vec![Vec::new()], vec![Vec::new()]);
+        (self.candidates, self.children) = (vec![Vec::new()], vec![Vec::new()]);
         self.stands_in = matches!(cue, Cue::Draft);
-        if let Cue::Layout(layout) = cue {
-            self.lay_out(layout, anchor);
+        if let Cue::TreeSpec(spec) = cue {
+            self.lay_out(spec, anchor);
         }
-        Ok(if self.stands_in { root } else { Place(0) })
+        Ok(if self.stands_in { root } else { DraftNode(0) })
     }
 
-    fn offers(&self, place: Place) -> &[Offer] {
-        self.stand_in().map_or_else(|| &self.offers[place.0][..], |real| real.offers(place))
+    fn candidates(&self, draft_node: DraftNode) -> &[Candidate] {
+        self.stand_in().map_or_else(|| &self.candidates[draft_node.0][..], |real| real.candidates(draft_node))
     }
 
-    fn follow(&self, place: Place, rank: usize) -> Option<Place> {
-        self.stand_in().map_or_else(|| Some(self.children[place.0][rank]), |real| real.follow(place, rank))
+    fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode> {
+        self.stand_in().map_or_else(|| Some(self.children[draft_node.0][rank]), |real| real.follow(draft_node, rank))
     }
 
     fn commit(&mut self, devices: &mut Devices, start: usize, tree: &Tree, path: &[usize]) -> Result<()> {

@@ -3,9 +3,9 @@
 use anyhow::Result;
 
 use super::exploration::Exploration;
-use super::{Anchor, Frontier, Offer, Place, Proposer, Room};
+use super::{Anchor, Candidate, DraftNode, Frontier, Proposer, Room};
 use crate::backend::{Blueprint, Sequence};
-use crate::model::{Devices, Layout, Model, PREFILL_CHUNK, Staged};
+use crate::model::{Devices, Model, PREFILL_CHUNK, StagePlan, Staged};
 use crate::tree::Tree;
 
 pub struct SmallModel {
@@ -16,7 +16,7 @@ pub struct SmallModel {
 impl SmallModel {
     pub fn install(model: &Model, target: &Model, room: Room, blueprints: &mut [Blueprint]) -> Self {
         let explored = Exploration::new(room.budget, target.vocabulary());
-        let layout = Layout {
+        let layout = StagePlan {
             stages: &[(room.site, model.layers.len())],
             sequence: Sequence { context: room.context, tree_nodes: explored.capacity, kv_type: room.kv_type },
             rows: room.budget + 1,
@@ -25,7 +25,7 @@ impl SmallModel {
         Self { model: Staged::install(model, &layout, blueprints), explored }
     }
 
-    /// Runs the nodes that have no offers yet.
+    /// Runs the nodes that have no candidates yet.
     fn evaluate(&mut self, devices: &mut Devices) -> Result<()> {
         let Self { model, explored } = self;
         let choices = model.evaluate(devices, explored.start, &explored.tree, explored.evaluated(), explored.selection);
@@ -47,18 +47,18 @@ impl Proposer for SmallModel {
         chunks.try_for_each(|(start, chunk)| self.model.prefill(devices, start, chunk))
     }
 
-    fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<Place> {
-        let place = self.explored.begin(anchor);
+    fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<DraftNode> {
+        let draft_node = self.explored.begin(anchor);
         self.evaluate(devices)?;
-        Ok(place)
+        Ok(draft_node)
     }
 
-    fn offers(&self, place: Place) -> &[Offer] {
-        self.explored.offers(place)
+    fn candidates(&self, draft_node: DraftNode) -> &[Candidate] {
+        self.explored.candidates(draft_node)
     }
 
-    fn follow(&self, place: Place, rank: usize) -> Option<Place> {
-        self.explored.follow(place, rank)
+    fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode> {
+        self.explored.follow(draft_node, rank)
     }
 
     fn pays_to_explore(&self) -> bool {

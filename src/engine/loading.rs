@@ -22,8 +22,8 @@ impl Engine {
 
     pub(crate) fn upload(pair: Pair, mut plan: Plan) -> Result<Self> {
         let began = Instant::now();
-        let Design { quotes, target, proposer } = plan.design.take().expect("a plan is loaded once");
-        let backends = quotes.into_iter().map(|quote| quote.load());
+        let Design { device_plans, target, proposer } = plan.design.take().expect("a plan is loaded once");
+        let backends = device_plans.into_iter().map(|device_plan| device_plan.load());
         let mut devices = Devices::new(backends.collect::<Result<_>>()?, &target.routes(pair.placement.draft_site));
         devices.synchronize()?;
         if let Some(count) = pair.setup.checks.allocation.missed() {

@@ -7,7 +7,7 @@ mod pair;
 mod placement;
 mod plan;
 mod setup;
-mod survey;
+mod sweep;
 mod tuning;
 
 use std::ops::ControlFlow;
@@ -20,7 +20,7 @@ pub use identity::fingerprint;
 pub use pair::{Pair, Prompt};
 pub use plan::{Plan, describe_footprint};
 pub use setup::{DeviceName, Setup, comma_list};
-pub use survey::{Outcome, Survey};
+pub use sweep::{BudgetSweep, Outcome};
 
 use crate::decode::auto::Record;
 use crate::decode::{Budget, Decoder, Drafter, Generation, Listener, Request, Stats};
@@ -29,7 +29,7 @@ use crate::model::{Devices, Staged};
 use crate::support::Monitor;
 
 /// How far a script knows the answer beyond the last token asked for.
-const REHEARSAL_EXTRA: usize = 16;
+const REFERENCE_EXTRA: usize = 16;
 
 /// A target and its draft, loaded on their devices, with all the memory that they will ever need.
 pub struct Engine {
@@ -77,15 +77,16 @@ impl Engine {
     ) -> Result<(Generation, Option<Record>)> {
         let budget = request.budget.unwrap_or(self.pair.setup.budget);
         let shape = self.shape(budget, request.chain)?;
-        let rehearsal = request.script.as_ref().map(|script| anyhow::Ok((script, self.rehearse(prompt, request)?)));
-        let (rehearsal, vocabulary) = (rehearsal.transpose()?, self.pair.models.target.vocabulary());
+        let reference =
+            request.script.as_ref().map(|script| anyhow::Ok((script, self.reference_run(prompt, request)?)));
+        let (reference, vocabulary) = (reference.transpose()?, self.pair.models.target.vocabulary());
         // One token takes no step, and so needs no measurement.
         let chooses = budget == Budget::Auto && shape.budget > 0 && request.max_tokens > 1;
         let mut policy = chooses.then(|| self.take_policy(request));
 
         let mut scripted;
         let mut decoder = Decoder { policy: policy.as_mut(), ..self.decoder(shape, request) };
-        if let Some((script, text)) = rehearsal.filter(|_| shape.budget > 0) {
+        if let Some((script, text)) = reference.filter(|_| shape.budget > 0) {
             scripted = Scripted::new(script, text, vocabulary, decoder.drafter.take().map(|real| real.proposer));
             decoder.drafter = Some(Drafter::new(&mut scripted));
         }
@@ -110,9 +111,9 @@ impl Engine {
     }
 
     /// A script learns the answer from a plain run, which goes on past every stop so that one can fall inside a step.
-    fn rehearse(&mut self, prompt: &[u32], request: &Request) -> Result<Vec<u32>> {
+    fn reference_run(&mut self, prompt: &[u32], request: &Request) -> Result<Vec<u32>> {
         let plain = Request {
-            max_tokens: request.max_tokens.saturating_add(REHEARSAL_EXTRA),
+            max_tokens: request.max_tokens.saturating_add(REFERENCE_EXTRA),
             sampling: request.sampling,
             ignore_eos: true,
             budget: Some(Budget::Nodes(0)),

@@ -84,7 +84,7 @@ pub struct Setup {
     /// Keeps room for trees even with no draft, for a script.
     pub(crate) scripted: bool,
     /// The program and arguments that check new kernels in a process of their own. With none, it is done in this one.
-    pub(crate) trial_command: Vec<String>,
+    pub(crate) self_test_command: Vec<String>,
 }
 
 impl Default for Setup {
@@ -104,7 +104,7 @@ impl Default for Setup {
             kernels: None,
             host_memory: None,
             scripted: false,
-            trial_command: Vec::new(),
+            self_test_command: Vec::new(),
         }
     }
 }

@@ -37,12 +37,12 @@ impl Linear {
 }
 
 /// The weights of an RMS norm.
-pub struct Scale {
+pub struct RmsNorm {
     pub weight: Vec<f32>,
     pub epsilon: f32,
 }
 
-impl Scale {
+impl RmsNorm {
     pub fn install(&self, blueprint: &mut Blueprint) -> Norm {
         Norm { weight: blueprint.add_vector(self.weight.clone()), epsilon: self.epsilon }
     }
@@ -78,10 +78,10 @@ impl Layer {
     ///
     /// A matrix cannot be sliced once it is on a device, so k | v is held twice. That is 3% of a real DFlash draft, and
     /// spares each update from reading the queries' weights, which are twice as large.
-    pub fn install_memory(&self, ops: &[Op], blueprint: &mut Blueprint) -> [Op; 2] {
+    pub fn install_store_kv(&self, ops: &[Op], blueprint: &mut Blueprint) -> [Op; 2] {
         let keys = ops.iter().find_map(|op| if let Op::Attend(attention) = op { Some(attention.keys) } else { None });
         let (Mixer::Attention(attention), Some(keys)) = (&self.mixer, keys) else { unreachable!("not attention") };
-        [Op::Project { matrix: attention.keys_and_values().install(blueprint) }, Op::Remember(keys)]
+        [Op::Project { matrix: attention.keys_and_values().install(blueprint) }, Op::StoreKv(keys)]
     }
 }
 

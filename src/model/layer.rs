@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 
-use super::{Linear, Scale, Source};
+use super::{Linear, RmsNorm, Source};
 use crate::backend::{CONV_TAPS, DELTA_HEAD};
 
 const MAX_HEADS: usize = 1024;
 
 pub struct Layer {
-    pub mixer_norm: Scale,
+    pub mixer_norm: RmsNorm,
     pub mixer: Mixer,
     /// From the mixer's result back to the stream.
     pub mixer_output: Linear,
@@ -26,8 +26,8 @@ pub struct SelfAttention {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
-    pub query_norm: Option<Scale>,
-    pub key_norm: Option<Scale>,
+    pub query_norm: Option<RmsNorm>,
+    pub key_norm: Option<RmsNorm>,
     pub gated: bool,
     pub window: Option<usize>,
     pub causal: bool,
@@ -41,11 +41,11 @@ pub struct GatedDelta {
     pub convolution: Vec<f32>,
     pub decay_rate: Vec<f32>,
     pub decay_bias: Vec<f32>,
-    pub norm: Scale,
+    pub norm: RmsNorm,
 }
 
 pub struct FeedForward {
-    pub norm: Scale,
+    pub norm: RmsNorm,
     /// gate | up.
     pub input: Linear,
     pub output: Linear,
@@ -62,7 +62,7 @@ impl Layer {
             Mixer::DeltaNet(delta) => ("ssm_out", delta.value_heads * DELTA_HEAD),
         };
         Ok(Self {
-            mixer_norm: source.scale(&name(layer, "attn_norm"), width)?,
+            mixer_norm: source.rms_norm(&name(layer, "attn_norm"), width)?,
             mixer,
             mixer_output: source.linear(mixed, &[(name(layer, output), width)])?,
             feed_forward: FeedForward::read(source, layer, width)?,
@@ -96,7 +96,7 @@ impl SelfAttention {
             source.linear(width, &parts.map(|(stem, rows)| (name(layer, stem), rows)))?
         };
         let normed = !matches!(architecture, "llama" | "qwen2");
-        let norm = |stem| normed.then(|| source.scale(&name(layer, stem), head_size)).transpose();
+        let norm = |stem| normed.then(|| source.rms_norm(&name(layer, stem), head_size)).transpose();
         let (query_norm, key_norm) = (norm("attn_q_norm")?, norm("attn_k_norm")?);
         Ok(Self { input, heads, kv_heads, head_size, query_norm, key_norm, gated, window: None, causal: true })
     }
@@ -132,7 +132,7 @@ impl GatedDelta {
             // Ollama's files leave the suffix out.
             decay_bias: source
                 .vector(&name(layer, if has("ssm_dt") { "ssm_dt" } else { "ssm_dt.bias" }), value_heads)?,
-            norm: source.scale(&name(layer, "ssm_norm"), DELTA_HEAD)?,
+            norm: source.rms_norm(&name(layer, "ssm_norm"), DELTA_HEAD)?,
         })
     }
 }
@@ -160,7 +160,7 @@ impl FeedForward {
         let norm =
             if source.has(&name(layer, "post_attention_norm.weight")) { "post_attention_norm" } else { "ffn_norm" };
         Ok(Self {
-            norm: source.scale(&name(layer, norm), width)?,
+            norm: source.rms_norm(&name(layer, norm), width)?,
             input: source.linear(width, &[(name(layer, "ffn_gate"), inner), (name(layer, "ffn_up"), inner)])?,
             output: source.linear(inner, &[(name(layer, "ffn_down"), width)])?,
         })

@@ -9,9 +9,9 @@ mod staged;
 mod target;
 
 pub use devices::{Devices, Route, Site};
-pub use forward::{Installed, Linear, Scale};
+pub use forward::{Installed, Linear, RmsNorm};
 pub use layer::{Layer, Mixer, SelfAttention};
 pub use rope::Rotation;
 pub use source::{MAX_LAYERS, Source};
-pub use staged::{Layout, PREFILL_CHUNK, Staged, Taps, embed};
+pub use staged::{PREFILL_CHUNK, StagePlan, Staged, Taps, embed};
 pub use target::{Model, is_lone_mtp_head, is_target_architecture};

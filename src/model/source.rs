@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Error, Result};
 
-use super::{Linear, Scale};
+use super::{Linear, RmsNorm};
 use crate::backend::WIDTH_UNIT;
 use crate::format::{FromMetadata, Gguf, Tensor, quoted};
 use crate::support::{Refusal, refuse};
@@ -189,9 +189,9 @@ impl<'a> Source<'a> {
     }
 
     /// The weights of an RMS norm, from `stem.weight`.
-    pub fn scale(&self, stem: &str, length: usize) -> Result<Scale> {
+    pub fn rms_norm(&self, stem: &str, length: usize) -> Result<RmsNorm> {
         let epsilon = self.positive("attention.layer_norm_rms_epsilon", None)?;
-        Ok(Scale { weight: self.vector(&format!("{stem}.weight"), length)?, epsilon })
+        Ok(RmsNorm { weight: self.vector(&format!("{stem}.weight"), length)?, epsilon })
     }
 
     /// Stacks `stem.weight` of each part, which is a stem and its rows, with any `stem.bias`.

@@ -16,7 +16,7 @@ use crate::tree::Tree;
 pub const PREFILL_CHUNK: usize = MAX_ROWS;
 
 /// Where a model goes, and what it must have room for.
-pub struct Layout<'a> {
+pub struct StagePlan<'a> {
     /// Each stage's site and number of layers.
     pub stages: &'a [(Site, usize)],
     pub sequence: Sequence,
@@ -31,7 +31,7 @@ pub struct Layout<'a> {
 pub struct Taps {
     pub site: Site,
     pub buffer: BufferId,
-    /// Their places in [`Layout::taps`].
+    /// Their places in [`StagePlan::taps`].
     pub places: Range<usize>,
 }
 
@@ -60,11 +60,11 @@ pub struct Staged {
 
 impl Staged {
     /// Writes `model` into the blueprints, of which there is one per site.
-    pub fn install(model: &Model, layout: &Layout<'_>, blueprints: &mut [Blueprint]) -> Self {
+    pub fn install(model: &Model, plan: &StagePlan<'_>, blueprints: &mut [Blueprint]) -> Self {
         let (mut stages, mut taps, mut first_layer) = (Vec::new(), Vec::new(), 0);
-        for &(site, layers) in layout.stages {
+        for &(site, layers) in plan.stages {
             let range = first_layer..first_layer + layers;
-            let (stage, kept) = Stage::install(model, layout, range, site, &mut blueprints[site.0]);
+            let (stage, kept) = Stage::install(model, plan, range, site, &mut blueprints[site.0]);
             stages.push(stage);
             taps.extend(kept);
             first_layer += layers;
@@ -72,7 +72,7 @@ impl Staged {
         let (first, last) = (&stages[0], &stages[stages.len() - 1]);
 
         let blueprint = &mut blueprints[first.site.0];
-        let distinct_rows = blueprint.add_buffer(Buffer { rows: layout.rows, width: model.width });
+        let distinct_rows = blueprint.add_buffer(Buffer { rows: plan.rows, width: model.width });
         blueprint.programs[first.verify.0].ops.insert(0, Op::Gather { from: distinct_rows, to: first.stream });
 
         let blueprint = &mut blueprints[last.site.0];
@@ -155,15 +155,15 @@ impl Staged {
 impl Stage {
     fn install(
         model: &Model,
-        layout: &Layout<'_>,
+        plan: &StagePlan<'_>,
         layers: Range<usize>,
         site: Site,
         blueprint: &mut Blueprint,
     ) -> (Self, Vec<Taps>) {
         let stream = blueprint.add_buffer(Buffer { rows: MAX_ROWS, width: model.width });
-        let sequence = blueprint.add_sequence(layout.sequence);
+        let sequence = blueprint.add_sequence(plan.sequence);
         let shared = Installed { stream, sequence, rope: model.rotation.install(blueprint) };
-        let places: Vec<usize> = (0..layout.taps.len()).filter(|&place| layers.contains(&layout.taps[place])).collect();
+        let places: Vec<usize> = (0..plan.taps.len()).filter(|&place| layers.contains(&plan.taps[place])).collect();
         let taps = Vec::from_iter(places.chunk_by(|&place, &next| place + 1 == next).map(|run| {
             let buffer = blueprint.add_buffer(Buffer { rows: MAX_ROWS, width: run.len() * model.width });
             Taps { site, buffer, places: run[0]..run[0] + run.len() }
@@ -173,13 +173,13 @@ impl Stage {
         for layer in layers {
             ops.extend(model.layers[layer].install(blueprint, shared));
             for Taps { buffer, places, .. } in &taps {
-                let slots = (0..places.len()).filter(|&slot| layout.taps[places.start + slot] == layer);
+                let slots = (0..places.len()).filter(|&slot| plan.taps[places.start + slot] == layer);
                 ops.extend(slots.map(|slot| Op::Copy { from: stream, to: *buffer, column: slot * model.width }));
             }
         }
         let prefill = Program { kind: ProgramKind::Prefill, rows: PREFILL_CHUNK, ops: ops.clone() };
         let prefill = blueprint.add_program(prefill);
-        let verify = blueprint.add_program(Program { kind: ProgramKind::Tree, rows: layout.rows, ops });
+        let verify = blueprint.add_program(Program { kind: ProgramKind::Tree, rows: plan.rows, ops });
         (Self { site, stream, sequence, prefill, verify }, taps)
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use super::layer::GatedDelta;
-use super::{Layer, Linear, MAX_LAYERS, Mixer, Rotation, Scale, SelfAttention, Source};
+use super::{Layer, Linear, MAX_LAYERS, Mixer, RmsNorm, Rotation, SelfAttention, Source};
 use crate::backend::Pairing;
 use crate::format::{Gguf, Tensor, quoted};
 
@@ -31,7 +31,7 @@ pub struct Model {
     pub embedding: Tensor,
     pub rotation: Rotation,
     pub layers: Vec<Layer>,
-    pub output_norm: Scale,
+    pub output_norm: RmsNorm,
     pub output: Linear,
 }
 
@@ -54,7 +54,7 @@ impl Model {
         let layers = (0..depth).map(|layer| read_layer(source, layer, width, rotation.head_size));
         let model = Self {
             layers: layers.collect::<Result<_>>()?,
-            output_norm: source.scale("output_norm", width)?,
+            output_norm: source.rms_norm("output_norm", width)?,
             context_limit: source.count("context_length", None, 2..=usize::MAX)?.min(MAX_CONTEXT),
             architecture,
             width,

@@ -10,7 +10,7 @@ use anyhow::{Error, Result};
 use tokenizers::Model;
 use tokenizers::models::bpe::{BPE, Vocab};
 
-use super::pieces::{Family, Pass, for_each_piece};
+use super::pieces::{Family, SplitRule, for_each_piece};
 use super::vocabulary::{Kind, Packed, Vocabulary};
 use crate::format::{Gguf, quoted};
 use crate::support::{Monitor, refuse};
@@ -53,7 +53,7 @@ pub(super) fn print(spelling: &str, out: &mut Vec<u8>) {
 
 pub(super) struct Bpe {
     pub family: Family,
-    passes: Vec<Pass>,
+    passes: Vec<SplitRule>,
     /// By id, and empty unless the token is normal: no text may merge into a control token.
     spellings: Packed<String>,
     /// `left right`, by rank.
@@ -108,7 +108,7 @@ fn family(gguf: &Gguf, monitor: &dyn Monitor) -> Result<Family> {
 }
 
 pub(super) struct Encoder<'a> {
-    passes: &'a [Pass],
+    passes: &'a [SplitRule],
     model: BPE,
     /// Where in the output the tokens of each piece first appeared.
     known: HashMap<&'a str, Range<usize>>,

@@ -6,7 +6,7 @@ use regex_automata::meta::Regex;
 /// Merging takes over 100 bytes of memory for each byte of a piece, so longer runs are cut. No language has such words.
 const MAX_PIECE_BYTES: usize = 1 << 18;
 
-// These lack their last alternative, `\s+(?!\S)`, which `Pass::words` supplies: engines that can look ahead
+// These lack their last alternative, `\s+(?!\S)`, which `SplitRule::words` supplies: engines that can look ahead
 // backtrack, and give up on long runs of white space.
 const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+";
 const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+";
@@ -38,25 +38,25 @@ impl Family {
         ("smollm", Self::SmolLm),
     ];
 
-    pub fn passes(self) -> Result<Vec<Pass>> {
+    pub fn passes(self) -> Result<Vec<SplitRule>> {
         Ok(match self {
             Self::Default => vec![
-                Pass::plain(r"[\p{P}$+<=>^~|]+")?,
-                Pass::words(GPT2)?,
-                Pass::plain(r"\p{N}+")?,
-                Pass::plain("[0-9]{3}")?,
+                SplitRule::plain(r"[\p{P}$+<=>^~|]+")?,
+                SplitRule::words(GPT2)?,
+                SplitRule::plain(r"\p{N}+")?,
+                SplitRule::plain("[0-9]{3}")?,
             ],
-            Self::Llama3 => vec![Pass::words(LLAMA3)?],
-            Self::Qwen2 => vec![Pass::words(QWEN2)?],
-            Self::Qwen35 => vec![Pass::words(QWEN35)?],
-            Self::SmolLm => vec![Pass::plain(r"\p{N}")?, Pass::words(GPT2)?],
+            Self::Llama3 => vec![SplitRule::words(LLAMA3)?],
+            Self::Qwen2 => vec![SplitRule::words(QWEN2)?],
+            Self::Qwen35 => vec![SplitRule::words(QWEN35)?],
+            Self::SmolLm => vec![SplitRule::plain(r"\p{N}")?, SplitRule::words(GPT2)?],
         })
     }
 }
 
-pub(super) struct Pass(Regex);
+pub(super) struct SplitRule(Regex);
 
-impl Pass {
+impl SplitRule {
     const WHITE_SPACE: usize = 1;
 
     fn plain(pattern: &str) -> Result<Self> {
@@ -82,7 +82,7 @@ impl Pass {
 }
 
 /// Each pass cuts the pieces that the one before has left.
-pub(super) fn for_each_piece<'a>(passes: &[Pass], mut text: &'a str, each: &mut dyn FnMut(&'a str)) {
+pub(super) fn for_each_piece<'a>(passes: &[SplitRule], mut text: &'a str, each: &mut dyn FnMut(&'a str)) {
     let Some((pass, later)) = passes.split_first() else { return bounded(text).for_each(each) };
     while !text.is_empty() {
         let (piece, rest) = text.split_at(pass.first_piece(text));

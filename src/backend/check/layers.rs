@@ -88,15 +88,15 @@ fn draft_attention(bench: &mut Bench) {
         let op = attention_op(bench, &shape, sequence, window);
         let layer = Layer::new(bench, sequence, Op::Attend(Attention { causal, ..op }), 8 * size, heads * size);
         let matrix = bench.matrix(WIDTH, &[(F16, 4 * size)], false);
-        let ops = [Op::Load { from: layer.stream }, Op::Project { matrix }, Op::Remember(op.keys)];
-        let remember = bench.program(ProgramKind::Block, MAX_ROWS, &ops);
+        let ops = [Op::Load { from: layer.stream }, Op::Project { matrix }, Op::StoreKv(op.keys)];
+        let store_kv = bench.program(ProgramKind::Block, MAX_ROWS, &ops);
         let window = window.map_or("none".to_owned(), |window| window.to_string());
         bench.add(format!("draft attention, window {window}"), 4.0, move |backend| {
             let (mut observed, mut rng, mut start) = (Observed::default(), StdRng::seed_from_u64(1), 0);
             // Enough to go round the ring of a windowed cache.
             for rows in [10, 190, 3, MAX_ROWS, 241] {
                 backend.write(layer.stream, &random::values(rows * WIDTH, &mut rng))?;
-                backend.run(remember, &Pass::new(start, Rows::Consecutive(rows)))?;
+                backend.run(store_kv, &Pass::new(start, Rows::Consecutive(rows)))?;
                 start += rows;
                 let block = random::values(16 * WIDTH, &mut rng);
                 observed.rows.extend(layer.run(backend, layer.prefill, start, Rows::Consecutive(16), &block)?);

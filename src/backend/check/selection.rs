@@ -33,7 +33,7 @@ fn selections() -> Vec<Selection> {
         Sampling { top_p: 0.31, ..plain },
         Sampling { min_p: 0.2, temperature: 3.0, ..plain },
     ];
-    let listing = [(Rule::Greedy, 1), (Rule::Greedy, 9), (Rule::Greedy, MAX_TOP), (Rule::Anticipate(plain), 4)];
+    let listing = [(Rule::Greedy, 1), (Rule::Greedy, 9), (Rule::Greedy, MAX_TOP), (Rule::SharedNoise(plain), 4)];
     let sampled =
         samplings.into_iter().zip([2, 0].into_iter().cycle()).map(|(sampling, top)| (Rule::Sample(sampling), top));
     listing.into_iter().chain(sampled).map(|(rule, top)| Selection { rule, top, lead: 1 }).collect()

@@ -7,7 +7,7 @@
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 
-use super::memory::{Account, Array, Ledger};
+use super::memory::{Account, Allocator, Array};
 use super::pool::{Divided, Pool};
 use super::simd::{LANES, Simd, Variant, dispatch};
 use super::store::largest;
@@ -50,14 +50,14 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(shape: &DeltaState, sequence: &Sequence, ledger: &mut Ledger) -> Result<Self> {
+    pub fn new(shape: &DeltaState, sequence: &Sequence, allocator: &mut Allocator) -> Result<Self> {
         Ok(Self {
             shape: *shape,
             tree_nodes: sequence.tree_nodes,
-            matrices: ledger.zeroed(Account::State, &[shape.value_heads])?,
-            history: ledger.zeroed(Account::State, &[HISTORY, shape.channels()])?,
-            inputs: ledger.fresh(Account::State, &[sequence.tree_nodes, shape.channels()])?,
-            updates: ledger.fresh(Account::State, &[shape.value_heads, sequence.tree_nodes])?,
+            matrices: allocator.zeroed(Account::State, &[shape.value_heads])?,
+            history: allocator.zeroed(Account::State, &[HISTORY, shape.channels()])?,
+            inputs: allocator.fresh(Account::State, &[sequence.tree_nodes, shape.channels()])?,
+            updates: allocator.fresh(Account::State, &[shape.value_heads, sequence.tree_nodes])?,
         })
     }
 
@@ -129,7 +129,7 @@ pub struct Work {
 }
 
 impl Work {
-    pub fn new(blueprint: &Blueprint, ledger: &mut Ledger) -> Result<Self> {
+    pub fn new(blueprint: &Blueprint, allocator: &mut Allocator) -> Result<Self> {
         let most = |need: fn(&DeltaState) -> usize| {
             largest(
                 blueprint,
@@ -137,8 +137,8 @@ impl Work {
             )
         };
         Ok(Self {
-            mixed: Table::new(1, most(DeltaState::channels), ledger)?,
-            updates: ledger.fresh(Account::Work, &[most(|shape| shape.value_heads)])?,
+            mixed: Table::new(1, most(DeltaState::channels), allocator)?,
+            updates: allocator.fresh(Account::Work, &[most(|shape| shape.value_heads)])?,
         })
     }
 

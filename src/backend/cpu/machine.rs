@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, bail, ensure};
 
-use super::memory::Ledger;
+use super::memory::Allocator;
 use super::pool::Pool;
 use super::simd::{Variant, dispatch};
 use super::store::Store;
@@ -19,7 +19,7 @@ pub struct Machine {
     pub store: Store,
     pub pool: Pool,
     pub variant: Variant,
-    pub ledger: Ledger,
+    pub allocator: Allocator,
 }
 
 impl Backend for Machine {
@@ -53,9 +53,9 @@ impl Backend for Machine {
                     &mut store.product,
                     &mut store.matmul_work,
                 )?,
-                Op::Remember(keys) => {
+                Op::StoreKv(keys) => {
                     let cache = &mut store.caches[keys.cache.0];
-                    store.attention_work.remember(context, &keys, cache, &store.product)?
+                    store.attention_work.store_kv(context, &keys, cache, &store.product)?
                 }
                 Op::Attend(layer) => {
                     let cache = &mut store.caches[layer.keys.cache.0];
@@ -97,7 +97,7 @@ impl Backend for Machine {
     }
 
     fn meter(&self) -> &Meter {
-        &self.ledger.meter
+        &self.allocator.meter
     }
 }
 
@@ -112,7 +112,7 @@ fn check(blueprint: &Blueprint, program: &Program, pass: &Pass<'_>) -> Result<()
     for op in &program.ops {
         let sequence = match *op {
             Op::Attend(layer) => blueprint[layer.keys.cache].sequence,
-            Op::Remember(keys) => blueprint[keys.cache].sequence,
+            Op::StoreKv(keys) => blueprint[keys.cache].sequence,
             Op::DeltaNet(layer) => blueprint[layer.state].sequence,
             _ => continue,
         };

@@ -13,23 +13,23 @@ use crate::backend::{Charge, Checks, Footprint, Meter};
 /// The line of a [`Footprint`] that an allocation is charged to.
 #[derive(Clone, Copy)]
 pub enum Account {
-    Weights,
+    PackedMatrix,
     Caches,
     State,
     Work,
 }
 
 /// Hands out all of a back end's arrays. An estimate runs the same code, and gets empty ones.
-pub struct Ledger {
+pub struct Allocator {
     pub footprint: Footprint,
     pub meter: Meter,
     /// Absent in an estimate.
     checks: Option<Checks>,
-    /// For the bytes that are held elsewhere, as long as the ledger is.
+    /// For the bytes that are held elsewhere, as long as the allocator lives.
     charges: Vec<Charge>,
 }
 
-impl Ledger {
+impl Allocator {
     pub fn estimating() -> Self {
         Self { footprint: Footprint::default(), meter: Meter::default(), checks: None, charges: Vec::new() }
     }
@@ -46,7 +46,7 @@ impl Ledger {
 
     fn enter(&mut self, account: Account, bytes: usize) {
         *match account {
-            Account::Weights => &mut self.footprint.weights,
+            Account::PackedMatrix => &mut self.footprint.weights,
             Account::Caches => &mut self.footprint.caches,
             Account::State => &mut self.footprint.state,
             Account::Work => &mut self.footprint.work,

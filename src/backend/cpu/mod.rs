@@ -22,11 +22,11 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use self::machine::Machine;
-use self::memory::Ledger;
+use self::memory::Allocator;
 use self::pool::Pool;
 use self::simd::Variant;
 use self::store::Store;
-use super::{Backend, Blueprint, Checks, Device, Footprint, Quote};
+use super::{Backend, Blueprint, Checks, Device, DevicePlan, Footprint};
 use crate::support::{Monitor, refuse};
 
 /// Bounds the relative error of one matmul: about three times what rounding operands to 8 bits gives on average.
@@ -78,31 +78,31 @@ impl Device for CpuDevice {
         format!("{} threads, {} kernels", self.threads, self.variant())
     }
 
-    fn quote(&self, blueprint: Blueprint) -> Result<Box<dyn Quote>> {
-        let mut ledger = Ledger::estimating();
-        Store::new(&blueprint, self.threads, self.reference, &mut ledger)?;
-        Ok(Box::new(CpuQuote { device: self.clone(), blueprint, footprint: ledger.footprint }))
+    fn plan(&self, blueprint: Blueprint) -> Result<Box<dyn DevicePlan>> {
+        let mut allocator = Allocator::estimating();
+        Store::new(&blueprint, self.threads, self.reference, &mut allocator)?;
+        Ok(Box::new(CpuPlan { device: self.clone(), blueprint, footprint: allocator.footprint }))
     }
 }
 
-struct CpuQuote {
+struct CpuPlan {
     device: CpuDevice,
     blueprint: Blueprint,
     footprint: Footprint,
 }
 
-impl Quote for CpuQuote {
+impl DevicePlan for CpuPlan {
     fn footprint(&self) -> Footprint {
         self.footprint
     }
 
     fn load(self: Box<Self>) -> Result<Box<dyn Backend>> {
         let Self { device: CpuDevice { threads, variant, reference, checks, monitor }, blueprint, .. } = *self;
-        let mut ledger = Ledger::allocating(checks);
-        let mut store = Store::new(&blueprint, threads, reference, &mut ledger)?;
+        let mut allocator = Allocator::allocating(checks);
+        let mut store = Store::new(&blueprint, threads, reference, &mut allocator)?;
         let pool = Pool::new(threads, monitor.clone())?;
         store.weights.fill(&blueprint, &pool, &*monitor)?;
-        Ok(Box::new(Machine { blueprint, store, pool, variant, ledger }))
+        Ok(Box::new(Machine { blueprint, store, pool, variant, allocator }))
     }
 }
 

@@ -27,7 +27,7 @@ impl Token {
 
 /// `position` is that of the token to be picked.
 pub fn choose(variant: Variant, logits: &mut [f32], selection: &Selection, position: usize) -> Choice {
-    if let Rule::Anticipate(sampling) = selection.rule {
+    if let Rule::SharedNoise(sampling) = selection.rule {
         let noise = Noise::new(sampling.seed, position);
         for (id, logit) in logits.iter_mut().enumerate() {
             *logit = *logit / sampling.temperature + noise.gumbel(id as u32);
@@ -40,7 +40,7 @@ pub fn choose(variant: Variant, logits: &mut [f32], selection: &Selection, posit
     let best = row.best(listed.max(1));
     let token = match selection.rule {
         Rule::Sample(sampling) => row.sample(&sampling, Noise::new(sampling.seed, position), best[0]),
-        Rule::Greedy | Rule::Anticipate(_) => best[0],
+        Rule::Greedy | Rule::SharedNoise(_) => best[0],
     };
     let log_total = if listed > 0 { row.total_weight(1.0).ln() as f32 } else { 0.0 };
     let top = best.iter().take(listed).map(|token| (token.id, token.logit - row.highest - log_total)).collect();

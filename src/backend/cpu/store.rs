@@ -2,14 +2,14 @@
 
 use anyhow::Result;
 
-use super::matmul::{self, Weights};
-use super::memory::{Account, Ledger};
+use super::matmul::{self, PackedMatrix};
+use super::memory::{Account, Allocator};
 use super::table::Table;
 use super::{attention, delta};
 use crate::backend::{Blueprint, DELTA_HEAD, Op};
 
 pub struct Store {
-    pub weights: Weights,
+    pub weights: PackedMatrix,
     pub buffers: Vec<Table>,
     pub caches: Vec<attention::Cache>,
     pub states: Vec<delta::State>,
@@ -22,23 +22,25 @@ pub struct Store {
 
 impl Store {
     /// The weights are left to be filled.
-    pub fn new(blueprint: &Blueprint, threads: usize, reference: bool, ledger: &mut Ledger) -> Result<Self> {
-        ledger.charge(Account::Weights, blueprint.vectors.iter().map(|vector| size_of_val(&vector[..])).sum());
+    pub fn new(blueprint: &Blueprint, threads: usize, reference: bool, allocator: &mut Allocator) -> Result<Self> {
+        allocator.charge(Account::PackedMatrix, blueprint.vectors.iter().map(|vector| size_of_val(&vector[..])).sum());
         let operand = largest(blueprint, |op, rows| rows * operand_width(blueprint, op));
         let product = largest(blueprint, |op, rows| match *op {
             Op::Project { matrix } => rows * blueprint[matrix].outputs(),
             _ => 0,
         });
         Ok(Self {
-            weights: Weights::new(blueprint, reference, ledger)?,
-            buffers: each(&blueprint.buffers, |buffer| Table::new(buffer.rows, buffer.width, ledger))?,
-            caches: each(&blueprint.caches, |cache| attention::Cache::new(cache, &blueprint[cache.sequence], ledger))?,
-            states: each(&blueprint.states, |state| delta::State::new(state, &blueprint[state.sequence], ledger))?,
-            operand: Table::new(1, operand, ledger)?,
-            product: Table::new(1, product, ledger)?,
-            matmul_work: matmul::Work::new(operand, ledger)?,
-            attention_work: attention::Work::new(blueprint, threads, ledger)?,
-            delta_work: delta::Work::new(blueprint, ledger)?,
+            weights: PackedMatrix::new(blueprint, reference, allocator)?,
+            buffers: each(&blueprint.buffers, |buffer| Table::new(buffer.rows, buffer.width, allocator))?,
+            caches: each(&blueprint.caches, |cache| {
+                attention::Cache::new(cache, &blueprint[cache.sequence], allocator)
+            })?,
+            states: each(&blueprint.states, |state| delta::State::new(state, &blueprint[state.sequence], allocator))?,
+            operand: Table::new(1, operand, allocator)?,
+            product: Table::new(1, product, allocator)?,
+            matmul_work: matmul::Work::new(operand, allocator)?,
+            attention_work: attention::Work::new(blueprint, threads, allocator)?,
+            delta_work: delta::Work::new(blueprint, allocator)?,
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::memory::{Account, Array, Ledger};
+use super::memory::{Account, Allocator, Array};
 
 /// Rows of f32. A register takes a new width each time that it is written.
 pub struct Table {
@@ -11,8 +11,8 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(rows: usize, width: usize, ledger: &mut Ledger) -> Result<Self> {
-        Ok(Self { values: ledger.fresh(Account::Work, &[rows, width])?, width })
+    pub fn new(rows: usize, width: usize, allocator: &mut Allocator) -> Result<Self> {
+        Ok(Self { values: allocator.fresh(Account::Work, &[rows, width])?, width })
     }
 
     /// The rows that there is room for.

@@ -115,13 +115,13 @@ impl Bridge {
     /// pass begins by writing its own.
     fn probe(&self, sender: &Loaded, receiver: &Loaded) -> Result<()> {
         let pattern: Vec<u8> = (0..PASS_BYTES).map(|at| (at % 251) as u8).collect();
-        let (from, to, mut arrived) = (sender.layout.pass, receiver.layout.pass, vec![0; PASS_BYTES]);
+        let (from, to, mut arrived) = (sender.map.pass, receiver.map.pass, vec![0; PASS_BYTES]);
         self.receiver.fill(to, PASS_BYTES, 0)?;
         self.sender.upload(from, &pattern)?;
         self.copy(to, from, PASS_BYTES)?;
         self.receiver.download(to, &mut arrived)?;
         for end in [sender, receiver] {
-            end.gpu.fill(end.layout.pass, PASS_BYTES, end.heap.filler)?;
+            end.gpu.fill(end.map.pass, PASS_BYTES, end.heap.filler)?;
         }
         ensure!(arrived == pattern, "a trial copy did not arrive intact");
         Ok(())

@@ -10,11 +10,11 @@ use super::CudaDevice;
 use super::arguments::Launch;
 use super::driver::{Address, Gpu, Graph};
 use super::kernels::{Kernels, stray_write};
-use super::layout::{Layout, Scratch, Use};
+use super::memory_map::{MemoryMap, Scratch, Use};
 use super::pass::{choice_words, decode_choice, encode, encode_commit};
-use super::plan::{Heap, Plan};
 use super::profile::{Profile, end_of_pass};
-use super::translate::{Site, bucket, buckets};
+use super::requirements::{Heap, Requirements};
+use super::translate::{Placed, bucket, buckets};
 use super::upload::upload;
 use crate::backend::{
     Backend, Blueprint, BufferId, Checks, Choice, Meter, Op, Pass, Program, ProgramId, ProgramKind, SequenceId,
@@ -28,7 +28,7 @@ enum Routine {
 
 pub struct Loaded {
     blueprint: Blueprint,
-    pub(super) layout: Layout,
+    pub(super) map: MemoryMap,
     scratch: Scratch,
     /// By program and bucket.
     routines: HashMap<(ProgramId, usize), Routine>,
@@ -43,9 +43,9 @@ pub struct Loaded {
 }
 
 impl Loaded {
-    pub fn new(device: &CudaDevice, blueprint: Blueprint, plan: Plan) -> Result<Self> {
+    pub fn new(device: &CudaDevice, blueprint: Blueprint, requirements: Requirements) -> Result<Self> {
         let (hardware, checks, monitor) = (device.hardware(), device.checks.clone(), Arc::clone(&device.monitor));
-        let Plan { footprint, mut scratch, mut needs } = plan;
+        let Requirements { footprint, mut scratch, mut needs } = requirements;
         let gpu = Gpu::new(&device.connection, checks.allocation.clone())?;
         let mut profile = checks.profile.then(|| Profile::new(&gpu)).transpose()?;
         if profile.is_some() || checks.pass.is_set() || checks.defect.is_some() {
@@ -53,12 +53,12 @@ impl Loaded {
         }
         let kernels = Kernels::load(&needs, device, &gpu)?;
         let mut heap = Heap::new(&gpu, footprint, &checks)?;
-        let layout = Layout::new(&blueprint, hardware, &mut heap)?;
+        let map = MemoryMap::new(&blueprint, hardware, &mut heap)?;
         scratch.place(&mut heap)?;
 
-        let site = Site { blueprint: &blueprint, layout: &layout, hardware };
+        let placed = Placed { blueprint: &blueprint, map: &map, hardware };
         let (landing, landing_bytes) = scratch.region(Use::Product);
-        upload(site, landing, &gpu, &kernels, &*monitor)?;
+        upload(placed, landing, &gpu, &kernels, &*monitor)?;
         if landing_bytes > 0 {
             gpu.fill(landing, landing_bytes, heap.filler)?;
         }
@@ -66,7 +66,7 @@ impl Loaded {
         let (mut routines, mut capturing) = (HashMap::new(), true);
         for (index, program) in blueprint.programs.iter().enumerate() {
             for bucket in buckets(program) {
-                let mut launches = site.translate(program, bucket, &mut scratch);
+                let mut launches = placed.translate(program, bucket, &mut scratch);
                 if let Some(profile) = &mut profile {
                     profile.watch(ProgramId(index), program.kind, bucket, &mut launches)?;
                 }
@@ -83,9 +83,9 @@ impl Loaded {
                 routines.insert((ProgramId(index), bucket), routine);
             }
         }
-        let commits = (0..blueprint.sequences.len()).map(|sequence| site.commit(SequenceId(sequence))).collect();
+        let commits = (0..blueprint.sequences.len()).map(|sequence| placed.commit(SequenceId(sequence))).collect();
         let mut loaded =
-            Self { blueprint, layout, scratch, routines, commits, profile, kernels, heap, gpu, checks, monitor };
+            Self { blueprint, map, scratch, routines, commits, profile, kernels, heap, gpu, checks, monitor };
         (0..loaded.commits.len()).try_for_each(|sequence| loaded.reset(SequenceId(sequence)))?;
         loaded.synchronize()?;
         Ok(loaded)
@@ -94,7 +94,7 @@ impl Loaded {
     /// Where the first rows of a buffer are, and their bytes.
     pub(super) fn rows(&self, buffer: BufferId, rows: usize) -> (Address, usize) {
         assert!(rows <= self.blueprint[buffer].rows);
-        (self.layout.buffers[buffer.0], 4 * rows * self.blueprint[buffer].width)
+        (self.map.buffers[buffer.0], 4 * rows * self.blueprint[buffer].width)
     }
 
     /// The size of the vocabulary that a program selects from, if it selects.
@@ -118,7 +118,7 @@ impl Drop for Loaded {
 impl Backend for Loaded {
     fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
         assert!(values.len() <= self.blueprint[buffer].rows * self.blueprint[buffer].width);
-        self.gpu.upload(self.layout.buffers[buffer.0], bytemuck::cast_slice(values))
+        self.gpu.upload(self.map.buffers[buffer.0], bytemuck::cast_slice(values))
     }
 
     fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>> {
@@ -138,7 +138,7 @@ impl Backend for Loaded {
             self.kernels.launch(&[stray_write()])?;
         }
         let top = self.vocabulary(program).map(|size| size.min(pass.selection.top));
-        gpu.upload(self.layout.pass, &encode(pass, top.unwrap_or(0)))?;
+        gpu.upload(self.map.pass, &encode(pass, top.unwrap_or(0)))?;
         match &self.routines[&(id, bucket(rows))] {
             Routine::Graph(graph) => gpu.replay(graph)?,
             Routine::Launches(launches) => self.kernels.launch(launches)?,
@@ -159,7 +159,7 @@ impl Backend for Loaded {
         if path.is_empty() || (!moves && states.is_empty()) {
             return Ok(());
         }
-        self.gpu.upload(self.layout.pass, &encode_commit(start, path))?;
+        self.gpu.upload(self.map.pass, &encode_commit(start, path))?;
         if moves {
             self.kernels.launch(caches)?;
         }
@@ -167,7 +167,7 @@ impl Backend for Loaded {
     }
 
     fn reset(&mut self, sequence: SequenceId) -> Result<()> {
-        let mut groups = self.layout.state_groups.iter().filter(|group| group.sequence == sequence);
+        let mut groups = self.map.state_groups.iter().filter(|group| group.sequence == sequence);
         groups.try_for_each(|group| self.gpu.fill(group.first.state, group.state_bytes, 0))
     }
 

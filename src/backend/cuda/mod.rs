@@ -6,17 +6,17 @@ mod compile_all;
 mod compiler;
 mod driver;
 mod kernels;
-mod layout;
 mod link;
 mod loaded;
+mod memory_map;
 mod pass;
 mod plan;
 mod profile;
-mod quote;
+mod requirements;
+mod self_test;
 mod sources;
 mod tiling;
 mod translate;
-mod trial;
 mod upload;
 mod variant;
 
@@ -29,13 +29,13 @@ pub use self::compile_all::compile_everything;
 use self::compiler::{Compiler, Target};
 use self::driver::Connection;
 pub use self::driver::{Card, cards, driver_path, remedy};
-use self::layout::Hardware;
 pub use self::link::Link;
-use self::plan::Plan;
-use self::quote::CudaQuote;
-pub use self::trial::answer as answer_trial;
+use self::memory_map::Hardware;
+use self::plan::CudaPlan;
+use self::requirements::Requirements;
+pub use self::self_test::answer as answer_self_test;
 use self::variant::{VARIANTS, Variant};
-use super::{Blueprint, Checks, Defect, Device, Quote};
+use super::{Blueprint, Checks, Defect, Device, DevicePlan};
 use crate::support::{Monitor, refuse, system};
 
 /// Left free for what the driver allocates by itself: modules, graphs, and its rounding of our allocations.
@@ -136,8 +136,8 @@ impl Device for CudaDevice {
         format!("{}, {} kernels", self.card.name, self.variant.name)
     }
 
-    fn quote(&self, blueprint: Blueprint) -> Result<Box<dyn Quote>> {
-        let plan = Plan::new(&blueprint, self.hardware())?;
-        Ok(Box::new(CudaQuote { device: self.clone(), blueprint, plan }))
+    fn plan(&self, blueprint: Blueprint) -> Result<Box<dyn DevicePlan>> {
+        let requirements = Requirements::new(&blueprint, self.hardware())?;
+        Ok(Box::new(CudaPlan { device: self.clone(), blueprint, requirements }))
     }
 }

@@ -37,7 +37,7 @@ pub fn encode(pass: &Pass<'_>, top: usize) -> Vec<u8> {
     for (cell, &source) in header.sources.iter_mut().zip(pass.sources) {
         *cell = source as u8;
     }
-    if let Rule::Sample(sampling) | Rule::Anticipate(sampling) = pass.selection.rule {
+    if let Rule::Sample(sampling) | Rule::SharedNoise(sampling) = pass.selection.rule {
         header.rule = if matches!(pass.selection.rule, Rule::Sample(_)) { 1 } else { 2 };
         header.top_k = sampling.top_k.min(i32::MAX as usize) as u32;
         // The kernels multiply by its inverse, which must be finite.

@@ -1,94 +1,51 @@
-//! What a blueprint needs of a card, worked out before anything is allocated.
+//! A blueprint, priced for a card.
 
 use std::rc::Rc;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 
-use super::driver::{Address, Gpu, Memory};
-use super::kernels::Needs;
-use super::layout::{Allocator, Hardware, Layout, Purpose, Scratch, Use};
-use super::translate::{Site, buckets};
-use super::upload::batches;
-use crate::backend::{Blueprint, Checks, Footprint, SequenceId};
+use super::CudaDevice;
+use super::driver::Gpu;
+use super::loaded::Loaded;
+use super::requirements::Requirements;
+use super::self_test::SelfTest;
+use super::variant::VARIANTS;
+use crate::backend::{Backend, Blueprint, Device, DevicePlan, FaultInjector, Footprint};
 
-fn aligned(bytes: usize) -> usize {
-    bytes.max(1).next_multiple_of(256)
+pub struct CudaPlan {
+    pub device: CudaDevice,
+    pub blueprint: Blueprint,
+    pub requirements: Requirements,
 }
 
-impl Allocator for Footprint {
-    fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Result<Address> {
-        *match purpose {
-            Purpose::Weights => &mut self.weights,
-            Purpose::Caches => &mut self.caches,
-            Purpose::State => &mut self.state,
-            Purpose::Work => &mut self.work,
-        } += aligned(bytes) as u64;
-        Ok(0)
-    }
-}
-
-pub struct Plan {
-    pub footprint: Footprint,
-    /// Sized, but not yet placed.
-    pub scratch: Scratch,
-    pub needs: Needs,
-}
-
-impl Plan {
-    pub fn new(blueprint: &Blueprint, hardware: Hardware) -> Result<Self> {
-        let (mut footprint, mut scratch, mut needs) = (Footprint::default(), Scratch::default(), Needs::default());
-        let site = Site { blueprint, layout: &Layout::new(blueprint, hardware, &mut footprint)?, hardware };
-        for program in &blueprint.programs {
-            buckets(program)
-                .flat_map(|bucket| site.translate(program, bucket, &mut scratch))
-                .for_each(|launch| needs.add(launch));
-        }
-        for (caches, states) in (0..blueprint.sequences.len()).map(|sequence| site.commit(SequenceId(sequence))) {
-            caches.into_iter().chain(states).for_each(|launch| needs.add(launch));
-        }
-        for batch in batches(site, 0) {
-            scratch.take(Use::Product, batch.bytes());
-            needs.add(batch.launch);
-        }
-        scratch.place(&mut footprint)?;
-        Ok(Self { footprint, scratch, needs })
-    }
-}
-
-/// Real memory. The weights share one allocation, as the driver would round each of their hundreds up to 2 MiB.
-pub struct Heap {
-    gpu: Rc<Gpu>,
-    /// What fresh memory is filled with.
-    pub filler: u8,
-    next_weights: Address,
-    held: Vec<Memory>,
-}
-
-impl Heap {
-    pub fn new(gpu: &Rc<Gpu>, footprint: Footprint, checks: &Checks) -> Result<Self> {
-        let filler = if checks.poison { 0xff } else { 0 };
-        let mut heap = Self { gpu: Rc::clone(gpu), filler, next_weights: 0, held: Vec::new() };
-        if footprint.weights > 0 {
-            heap.next_weights = heap.fresh(footprint.weights as usize)?;
-        }
-        Ok(heap)
+impl DevicePlan for CudaPlan {
+    fn footprint(&self) -> Footprint {
+        self.requirements.footprint
     }
 
-    fn fresh(&mut self, bytes: usize) -> Result<Address> {
-        let memory = self.gpu.allocate(bytes)?;
-        let address = memory.address;
-        self.held.push(memory);
-        self.gpu.fill(address, bytes, self.filler)?;
-        Ok(address)
-    }
-}
-
-impl Allocator for Heap {
-    fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Result<Address> {
-        if purpose != Purpose::Weights {
-            return self.fresh(aligned(bytes));
+    fn self_test(&self, command: &[String]) -> Result<Option<Rc<dyn Device>>> {
+        let Self { device, blueprint, requirements } = self;
+        if device.forced || blueprint.matrices.is_empty() {
+            return Ok(None);
         }
-        self.next_weights += aligned(bytes) as u64;
-        Ok(self.next_weights - aligned(bytes) as u64)
+        let self_test = SelfTest::new(device, blueprint, &requirements.needs)?;
+        let Some(fault) = self_test.fault(command)? else { return Ok(None) };
+        let failure = format!("the {} kernels failed their check on {}", device.variant.name, device.card.name);
+        if device.is_portable() {
+            bail!("{failure}: {fault}. --device cpu needs no kernels; please report what `draftree doctor` prints");
+        }
+        // An illegal address in a check that ran in this process has ended its use of the card.
+        let usable = Gpu::new(&device.connection, FaultInjector::default()).and_then(|gpu| gpu.synchronize());
+        usable.with_context(|| format!("{failure}: {fault}. The next start will use the portable ones"))?;
+        let retry = self_test.record().map(|path| format!(" Delete {} to check again.", path.display()));
+        device.monitor.notice(&format!(
+            "{failure}, so it gets the slower portable ones: {fault}. Please report what `draftree doctor` prints.{}",
+            retry.unwrap_or_default()
+        ));
+        Ok(Some(Rc::new(CudaDevice { variant: &VARIANTS[0], compiler: Default::default(), ..device.clone() })))
+    }
+
+    fn load(self: Box<Self>) -> Result<Box<dyn Backend>> {
+        Ok(Box::new(Loaded::new(&self.device, self.blueprint, self.requirements)?))
     }
 }

@@ -3,7 +3,7 @@
 use super::arguments::{HeadForm, Launch, Operand, Partials, Product, Reach, Vocabulary, Weights};
 use super::attention::{AttentionBlock, tree_segments};
 use super::driver::Address;
-use super::layout::{Hardware, Layout, Scratch, Use};
+use super::memory_map::{Hardware, MemoryMap, Scratch, Use};
 use super::pass::choice_words;
 use super::sources::{HeadLayout, ModuleKind};
 use super::tiling::{CHUNK, operand_chunk_bytes};
@@ -30,16 +30,16 @@ pub fn buckets(program: &Program) -> impl Iterator<Item = usize> {
 
 /// A blueprint and its place on a card.
 #[derive(Clone, Copy)]
-pub struct Site<'a> {
+pub struct Placed<'a> {
     pub blueprint: &'a Blueprint,
-    pub layout: &'a Layout,
+    pub map: &'a MemoryMap,
     pub hardware: Hardware,
 }
 
-impl Site<'_> {
+impl Placed<'_> {
     pub fn translate(self, program: &Program, bucket: usize, scratch: &mut Scratch) -> Vec<Launch> {
         let mut translator = Translator {
-            site: self,
+            placed: self,
             scratch,
             is_tree: program.kind == ProgramKind::Tree,
             bucket,
@@ -58,11 +58,11 @@ impl Site<'_> {
 
     /// The launches that commit a path: one for each group of caches, then one for each group of states.
     pub fn commit(self, sequence: SequenceId) -> (Vec<Launch>, Vec<Launch>) {
-        let caches = self.layout.cache_groups.iter().filter(|group| group.sequence == sequence).map(|group| {
+        let caches = self.map.cache_groups.iter().filter(|group| group.sequence == sequence).map(|group| {
             let grid = [group.layers * group.first.kv_heads as usize, 1, 1];
             self.launch(ModuleKind::KvCache(group.head), "commit_cache", grid, 64).with(group.first)
         });
-        let states = self.layout.state_groups.iter().filter(|group| group.sequence == sequence);
+        let states = self.map.state_groups.iter().filter(|group| group.sequence == sequence);
         let states = states.map(|group| {
             let grid = [2, group.first.value_heads as usize, group.layers];
             self.launch(ModuleKind::DeltaNet, "delta_commit", grid, 256).with(group.first)
@@ -72,16 +72,16 @@ impl Site<'_> {
 
     /// Every kernel of a pass takes a `Frame` first.
     fn launch(self, module: ModuleKind, kernel: &'static str, grid: [usize; 3], threads: usize) -> Launch {
-        Launch::new(module, kernel, grid, threads).with([self.layout.pass, 0])
+        Launch::new(module, kernel, grid, threads).with([self.map.pass, 0])
     }
 
     fn norm(self, norm: Option<Norm>) -> (Address, f32) {
-        norm.map_or((0, 0.0), |norm| (self.layout.vectors[norm.weight.0], norm.epsilon))
+        norm.map_or((0, 0.0), |norm| (self.map.vectors[norm.weight.0], norm.epsilon))
     }
 }
 
 struct Translator<'a> {
-    site: Site<'a>,
+    placed: Placed<'a>,
     scratch: &'a mut Scratch,
     is_tree: bool,
     bucket: usize,
@@ -113,7 +113,7 @@ impl Translator<'_> {
                 self.launches.push(launch.with(self.product).with(operand));
             }
             Op::Attend(attention) => self.attend(attention),
-            Op::Remember(keys) => self.store_heads(keys, None, 0),
+            Op::StoreKv(keys) => self.store_heads(keys, None, 0),
             Op::DeltaNet(delta_net) => self.delta_net(delta_net),
             Op::NormalizeInto { from, norm, to, column } => self.normalize_into(from, norm, to, column),
             Op::Convolve(convolution) => self.convolve(convolution),
@@ -124,11 +124,11 @@ impl Translator<'_> {
 
     /// A launch with a warp for each chunk of each row.
     fn per_chunk(&self, module: ModuleKind, kernel: &'static str, width: usize) -> Launch {
-        self.site.launch(module, kernel, [width.div_ceil(BLOCK_COLUMNS), self.rows, 1], 256)
+        self.placed.launch(module, kernel, [width.div_ceil(BLOCK_COLUMNS), self.rows, 1], 256)
     }
 
     fn new_operand(&mut self, width: usize, norm: Option<Norm>) -> Operand {
-        let (chunks, slab_rows) = (width.div_ceil(CHUNK), self.site.hardware.variant.slab_rows);
+        let (chunks, slab_rows) = (width.div_ceil(CHUNK), self.placed.hardware.variant.slab_rows);
         self.operand = Operand {
             data: self
                 .scratch
@@ -136,7 +136,7 @@ impl Translator<'_> {
             squares: norm.map_or(0, |_| self.scratch.take(Use::Squares, 4 * MAX_ROWS * width.div_ceil(BLOCK_COLUMNS))),
             chunks: chunks as u32,
             width: width as u32,
-            epsilon: self.site.norm(norm).1,
+            epsilon: self.placed.norm(norm).1,
             padding: 0,
         };
         self.operand
@@ -144,7 +144,7 @@ impl Translator<'_> {
 
     /// One launch does as many of these as come in this order, on one buffer: take in the product; copy; make the operand.
     fn update_rows<'o>(&mut self, buffer: BufferId, mut ops: &'o [Op]) -> &'o [Op] {
-        let Site { blueprint, layout, .. } = self.site;
+        let Placed { blueprint, map, .. } = self.placed;
         let width = blueprint[buffer].width;
         let (mut keep, mut product) = (true, Product::default());
         if let [first @ (Op::Store { .. } | Op::Add { .. }), rest @ ..] = ops {
@@ -154,10 +154,10 @@ impl Translator<'_> {
         let (mut in_hand, mut copy, mut gather) = (buffer, (0, 0), false);
         match *ops {
             [Op::Copy { from, to, column }, ref rest @ ..] if from == buffer => {
-                (copy, ops) = ((layout.buffers[to.0] + 4 * column as u64, blueprint[to].width), rest);
+                (copy, ops) = ((map.buffers[to.0] + 4 * column as u64, blueprint[to].width), rest);
             }
             [Op::Gather { from, to }, ref rest @ ..] if from == buffer && product.slices == 0 => {
-                (in_hand, copy, gather, ops) = (to, (layout.buffers[to.0], width), true, rest);
+                (in_hand, copy, gather, ops) = (to, (map.buffers[to.0], width), true, rest);
             }
             _ => {}
         }
@@ -167,24 +167,24 @@ impl Translator<'_> {
                 (operand, ops) = (self.new_operand(width, None), rest)
             }
             [Op::Normalize { from, norm }, ref rest @ ..] if from == in_hand => {
-                (weight, operand, ops) = (layout.vectors[norm.weight.0], self.new_operand(width, Some(norm)), rest);
+                (weight, operand, ops) = (map.vectors[norm.weight.0], self.new_operand(width, Some(norm)), rest);
             }
             _ => {}
         }
-        let launch = self.per_chunk(ModuleKind::Rows, "update_rows", width).with(layout.buffers[buffer.0]).int(width);
+        let launch = self.per_chunk(ModuleKind::Rows, "update_rows", width).with(map.buffers[buffer.0]).int(width);
         self.launches
             .push(launch.int(keep).int(gather).with(product).with(copy.0).int(copy.1).with(weight).with(operand));
         ops
     }
 
     fn project(&mut self, matrix: MatrixId, next: Option<MatrixId>) {
-        let Site { blueprint, layout, hardware } = self.site;
-        let (placed, variant) = (&layout.matrices[matrix.0], hardware.variant);
+        let Placed { blueprint, map, hardware } = self.placed;
+        let (placed, variant) = (&map.matrices[matrix.0], hardware.variant);
         self.product_width = blueprint[matrix].outputs();
         let pitch = self.product_width.next_multiple_of(32);
         self.product = Product {
             data: self.scratch.take(Use::Product, 4 * placed.tiling.slices * self.rows * pitch),
-            bias: blueprint[matrix].bias.map_or(0, |bias| layout.vectors[bias.0]),
+            bias: blueprint[matrix].bias.map_or(0, |bias| map.vectors[bias.0]),
             slice_stride: (self.rows * pitch) as u64,
             slices: placed.tiling.slices as u32,
             pitch: pitch as u32,
@@ -195,7 +195,7 @@ impl Translator<'_> {
         let slots = ((ring_bytes - placed.tiling.codebook_bytes) / slot_bytes)
             .min(placed.tiling.longest_share())
             .clamp(2, MAX_SLOTS);
-        let next_weights = next.map_or(Weights::default(), |next| layout.matrices[next.0].weights);
+        let next_weights = next.map_or(Weights::default(), |next| map.matrices[next.0].weights);
         // On an H100, twice as much is slower, and so is none.
         let prefetch_bytes = hardware.l2_bytes / 6 / hardware.multiprocessors / 128 * 128;
 
@@ -203,9 +203,9 @@ impl Translator<'_> {
         let fills_card = 2 * placed.tiling.shares.len() > hardware.multiprocessors;
         let least_shared = if variant.early_launch && fills_card { variant.shared_bytes / 2 } else { 0 };
 
-        let module = ModuleKind::Matmul { rows, types: layout.stored_types.clone() };
+        let module = ModuleKind::Matmul { rows, types: map.stored_types.clone() };
         let launch =
-            self.site.launch(module, "matmul", [placed.tiling.shares.len(), 1, 1], variant.matmul_threads(rows));
+            self.placed.launch(module, "matmul", [placed.tiling.shares.len(), 1, 1], variant.matmul_threads(rows));
         let launch = launch
             .shared((slots * slot_bytes + placed.tiling.codebook_bytes).max(least_shared))
             .with(placed.weights)
@@ -215,24 +215,24 @@ impl Translator<'_> {
         let shape = format!("{} → {}", blueprint[matrix].inputs(), parts.join(" + "));
         let launch = launch.described(shape, placed.tiling.record_bytes * self.bucket.div_ceil(rows));
         self.launches
-            .push(launch.int(slots).int(slot_bytes).with(next_weights).int(prefetch_bytes).with(layout.codebooks));
+            .push(launch.int(slots).int(slot_bytes).with(next_weights).int(prefetch_bytes).with(map.codebooks));
     }
 
     fn head_layout(&self, keys: Keys) -> HeadLayout {
-        let cache = self.site.blueprint[keys.cache];
-        HeadLayout::new(cache.head_size, self.site.blueprint[cache.sequence].kv_type)
+        let cache = self.placed.blueprint[keys.cache];
+        HeadLayout::new(cache.head_size, self.placed.blueprint[cache.sequence].kv_type)
     }
 
     fn store_heads(&mut self, keys: Keys, attention: Option<Attention>, queries: Address) {
-        let Site { blueprint, layout, .. } = self.site;
+        let Placed { blueprint, map, .. } = self.placed;
         let cache = blueprint[keys.cache];
         let (heads, gated) = attention.map_or((0, false), |attention| (attention.heads, attention.gated));
-        let (query_norm, query_epsilon) = self.site.norm(attention.and_then(|attention| attention.query_norm));
-        let (key_norm, key_epsilon) = self.site.norm(keys.norm);
+        let (query_norm, query_epsilon) = self.placed.norm(attention.and_then(|attention| attention.query_norm));
+        let (key_norm, key_epsilon) = self.placed.norm(keys.norm);
         let form = HeadForm {
             query_norm,
             key_norm,
-            frequencies: layout.vectors[keys.rope.frequencies.0],
+            frequencies: map.vectors[keys.rope.frequencies.0],
             query_epsilon,
             key_epsilon,
             magnitude: keys.rope.magnitude,
@@ -241,13 +241,13 @@ impl Translator<'_> {
             size: cache.head_size as u32,
         };
         let grid = [(heads + 2 * cache.kv_heads).div_ceil(8), self.rows, 1];
-        let launch = self.site.launch(ModuleKind::KvCache(self.head_layout(keys)), "store_heads", grid, 256);
+        let launch = self.placed.launch(ModuleKind::KvCache(self.head_layout(keys)), "store_heads", grid, 256);
         let launch = launch.with(self.product).with(form).int(heads).int(cache.head_size << u8::from(gated));
-        self.launches.push(launch.with(queries).with(layout.caches[keys.cache.0]));
+        self.launches.push(launch.with(queries).with(map.caches[keys.cache.0]));
     }
 
     fn attend(&mut self, attention: Attention) {
-        let Site { blueprint, layout, hardware } = self.site;
+        let Placed { blueprint, map, hardware } = self.placed;
         let (cache, head, heads) = (blueprint[attention.keys.cache], self.head_layout(attention.keys), attention.heads);
         let queries = self.scratch.take(Use::Queries, 2 * self.rows * heads * head.width);
         self.store_heads(attention.keys, Some(attention), queries);
@@ -269,8 +269,8 @@ impl Translator<'_> {
         let reach = Reach { window, causal: attention.causal.into(), parts: parts as u32 };
 
         let grid = [self.rows.div_ceil(block.rows), head_blocks, segments];
-        let launch = self.site.launch(ModuleKind::Attention(head), "attend", grid, 16 * block.rows);
-        let launch = launch.shared(block.shared_bytes).with(queries).with(layout.caches[attention.keys.cache.0]);
+        let launch = self.placed.launch(ModuleKind::Attention(head), "attend", grid, 16 * block.rows);
+        let launch = launch.shared(block.shared_bytes).with(queries).with(map.caches[attention.keys.cache.0]);
         self.launches.push(launch.with(reach).with(partials).int(block.room));
 
         let operand = self.new_operand(heads * cache.head_size, None);
@@ -280,24 +280,24 @@ impl Translator<'_> {
     }
 
     fn delta_net(&mut self, delta_net: DeltaNet) {
-        let Site { blueprint, layout, .. } = self.site;
-        let (shape, mut layer) = (blueprint[delta_net.state], layout.states[delta_net.state.0]);
+        let Placed { blueprint, map, .. } = self.placed;
+        let (shape, mut layer) = (blueprint[delta_net.state], map.states[delta_net.state.0]);
         if !self.is_tree {
             layer.log = self.scratch.take(Use::Log, 4 * self.rows * layer.log_pitch as usize);
         }
         let gate_blocks = (self.rows.min(32) * shape.value_heads).div_ceil(512);
         let grid = [shape.channels() / DELTA_HEAD + gate_blocks, self.rows.div_ceil(32), 1];
         let mut launch =
-            self.site.launch(ModuleKind::DeltaNet, "delta_prepare", grid, 512).with(layer).with(self.product);
+            self.placed.launch(ModuleKind::DeltaNet, "delta_prepare", grid, 512).with(layer).with(self.product);
         for vector in [delta_net.convolution, delta_net.decay_rate, delta_net.decay_bias] {
-            launch = launch.with(layout.vectors[vector.0]);
+            launch = launch.with(map.vectors[vector.0]);
         }
-        let (weight, epsilon) = self.site.norm(Some(delta_net.norm));
+        let (weight, epsilon) = self.placed.norm(Some(delta_net.norm));
         self.launches.push(launch.with(epsilon));
 
         let width = shape.value_heads * DELTA_HEAD;
         let outputs = self.scratch.take(Use::Mixed, 4 * self.rows * width);
-        let launch = self.site.launch(ModuleKind::DeltaNet, "delta_walk", [2, shape.value_heads, 1], 256);
+        let launch = self.placed.launch(ModuleKind::DeltaNet, "delta_walk", [2, shape.value_heads, 1], 256);
         let launch = launch.described(String::new(), 4 * width * DELTA_HEAD);
         self.launches.push(launch.with(layer).with(outputs).int(!self.is_tree));
 
@@ -307,19 +307,19 @@ impl Translator<'_> {
     }
 
     fn normalize_into(&mut self, from: BufferId, norm: Norm, to: BufferId, column: usize) {
-        let (Site { blueprint, layout, .. }, (weight, epsilon)) = (self.site, self.site.norm(Some(norm)));
-        let launch = self.site.launch(ModuleKind::Drafts, "normalize_into", [1, self.rows, 1], 256);
-        let launch = launch.with(layout.buffers[from.0]).int(blueprint[from].width).with(weight).with(epsilon);
-        self.launches.push(launch.with(layout.buffers[to.0] + 4 * column as u64).int(blueprint[to].width));
+        let (Placed { blueprint, map, .. }, (weight, epsilon)) = (self.placed, self.placed.norm(Some(norm)));
+        let launch = self.placed.launch(ModuleKind::Drafts, "normalize_into", [1, self.rows, 1], 256);
+        let launch = launch.with(map.buffers[from.0]).int(blueprint[from].width).with(weight).with(epsilon);
+        self.launches.push(launch.with(map.buffers[to.0] + 4 * column as u64).int(blueprint[to].width));
     }
 
     fn convolve(&mut self, Convolution { from, to, add, base, dynamic, column, group }: Convolution) {
-        let Site { blueprint, layout, .. } = self.site;
+        let Placed { blueprint, map, .. } = self.placed;
         let width = blueprint[from].width;
-        let launch = self.per_chunk(ModuleKind::Drafts, "convolve_rows", width).with(layout.buffers[from.0]).int(width);
-        let launch = launch.with(layout.vectors[base.0]).int(blueprint[base].len() / width);
-        let launch = launch.with(layout.buffers[dynamic.0] + 4 * column as u64).int(blueprint[dynamic].width);
-        self.launches.push(launch.int(group).with(layout.buffers[to.0]).int(add));
+        let launch = self.per_chunk(ModuleKind::Drafts, "convolve_rows", width).with(map.buffers[from.0]).int(width);
+        let launch = launch.with(map.vectors[base.0]).int(blueprint[base].len() / width);
+        let launch = launch.with(map.buffers[dynamic.0] + 4 * column as u64).int(blueprint[dynamic].width);
+        self.launches.push(launch.int(group).with(map.buffers[to.0]).int(add));
     }
 
     fn select(&mut self) {
@@ -334,8 +334,8 @@ impl Translator<'_> {
         };
         let choices = self.scratch.take(Use::Choices, 4 * self.rows * choice_words(MAX_TOP));
         let grid = [self.product_width.div_ceil(8 * stretch_length), self.rows, 1];
-        let survey = self.site.launch(ModuleKind::Select, "survey", grid, 256);
-        let choose = self.site.launch(ModuleKind::Select, "choose", [self.rows, 1, 1], STRETCHES);
+        let survey = self.placed.launch(ModuleKind::Select, "survey", grid, 256);
+        let choose = self.placed.launch(ModuleKind::Select, "choose", [self.rows, 1, 1], STRETCHES);
         self.launches.push(survey.with(self.product).with(vocabulary));
         self.launches.push(choose.with(self.product).with(vocabulary).with(choices));
     }

@@ -11,7 +11,7 @@ use super::driver::{Address, Gpu};
 use super::kernels::Kernels;
 use super::sources::ModuleKind;
 use super::tiling::STRIP_ROWS;
-use super::translate::Site;
+use super::translate::Placed;
 use crate::format::{CODEBOOKS, Tensor};
 use crate::support::Monitor;
 
@@ -43,9 +43,9 @@ impl Batch {
 }
 
 /// Each batch passes through `landing` on the card.
-pub fn batches(site: Site<'_>, landing: Address) -> Vec<Batch> {
+pub fn batches(placed: Placed<'_>, landing: Address) -> Vec<Batch> {
     let mut batches = Vec::new();
-    for (matrix, placed) in site.blueprint.matrices.iter().zip(&site.layout.matrices) {
+    for (matrix, placed) in placed.blueprint.matrices.iter().zip(&placed.map.matrices) {
         for run in &placed.tiling.runs {
             let parts = &matrix.parts[run.parts.clone()];
             let batch_rows = (BATCH_BYTES / parts[0].row_bytes() / STRIP_ROWS).max(1) * STRIP_ROWS;
@@ -79,20 +79,26 @@ fn stacked_rows(parts: &[Tensor], mut rows: Range<usize>) -> Vec<Tensor> {
     slices.collect()
 }
 
-pub fn upload(site: Site<'_>, landing: Address, gpu: &Rc<Gpu>, kernels: &Kernels, monitor: &dyn Monitor) -> Result<()> {
-    for (vector, &address) in site.blueprint.vectors.iter().zip(&site.layout.vectors) {
+pub fn upload(
+    placed: Placed<'_>,
+    landing: Address,
+    gpu: &Rc<Gpu>,
+    kernels: &Kernels,
+    monitor: &dyn Monitor,
+) -> Result<()> {
+    for (vector, &address) in placed.blueprint.vectors.iter().zip(&placed.map.vectors) {
         let mut padded = vector.clone();
         padded.resize(vector.len().next_multiple_of(4), 0.0);
         gpu.upload(address, bytemuck::cast_slice(&padded))?;
     }
-    if site.layout.codebooks != 0 {
-        gpu.upload(site.layout.codebooks, CODEBOOKS.as_flattened())?;
+    if placed.map.codebooks != 0 {
+        gpu.upload(placed.map.codebooks, CODEBOOKS.as_flattened())?;
     }
-    for placed in &site.layout.matrices {
+    for placed in &placed.map.matrices {
         gpu.upload(placed.weights.spans, bytemuck::cast_slice(&placed.tiling.span_table()))?;
     }
 
-    let batches = batches(site, landing);
+    let batches = batches(placed, landing);
     let Some(largest) = batches.iter().map(Batch::bytes).max() else { return Ok(()) };
     let mut stagings = gpu.staging(largest).and_then(|first| Ok([first, gpu.staging(largest)?]));
     let mut ordinary = Vec::new();

@@ -1,72 +1,72 @@
 //! Learns how a draft's probabilities predict acceptance.
 //!
-//! Siblings are judged in turn: given that the offers before it were wrong, an offer is right with odds that follow
+//! Siblings are judged in turn: given that the candidates before it were wrong, a candidate is right with odds that follow
 //! from the draft's own odds, its rank and its depth by logistic regression. So siblings never add up to more than one.
-//! Every node that the target reaches teaches about all of its offers, whether they were in the tree or not.
+//! Every node that the target reaches teaches about all of its candidates, whether they were in the tree or not.
 
 use std::sync::LazyLock;
 
-use super::belief::Belief;
-use crate::draft::{Offer, Standing};
+use super::kalman::KalmanFilter;
+use crate::draft::{Candidate, Standing};
 
 pub const FEATURES: usize = 6;
-pub type Weights = [f64; FEATURES];
+pub type Coefficients = [f64; FEATURES];
 
 /// Takes the draft at its word.
-pub const FACE_VALUE: Weights = [0.0, 1.0, 0.0, 0.0, 0.0, 0.0];
+pub const FACE_VALUE: Coefficients = [0.0, 1.0, 0.0, 0.0, 0.0, 0.0];
 /// How far each weight may be off, as a standard deviation.
-const DOUBT: Weights = [1.0, 0.3, 0.3, 0.8, 0.4, 0.4];
+const DEVIATION: Coefficients = [1.0, 0.3, 0.3, 0.8, 0.4, 0.4];
 /// The share of what was learnt that each drafted step forgets.
 const FORGETTING: f64 = 1.0 / 1000.0;
-/// Offers beyond this rank teach too little for their time.
+/// Candidates beyond this rank teach too little for their time.
 pub const RANKS_STUDIED: usize = 8;
 const RECENT: usize = 16;
 
 pub struct Calibration {
-    prior: Belief<FEATURES>,
-    belief: Belief<FEATURES>,
-    /// The probabilities of the best two offers at the latest places: a sample of what looking deeper may find.
+    prior: KalmanFilter<FEATURES>,
+    filter: KalmanFilter<FEATURES>,
+    /// The probabilities of the best two candidates at the latest draft nodes: a sample of what looking deeper may find.
     pub recent: [[f32; 2]; RECENT],
     oldest: usize,
 }
 
 impl Calibration {
-    pub fn new(weights: Weights) -> Self {
-        let prior = Belief::new(weights, |row, column| if row == column { DOUBT[row].powi(2) } else { 0.0 });
+    pub fn new(weights: Coefficients) -> Self {
+        let prior = KalmanFilter::new(weights, |row, column| if row == column { DEVIATION[row].powi(2) } else { 0.0 });
         // Evenly from 0.3 to 1, but shuffled, since they are replaced in order.
         let best = |index: usize| 1.0 - 0.7 * (index * 7 % RECENT) as f32 / RECENT as f32;
         let recent = std::array::from_fn(|index| [best(index), 0.3 * (1.0 - best(index))]);
-        Self { belief: prior.clone(), prior, recent, oldest: 0 }
+        Self { filter: prior.clone(), prior, recent, oldest: 0 }
     }
 
-    pub fn weights(&self) -> Weights {
-        self.belief.mean
+    pub fn weights(&self) -> Coefficients {
+        self.filter.mean
     }
 
-    /// The log-probability that the target takes this offer, once it has reached the parent.
+    /// The log-probability that the target takes this candidate, once it has reached the parent.
     pub fn score(&self, standing: Standing, score: f32) -> f32 {
         unconditional(standing, self.chance(&features(standing, score)))
     }
 
-    fn chance(&self, features: &Weights) -> f64 {
-        (1.0 + (-self.belief.predict(features) as f32).exp()).recip().into()
+    fn chance(&self, features: &Coefficients) -> f64 {
+        (1.0 + (-self.filter.predict(features) as f32).exp()).recip().into()
     }
 
     pub fn age(&mut self) {
-        self.belief.forget(&self.prior, FORGETTING);
+        self.filter.forget(&self.prior, FORGETTING);
     }
 
-    /// The target chose `token` where these were offered for that depth.
-    pub fn observe(&mut self, depth: usize, offers: &[Offer], token: u32) {
+    /// The target chose `token` where these were proposed for that depth.
+    pub fn observe(&mut self, depth: usize, candidates: &[Candidate], token: u32) {
         let (mut standing, mut settled, mut best) = (Standing::first(depth), false, [0.0; 2]);
-        for &(offered, score) in offers.iter().take(RANKS_STUDIED) {
+        for &(proposed, score) in candidates.iter().take(RANKS_STUDIED) {
             let features = features(standing, score);
             let chance = self.chance(&features);
             if !settled {
-                settled = offered == token;
+                settled = proposed == token;
                 let (error, precision) = (f64::from(settled) - chance, chance * (1.0 - chance));
                 // Far out on the logistic curve it is flat, and Newton's step from there would overshoot.
-                self.belief.observe(&features, error, precision, precision.max(0.25 * error.abs()));
+                self.filter.observe(&features, error, precision, precision.max(0.25 * error.abs()));
             }
             let judged = unconditional(standing, chance);
             match best.get_mut(standing.rank) {
@@ -76,7 +76,7 @@ impl Calibration {
             }
             standing = standing.next(score, judged);
         }
-        if !offers.is_empty() {
+        if !candidates.is_empty() {
             self.recent[self.oldest] = best;
             self.oldest = (self.oldest + 1) % RECENT;
         }
@@ -93,7 +93,7 @@ fn unconditional(standing: Standing, chance: f64) -> f32 {
     (chance as f32 * (1.0 - standing.judged)).max(f32::MIN_POSITIVE).ln()
 }
 
-fn features(Standing { depth, rank, claimed, .. }: Standing, score: f32) -> Weights {
+fn features(Standing { depth, rank, claimed, .. }: Standing, score: f32) -> Coefficients {
     let own = score.exp();
     // Where the draft has next to nothing left to give, what it says of the rest is rounding.
     let odds = (own / (1.0 - claimed - own).max(1e-6)).ln().clamp(-9.0, 5.0);

@@ -1,9 +1,9 @@
 //! `--budget auto`: each step takes the tree that should give the most tokens a second, or none. No choice made here
 //! can change the output.
 
-mod belief;
 mod calibration;
 mod costs;
+mod kalman;
 mod ledger;
 mod prices;
 #[cfg(test)]
@@ -21,8 +21,8 @@ pub use costs::{Costs, Curve, LADDER};
 pub use ledger::Yield;
 pub use timing::milliseconds;
 
-use crate::draft::{Offer, Standing};
-use calibration::{Calibration, FACE_VALUE, RANKS_STUDIED, Weights};
+use crate::draft::{Candidate, Standing};
+use calibration::{Calibration, Coefficients, FACE_VALUE, RANKS_STUDIED};
 use ledger::Ledger;
 use prices::Prices;
 use timing::Timing;
@@ -37,7 +37,7 @@ const LONG_ODDS: f32 = 0.15;
 /// What is known of a draft before a run.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Experience {
-    pub calibration: Weights,
+    pub calibration: Coefficients,
     pub step: Yield,
 }
 
@@ -114,7 +114,7 @@ impl Policy {
         self.rested >= self.rest
     }
 
-    /// The budget for which the draft need list its offers. Listing takes time, and few of a tree's nodes are siblings.
+    /// The budget for which the draft need list its candidates. Listing takes time, and few of a tree's nodes are siblings.
     pub fn breadth(&self) -> usize {
         RANKS_STUDIED.max((0.6 * self.mean_nodes) as usize)
     }
@@ -139,23 +139,23 @@ impl Policy {
         self.rested += 1;
     }
 
-    /// `walk` has, for each node of the accepted path, what the draft offered there and what the target chose.
+    /// `walk` has, for each node of the accepted path, what the draft proposed there and what the target chose.
     pub fn learn<'a>(
         &mut self,
         (rows, time): (usize, Duration),
         effort: &Effort,
-        walk: impl Iterator<Item = (&'a [Offer], u32)>,
+        walk: impl Iterator<Item = (&'a [Candidate], u32)>,
     ) {
         let (mut tokens, mut surprised) = (0, false);
         self.calibration.age();
-        for (offers, token) in walk {
+        for (candidates, token) in walk {
             tokens += 1;
-            if let (1, Some(&(guess, score))) = (tokens, offers.first()) {
+            if let (1, Some(&(guess, score))) = (tokens, candidates.first()) {
                 self.record.guesses += 1;
                 self.record.right += usize::from(guess == token);
                 surprised = guess == token && self.calibration.score(Standing::first(1), score) < LONG_ODDS.ln();
             }
-            self.calibration.observe(tokens, offers, token);
+            self.calibration.observe(tokens, candidates, token);
         }
         let cost = self.observe_costs(rows, time, effort);
         self.ledger.record(tokens as f64, cost, self.rested);
@@ -168,8 +168,8 @@ impl Policy {
 
     /// Whether the cost of a plain step is so unsure that drafting may only seem to win.
     fn should_time_plain(&self) -> bool {
-        let doubt = self.timing.doubt(0);
-        self.drafted_steps.is_multiple_of(8) && doubt > 0.07 && self.ledger.rate().ln() < 2.0 * doubt
+        let deviation = self.timing.deviation(0);
+        self.drafted_steps.is_multiple_of(8) && deviation > 0.07 && self.ledger.rate().ln() < 2.0 * deviation
     }
 
     /// Returns what such a step costs as a rule, in plain steps. Its own time is too noisy to decide on.
@@ -185,7 +185,7 @@ impl Policy {
         timing.expected(rows) + first_pass + passes * further_pass
     }
 
-    pub fn calibration(&self) -> Weights {
+    pub fn calibration(&self) -> Coefficients {
         self.calibration.weights()
     }
 

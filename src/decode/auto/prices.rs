@@ -63,25 +63,24 @@ impl Prices<'_> {
         best.0
     }
 
-    /// Leaves only the openings that are worth a pass of the draft. Deeper passes bring less than this one, so it need
+    /// Leaves only the frontier nodes that are worth a pass of the draft. Deeper passes bring less than this one, so it need
     /// not look beyond it.
     pub fn narrow_frontier(&self, growth: &mut Growth, proposer: &dyn Proposer) {
         let nodes = self.best_size(growth) - 1;
-        // A new node takes a new row, or the place of the least likely.
+        // A new node takes a new row, or the slot of the least likely.
         let price = self.price(nodes).min(growth.probabilities[nodes]);
         let (frontier, samples) = (&mut growth.frontier, &self.calibration.recent);
         frontier.threshold = 0.0;
-        frontier.openings.retain(|opening| proposer.can_explore(opening));
+        frontier.nodes.retain(|leaf| proposer.can_explore(leaf));
         let (mut tokens, mut best) = (0.0, (0, 0.0));
-        for (rows, opening) in (1..).zip(&frontier.openings) {
-            let gains =
-                samples.as_flattened().iter().map(|chance| (worth(opening.probability * chance) - price).max(0.0));
+        for (rows, leaf) in (1..).zip(&frontier.nodes) {
+            let gains = samples.as_flattened().iter().map(|chance| (worth(leaf.probability * chance) - price).max(0.0));
             tokens += gains.sum::<f32>() / samples.len() as f32;
             let profit = tokens - self.passes[rung(rows)];
             if profit > best.1 {
                 best = (rows, profit);
             }
         }
-        frontier.openings.truncate(best.0);
+        frontier.nodes.truncate(best.0);
     }
 }

@@ -9,25 +9,25 @@ use super::{Costs, Curve, Effort, Experience, LADDER, Policy};
 use crate::backend::Rule;
 use crate::decode::Drafter;
 use crate::decode::stats::Clock;
-use crate::draft::{Anchor, Frontier, Offer, Place, Proposer, Shape};
+use crate::draft::{Anchor, Candidate, DraftNode, Frontier, Proposer, Shape};
 use crate::model::Devices;
 
 const SIBLINGS: usize = 8;
 const BLOCK: usize = 15;
-/// What the target says when no offer is right. An offer's token is its rank.
+/// What the target says when no candidate is right. A candidate's token is its rank.
 const UNFORESEEN: u32 = 1000;
 
 /// How a draft guesses.
 #[derive(Clone, Copy)]
 pub struct Talent {
-    /// The mean log-odds of its best offer, which vary from position to position.
+    /// The mean log-odds of its best candidate, which vary from position to position.
     pub sureness: f32,
-    /// The true chance of an offer of this rank, given what the draft claims and that those before it are wrong.
+    /// The true chance of a candidate of this rank, given what the draft claims and that those before it are wrong.
     pub truth: fn(usize, f32) -> f32,
 }
 
-/// For each position of a text, the draft's offers and the target's token.
-pub struct Text(pub Vec<(Vec<Offer>, u32)>);
+/// For each position of a text, the draft's candidates and the target's token.
+pub struct Text(pub Vec<(Vec<Candidate>, u32)>);
 
 impl Text {
     pub fn new(length: usize, Talent { sureness, truth }: Talent, seed: u64) -> Self {
@@ -36,14 +36,14 @@ impl Text {
             // Easy and hard stretches take turns.
             mood = 0.7 * mood + rng.random_range(-2.2..2.2);
             let best = (1.0 + f32::exp(-sureness - mood)).recip();
-            let (mut offers, mut token, mut left) = (Vec::new(), None, 1.0);
+            let (mut candidates, mut token, mut left) = (Vec::new(), None, 1.0);
             for rank in 0..SIBLINGS {
                 let share = if rank == 0 { best } else { best.min(0.7 / (rank + 1) as f32) };
-                offers.push((rank as u32, (left * share).max(1e-12).ln()));
+                candidates.push((rank as u32, (left * share).max(1e-12).ln()));
                 token = token.or((rng.random::<f32>() < truth(rank, share)).then_some(rank as u32));
                 left *= 1.0 - share;
             }
-            (offers, token.unwrap_or(UNFORESEEN))
+            (candidates, token.unwrap_or(UNFORESEEN))
         };
         Self((0..length).map(position).collect())
     }
@@ -74,25 +74,25 @@ struct Guesser<'a> {
     text: &'a Text,
     by_level: bool,
     start: usize,
-    /// For each place that has been looked at, its depth and where its offers lead.
-    places: Vec<(usize, [Option<Place>; SIBLINGS])>,
+    /// For each draft node that has been looked at, its depth and where its candidates lead.
+    draft_nodes: Vec<(usize, [Option<DraftNode>; SIBLINGS])>,
 }
 
 impl Proposer for Guesser<'_> {
-    fn begin(&mut self, _: &mut Devices, anchor: Anchor) -> Result<Place> {
+    fn begin(&mut self, _: &mut Devices, anchor: Anchor) -> Result<DraftNode> {
         let known = if self.by_level { 1 } else { BLOCK };
-        let place = |depth: usize| (depth, [Some(Place(depth + 1)).filter(|_| !self.by_level); SIBLINGS]);
-        (self.start, self.places) = (anchor.start, (0..known).map(place).collect());
-        Ok(Place(0))
+        let draft_node = |depth: usize| (depth, [Some(DraftNode(depth + 1)).filter(|_| !self.by_level); SIBLINGS]);
+        (self.start, self.draft_nodes) = (anchor.start, (0..known).map(draft_node).collect());
+        Ok(DraftNode(0))
     }
 
-    fn offers(&self, place: Place) -> &[Offer] {
-        let position = self.places.get(place.0).and_then(|(depth, _)| self.text.0.get(self.start + depth));
-        position.map_or(&[], |(offers, _)| offers)
+    fn candidates(&self, draft_node: DraftNode) -> &[Candidate] {
+        let position = self.draft_nodes.get(draft_node.0).and_then(|(depth, _)| self.text.0.get(self.start + depth));
+        position.map_or(&[], |(candidates, _)| candidates)
     }
 
-    fn follow(&self, place: Place, rank: usize) -> Option<Place> {
-        self.places[place.0].1[rank]
+    fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode> {
+        self.draft_nodes[draft_node.0].1[rank]
     }
 
     fn pays_to_explore(&self) -> bool {
@@ -100,12 +100,12 @@ impl Proposer for Guesser<'_> {
     }
 
     fn explore(&mut self, _: &mut Devices, frontier: &Frontier) -> Result<bool> {
-        let before = self.places.len();
-        for opening in frontier.openings.iter().filter(|opening| 0.8 * opening.probability >= frontier.threshold) {
-            self.places[opening.parent.0].1[opening.rank] = Some(Place(self.places.len()));
-            self.places.push((self.places[opening.parent.0].0 + 1, [None; SIBLINGS]));
+        let before = self.draft_nodes.len();
+        for leaf in frontier.nodes.iter().filter(|leaf| 0.8 * leaf.probability >= frontier.threshold) {
+            self.draft_nodes[leaf.parent.0].1[leaf.rank] = Some(DraftNode(self.draft_nodes.len()));
+            self.draft_nodes.push((self.draft_nodes[leaf.parent.0].0 + 1, [None; SIBLINGS]));
         }
-        Ok(self.places.len() > before)
+        Ok(self.draft_nodes.len() > before)
     }
 }
 
@@ -114,7 +114,7 @@ pub struct Run {
     pub milliseconds: f64,
     /// For each step, its position and its tree's nodes, if the draft ran.
     pub steps: Vec<(usize, Option<usize>)>,
-    /// Of all nodes, those that were not their parent's best offer.
+    /// Of all nodes, those that were not their parent's best candidate.
     pub siblings: usize,
 }
 
@@ -158,7 +158,7 @@ impl<'a> Trial<'a> {
             let stall = if rng.random_bool(0.02) { 3.0 } else { 1.0 };
             Duration::from_secs_f64(milliseconds / 1e3 * stall * (1.0 + self.noise * rng.random_range(-1.7..1.7)))
         };
-        let mut guesser = Guesser { text, by_level: machine.further_pass.is_some(), start: 0, places: Vec::new() };
+        let mut guesser = Guesser { text, by_level: machine.further_pass.is_some(), start: 0, draft_nodes: Vec::new() };
         let (mut drafter, mut devices) = (Drafter::new(&mut guesser), Devices::new(Vec::new(), &[]));
         let (mut run, mut start) = (Run::default(), 0);
         while start < text.0.len() {
@@ -179,7 +179,7 @@ impl<'a> Trial<'a> {
             let (verifying, further) = ((machine.step)(tree.size()), machine.further(&passes));
             if let Some(policy) = &mut policy {
                 let effort = Effort { first: seen(machine.first_pass), further: seen(further), passes };
-                let walk = path.iter().map(|&node| (drafter.offers(&proposal, node), said(node)));
+                let walk = path.iter().map(|&node| (drafter.candidates(&proposal, node), said(node)));
                 policy.learn((tree.size(), seen(verifying)), &effort, walk);
             }
             run.milliseconds += verifying + machine.first_pass + further;

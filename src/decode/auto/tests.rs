@@ -3,7 +3,7 @@ use super::simulation::{Machine, Run, Talent, Text, Trial};
 const HONEST: Talent = Talent { sureness: 0.8, truth: |_, claimed| claimed };
 const STRONG: Talent = Talent { sureness: 2.5, ..HONEST };
 const WEAK: Talent = Talent { sureness: -1.5, ..HONEST };
-/// A greedy target takes the best offer more often than its probability says.
+/// A greedy target takes the best candidate more often than its probability says.
 const MODEST: Talent = Talent { sureness: -0.5, truth: |_, claimed| claimed.sqrt() };
 const BOASTFUL: Talent = Talent { sureness: 3.0, truth: |_, claimed| 0.45 * claimed };
 const CONFIDENT_AND_WRONG: Talent = Talent { sureness: 8.0, truth: |_, _| 0.0 };

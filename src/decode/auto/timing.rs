@@ -1,13 +1,13 @@
 //! Follows the costs as they change with the context, the clocks and the machine's other work.
 //!
-//! The logarithms of the ladder's costs are one belief. Their common level moves freely and their shape slowly, so a
+//! The logarithms of the ladder's costs are estimated by one Kalman filter. Their common level moves freely and their shape slowly, so a
 //! slow spell is not blamed on the size that was in use.
 
 use std::array::from_fn;
 use std::time::Duration;
 
-use super::belief::Belief;
 use super::costs::{Costs, LADDER};
+use super::kalman::KalmanFilter;
 
 pub const RUNGS: usize = LADDER.len();
 
@@ -27,8 +27,8 @@ pub fn rung(rows: usize) -> usize {
 }
 
 pub struct Timing {
-    prior: Belief<RUNGS>,
-    belief: Belief<RUNGS>,
+    prior: KalmanFilter<RUNGS>,
+    filter: KalmanFilter<RUNGS>,
     /// The context that the prior is for.
     context: usize,
     noise: f64,
@@ -46,7 +46,7 @@ impl Timing {
         let plain = prior.mean[0].exp();
         let [first_pass, further_pass] = [costs.first_pass, costs.further_pass].map(|time| Follower::new(time / plain));
         Self {
-            belief: prior.clone(),
+            filter: prior.clone(),
             prior,
             context: 0,
             noise: 0.1 * 0.1,
@@ -62,32 +62,32 @@ impl Timing {
         let distance = context.abs_diff(self.context);
         if distance >= 256 {
             (self.prior, self.context) = (prior(self.prior.mean, context), context);
-            self.belief.forget(&self.prior, (distance as f64 / LONG_CONTEXT.max(context as f64)).min(1.0));
+            self.filter.forget(&self.prior, (distance as f64 / LONG_CONTEXT.max(context as f64)).min(1.0));
         }
     }
 
     /// The cost of a pass of so many rows, in plain steps.
     pub fn expected(&self, rows: usize) -> f64 {
-        (self.belief.mean[rung(rows)] - self.belief.mean[0]).exp()
+        (self.filter.mean[rung(rows)] - self.filter.mean[0]).exp()
     }
 
     /// That of each rung, with the benefit of the doubt. No size costs more than a larger one.
     pub fn hopeful(&self) -> [f32; RUNGS] {
-        let mean = &self.belief.mean;
-        rising(from_fn(|rung| mean[rung] - mean[0] - OPTIMISM * self.doubt(rung))).map(|cost| (cost as f32).exp())
+        let mean = &self.filter.mean;
+        rising(from_fn(|rung| mean[rung] - mean[0] - OPTIMISM * self.deviation(rung))).map(|cost| (cost as f32).exp())
     }
 
     /// The standard deviation of the logarithm of a rung's cost over that of the latest.
-    pub fn doubt(&self, rung: usize) -> f64 {
-        let (covariance, latest) = (&self.belief.covariance, self.latest);
+    pub fn deviation(&self, rung: usize) -> f64 {
+        let (covariance, latest) = (&self.filter.covariance, self.latest);
         (covariance[rung][rung] + covariance[latest][latest] - 2.0 * covariance[rung][latest]).max(0.0).sqrt()
     }
 
     pub fn observe_step(&mut self, rows: usize, time: Duration) {
         let rung = rung(rows);
-        self.belief.forget(&self.prior, FORGETTING);
-        let error = milliseconds(time).ln() - self.belief.mean[rung];
-        let (squared, usual) = (error * error, self.belief.covariance[rung][rung] + self.noise);
+        self.filter.forget(&self.prior, FORGETTING);
+        let error = milliseconds(time).ln() - self.filter.mean[rung];
+        let (squared, usual) = (error * error, self.filter.covariance[rung][rung] + self.noise);
         let is_outlier = squared > 9.0 * usual;
         let was_slow = std::mem::replace(&mut self.was_slow[rung], is_outlier && error > 0.0);
         self.noise = (self.noise + 0.05 * ((0.7 * squared).min(9.0 * self.noise) - self.noise)).clamp(NOISE.0, NOISE.1);
@@ -97,9 +97,9 @@ impl Timing {
         }
         // Any other outlier says that the machine has changed its pace, and little about this size.
         let drift = DRIFT * self.noise + if is_outlier { 0.5 * squared } else { 0.0 };
-        self.belief.covariance.as_flattened_mut().iter_mut().for_each(|cell| *cell += drift);
+        self.filter.covariance.as_flattened_mut().iter_mut().for_each(|cell| *cell += drift);
         let precision = self.noise.recip();
-        self.belief.observe(&from_fn(|other| f64::from(other == rung)), error * precision, precision, precision);
+        self.filter.observe(&from_fn(|other| f64::from(other == rung)), error * precision, precision, precision);
         self.latest = rung;
     }
 
@@ -119,7 +119,7 @@ impl Timing {
     }
 
     fn in_plain_steps(&self, time: Duration) -> f64 {
-        milliseconds(time) / self.belief.mean[0].exp()
+        milliseconds(time) / self.filter.mean[0].exp()
     }
 }
 
@@ -163,10 +163,10 @@ impl Follower {
 }
 
 /// A measurement may be off in its level, its slope, from any size on, and at one size.
-fn prior(mean: [f64; RUNGS], context: usize) -> Belief<RUNGS> {
+fn prior(mean: [f64; RUNGS], context: usize) -> KalmanFilter<RUNGS> {
     let slope = 0.08 + 0.2 * (context as f64 / LONG_CONTEXT).min(1.0);
     let sizes = LADDER.map(|rows| (rows as f64).ln());
-    Belief::new(mean, |row, column| {
+    KalmanFilter::new(mean, |row, column| {
         let (left, right) = (sizes[row], sizes[column]);
         0.5 * 0.5 + slope * slope * (left * right + left.min(right)) + 0.02 * 0.02 * f64::from(row == column)
     })

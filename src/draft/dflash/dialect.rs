@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::doubts::{Doubt, usual_taps};
+use super::warnings::{MetadataWarning, usual_taps};
 use crate::model::Source;
 
 const MAX_TAPS: usize = 64;
@@ -42,8 +42,13 @@ impl Dialect {
         }
     }
 
-    /// The taps, counted from zero, and a doubt if they had to be guessed.
-    pub fn read_taps(self, source: &Source<'_>, width: usize, depth: usize) -> Result<(Vec<usize>, Option<Doubt>)> {
+    /// The taps, counted from zero, and a warning if they had to be guessed.
+    pub fn read_taps(
+        self,
+        source: &Source<'_>,
+        width: usize,
+        depth: usize,
+    ) -> Result<(Vec<usize>, Option<MetadataWarning>)> {
         let mut lists = Vec::new();
         for (key, first) in TAP_KEYS {
             lists.extend(source.get::<Vec<usize>>(key)?.map(|listed| (key, first, listed)));
@@ -54,16 +59,16 @@ impl Dialect {
             let taps = usual_taps(count.clamp(1, MAX_TAPS), depth);
             let cause = "it does not list its taps, so the usual ones are assumed. \
                          If its config.json has others, put them in place of these";
-            let doubt = Doubt::about_taps(cause, &taps);
-            return Ok((check_taps(source, "target_layer_ids", 0, &taps, depth)?, Some(doubt)));
+            let warning = MetadataWarning::about_taps(cause, &taps);
+            return Ok((check_taps(source, "target_layer_ids", 0, &taps, depth)?, Some(warning)));
         };
         // llama.cpp once used the other dialects' key, perhaps with its own way of counting.
-        let mut doubt = None;
+        let mut warning = None;
         if self == Self::LlamaCpp && first == 0 && !source.is_overridden(key) && listed.first() == Some(&2) {
             let cause = "its taps begin at 2, so they are taken to be counted from 1. To count them from 0";
-            (first, doubt) = (1, Some(Doubt::about_taps(cause, &listed)));
+            (first, warning) = (1, Some(MetadataWarning::about_taps(cause, &listed)));
         }
-        Ok((check_taps(source, key, first, &listed, depth)?, doubt))
+        Ok((check_taps(source, key, first, &listed, depth)?, warning))
     }
 }
 

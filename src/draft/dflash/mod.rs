@@ -2,22 +2,22 @@
 //!
 //! Its layers attend to a *context*, whose keys and values come straight from the target's hidden states. A block's
 //! own keys are written beyond the context, where the next update overwrites them. Row d predicts depth d whatever
-//! came before, so a place is just a depth, unless DFlash2's selector scores it anew.
+//! came before, so a draft node is just a depth, unless DFlash2's selector scores it anew.
 
 mod convolution;
 mod dialect;
-mod doubts;
 mod selector;
+mod warnings;
 mod weights;
 
 use anyhow::Result;
 
 pub use dialect::Dialect;
-pub use weights::Weights;
+pub use weights::DflashWeights;
 
 use self::selector::Lattice;
 use super::taps::TapFeed;
-use super::{Anchor, Offer, Place, Proposer, Room, install_output, offers_of};
+use super::{Anchor, Candidate, DraftNode, Proposer, Room, candidates_of, install_output};
 use crate::backend::{
     Blueprint, Buffer, BufferId, Op, Pass, Program, ProgramId, ProgramKind, Rows, Rule, Selection, Sequence, SequenceId,
 };
@@ -30,8 +30,8 @@ pub struct DFlash {
     sequence: SequenceId,
     feed: TapFeed,
     /// Extend the context by a prompt chunk, and by accepted nodes.
-    remember_chunk: ProgramId,
-    remember_nodes: ProgramId,
+    store_kv_chunk: ProgramId,
+    store_kv_nodes: ProgramId,
     block: ProgramId,
     /// Two rows: the anchor's embedding, and the mask token's, which is sent once.
     inputs: BufferId,
@@ -42,13 +42,18 @@ pub struct DFlash {
     mask_token: u32,
     decoded: Vec<f32>,
     output_tokens: Option<Vec<u32>>,
-    offers: Vec<Vec<Offer>>,
-    /// DFlash2's scores, which stand in for those offers, and the buffer of projected hidden states that they need.
+    candidates: Vec<Vec<Candidate>>,
+    /// DFlash2's scores, which stand in for those candidates, and the buffer of projected hidden states that they need.
     lattice: Option<(Lattice, BufferId)>,
 }
 
 impl DFlash {
-    pub fn install(weights: &Weights, target: (&Model, &Staged), room: Room, blueprints: &mut [Blueprint]) -> Self {
+    pub fn install(
+        weights: &DflashWeights,
+        target: (&Model, &Staged),
+        room: Room,
+        blueprints: &mut [Blueprint],
+    ) -> Self {
         let ((model, staged), site, rows) = (target, room.site, weights.block_size);
         let width = model.width;
         let feed = TapFeed::install(&staged.taps, width, rows, site, blueprints);
@@ -62,7 +67,7 @@ impl DFlash {
         let mut ops = vec![Op::Gather { from: inputs, to: stream }];
         let layers: Vec<Vec<Op>> = weights.layers.iter().map(|layer| layer.install(blueprint, shared)).collect();
         ops.extend(wrap_layers(weights, &layers, stream, blueprint));
-        let remember = install_context(weights, &layers, blueprint);
+        let store_kv = install_context(weights, &layers, blueprint);
         ops.push(Op::Normalize { from: stream, norm: weights.output_norm.install(blueprint) });
         let lattice = weights.selector.as_ref().map(|selector| {
             let hidden = blueprint.add_buffer(Buffer { rows, width: selector.rank() });
@@ -73,12 +78,12 @@ impl DFlash {
         ops.extend([Op::Project { matrix }, Op::Select]);
 
         let picked = blueprint.add_buffer(Buffer { rows, width: weights.taps.len() * width });
-        let from_chunk = [&[Op::Load { from: feed.buffer }], &remember[..]].concat();
+        let from_chunk = [&[Op::Load { from: feed.buffer }], &store_kv[..]].concat();
         let from_nodes = [Op::Gather { from: feed.buffer, to: picked }, Op::Load { from: picked }];
         let mut program = |kind, rows, ops| blueprint.add_program(Program { kind, rows, ops });
         Self {
-            remember_chunk: program(ProgramKind::Prefill, PREFILL_CHUNK, from_chunk),
-            remember_nodes: program(ProgramKind::Block, rows, [&from_nodes, &remember[..]].concat()),
+            store_kv_chunk: program(ProgramKind::Prefill, PREFILL_CHUNK, from_chunk),
+            store_kv_nodes: program(ProgramKind::Block, rows, [&from_nodes, &store_kv[..]].concat()),
             block: program(ProgramKind::Block, rows, ops),
             block_sources: (0..rows).map(|row| row.min(1)).collect(),
             embedding: weights.embedding.clone(),
@@ -86,7 +91,7 @@ impl DFlash {
             mask_token: weights.mask_token,
             decoded: Vec::new(),
             output_tokens: weights.output_tokens.clone(),
-            offers: Vec::new(),
+            candidates: Vec::new(),
             lattice,
             site,
             sequence,
@@ -103,7 +108,7 @@ impl DFlash {
 }
 
 /// The layers' operations in order, with DFlash2's convolutions around each half of a layer.
-fn wrap_layers(weights: &Weights, layers: &[Vec<Op>], stream: BufferId, blueprint: &mut Blueprint) -> Vec<Op> {
+fn wrap_layers(weights: &DflashWeights, layers: &[Vec<Op>], stream: BufferId, blueprint: &mut Blueprint) -> Vec<Op> {
     let ops = layers.concat();
     let Some(first) = weights.wrappers.first() else { return ops };
     let buffers = first.add_buffers(stream, blueprint);
@@ -115,14 +120,14 @@ fn wrap_layers(weights: &Weights, layers: &[Vec<Op>], stream: BufferId, blueprin
 }
 
 /// The operations that turn an operand of joined taps into keys and values, in the caches that the layers attend to.
-fn install_context(weights: &Weights, layers: &[Vec<Op>], blueprint: &mut Blueprint) -> Vec<Op> {
+fn install_context(weights: &DflashWeights, layers: &[Vec<Op>], blueprint: &mut Blueprint) -> Vec<Op> {
     let context = blueprint.add_buffer(Buffer { rows: PREFILL_CHUNK, width: weights.embedding.columns });
     let mut ops = vec![
         Op::Project { matrix: weights.fuse.install(blueprint) },
         Op::Store { to: context },
         Op::Normalize { from: context, norm: weights.context_norm.install(blueprint) },
     ];
-    ops.extend(weights.layers.iter().zip(layers).flat_map(|(layer, ops)| layer.install_memory(ops, blueprint)));
+    ops.extend(weights.layers.iter().zip(layers).flat_map(|(layer, ops)| layer.install_store_kv(ops, blueprint)));
     ops
 }
 
@@ -135,7 +140,7 @@ impl Proposer for DFlash {
 
     fn prefill(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
         self.feed.fetch_chunk(devices, tokens.len())?;
-        devices[self.site].run(self.remember_chunk, &Pass::new(start, Rows::Consecutive(tokens.len())))?;
+        devices[self.site].run(self.store_kv_chunk, &Pass::new(start, Rows::Consecutive(tokens.len())))?;
         Ok(())
     }
 
@@ -143,7 +148,7 @@ impl Proposer for DFlash {
         self.feed.set_aside(devices)
     }
 
-    fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<Place> {
+    fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<DraftNode> {
         self.write_inputs(devices, &[anchor.token])?;
         // Noise goes by the output matrix's row, so it is the target's only where the rows are its tokens.
         let rule = if self.output_tokens.is_some() { Rule::Greedy } else { anchor.rule };
@@ -152,28 +157,28 @@ impl Proposer for DFlash {
         let selection = Selection { rule, top, lead: 0 };
         let pass = Pass { start: anchor.start, rows: Rows::Consecutive(rows), sources, selection };
         let choices = devices[self.site].run(self.block, &pass)?;
-        self.offers.clear();
-        self.offers.extend(choices.into_iter().skip(1).map(|choice| offers_of(choice, self.embedding.rows)));
+        self.candidates.clear();
+        self.candidates.extend(choices.into_iter().skip(1).map(|choice| candidates_of(choice, self.embedding.rows)));
         if let Some(tokens) = &self.output_tokens {
-            self.offers.iter_mut().flatten().for_each(|offer| offer.0 = tokens[offer.0 as usize]);
+            self.candidates.iter_mut().flatten().for_each(|candidate| candidate.0 = tokens[candidate.0 as usize]);
         }
         if let Some((lattice, hidden)) = &mut self.lattice {
             let hidden = devices[self.site].read(*hidden, rows)?;
-            let temperature = if let Rule::Anticipate(sampling) = rule { sampling.temperature } else { 1.0 };
-            lattice.fill(anchor.token, self.offers.drain(..), &hidden[lattice.selector.rank()..], temperature);
+            let temperature = if let Rule::SharedNoise(sampling) = rule { sampling.temperature } else { 1.0 };
+            lattice.fill(anchor.token, self.candidates.drain(..), &hidden[lattice.selector.rank()..], temperature);
         }
-        Ok(Place(0))
+        Ok(DraftNode(0))
     }
 
-    fn offers(&self, place: Place) -> &[Offer] {
+    fn candidates(&self, draft_node: DraftNode) -> &[Candidate] {
         match &self.lattice {
-            Some((lattice, _)) => lattice.offers(place),
-            None => self.offers.get(place.0).map_or(&[], Vec::as_slice),
+            Some((lattice, _)) => lattice.candidates(draft_node),
+            None => self.candidates.get(draft_node.0).map_or(&[], Vec::as_slice),
         }
     }
 
-    fn follow(&self, place: Place, rank: usize) -> Option<Place> {
-        self.lattice.as_ref().map_or(Some(Place(place.0 + 1)), |(lattice, _)| lattice.follow(place, rank))
+    fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode> {
+        self.lattice.as_ref().map_or(Some(DraftNode(draft_node.0 + 1)), |(lattice, _)| lattice.follow(draft_node, rank))
     }
 
     fn commit(&mut self, devices: &mut Devices, start: usize, _tree: &Tree, path: &[usize]) -> Result<()> {
@@ -182,7 +187,7 @@ impl Proposer for DFlash {
         for (start, nodes) in (start..).step_by(rows).zip(path.chunks(rows)) {
             let sources = &self.feed.fetch_nodes(devices, nodes)?;
             let pass = Pass { sources, ..Pass::new(start, Rows::Consecutive(nodes.len())) };
-            devices[self.site].run(self.remember_nodes, &pass)?;
+            devices[self.site].run(self.store_kv_nodes, &pass)?;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use anyhow::Result;
 
 use super::weights::spelling;
 use crate::backend::MAX_TOP;
-use crate::draft::{Offer, Place};
+use crate::draft::{Candidate, DraftNode};
 use crate::format::Tensor;
 use crate::model::{Linear, Source};
 
@@ -55,16 +55,16 @@ impl Selector {
 
 /// One row of a block that predicts.
 struct Row {
-    candidates: Vec<Offer>,
+    top_tokens: Vec<Candidate>,
     /// The projected hidden state, divided by the temperature as the logits are.
     hidden: Vec<f32>,
     /// For each candidate, its successor code times that.
     codes: OnceCell<Vec<f32>>,
-    /// For each possible parent, the offers, and each one's place among the candidates.
-    offers: Vec<OnceCell<(Vec<Offer>, Vec<usize>)>>,
+    /// For each possible parent, the candidates, and each one's index among the top tokens.
+    candidates: Vec<OnceCell<(Vec<Candidate>, Vec<usize>)>>,
 }
 
-/// One step's scores. A place is a depth and one of that depth's tokens, since nothing earlier matters.
+/// One step's scores. A draft node is a depth and one of that depth's tokens, since nothing earlier matters.
 pub struct Lattice {
     pub selector: Selector,
     anchor: u32,
@@ -76,45 +76,45 @@ impl Lattice {
         Self { selector, anchor: 0, rows: Vec::new() }
     }
 
-    /// `hidden` has one row for each list of candidates. The anchor's place is 0.
+    /// `hidden` has one row for each list of top tokens. The anchor's draft node is 0.
     pub fn fill(
         &mut self,
         anchor: u32,
-        candidates: impl Iterator<Item = Vec<Offer>>,
+        top_tokens: impl Iterator<Item = Vec<Candidate>>,
         hidden: &[f32],
         temperature: f32,
     ) {
-        let rows = candidates.zip(hidden.chunks_exact(self.selector.rank())).map(|(candidates, hidden)| Row {
-            candidates,
+        let rows = top_tokens.zip(hidden.chunks_exact(self.selector.rank())).map(|(top_tokens, hidden)| Row {
+            top_tokens,
             hidden: hidden.iter().map(|value| value / self.selector.hidden_scale / temperature).collect(),
             codes: OnceCell::new(),
-            offers: vec![OnceCell::new(); self.selector.top],
+            candidates: vec![OnceCell::new(); self.selector.top],
         });
         (self.anchor, self.rows) = (anchor, rows.collect());
     }
 
-    pub fn offers(&self, place: Place) -> &[Offer] {
-        self.ranking(place).map_or(&[], |(offers, _)| offers)
+    pub fn candidates(&self, draft_node: DraftNode) -> &[Candidate] {
+        self.ranking(draft_node).map_or(&[], |(candidates, _)| candidates)
     }
 
-    pub fn follow(&self, place: Place, rank: usize) -> Option<Place> {
+    pub fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode> {
         let top = self.selector.top;
-        Some(Place((place.0 / top + 1) * top + self.ranking(place)?.1[rank]))
+        Some(DraftNode((draft_node.0 / top + 1) * top + self.ranking(draft_node)?.1[rank]))
     }
 
-    fn ranking(&self, place: Place) -> Option<&(Vec<Offer>, Vec<usize>)> {
-        let (depth, index) = (place.0 / self.selector.top, place.0 % self.selector.top);
+    fn ranking(&self, draft_node: DraftNode) -> Option<&(Vec<Candidate>, Vec<usize>)> {
+        let (depth, index) = (draft_node.0 / self.selector.top, draft_node.0 % self.selector.top);
         let row = self.rows.get(depth)?;
-        let parent = depth.checked_sub(1).map_or(self.anchor, |above| self.rows[above].candidates[index].0);
-        Some(row.offers[index].get_or_init(|| self.score(row, parent)))
+        let parent = depth.checked_sub(1).map_or(self.anchor, |above| self.rows[above].top_tokens[index].0);
+        Some(row.candidates[index].get_or_init(|| self.score(row, parent)))
     }
 
-    /// The log-softmax of the candidates' scores, best first.
-    fn score(&self, row: &Row, parent: u32) -> (Vec<Offer>, Vec<usize>) {
+    /// The log-softmax of the top tokens' scores, best first.
+    fn score(&self, row: &Row, parent: u32) -> (Vec<Candidate>, Vec<usize>) {
         let (Selector { predecessors, successors, .. }, rank) = (&self.selector, self.selector.rank());
         let codes = row.codes.get_or_init(|| {
-            let mut codes = vec![0.0; row.candidates.len() * rank];
-            for (code, &(token, _)) in codes.chunks_exact_mut(rank).zip(&row.candidates) {
+            let mut codes = vec![0.0; row.top_tokens.len() * rank];
+            for (code, &(token, _)) in codes.chunks_exact_mut(rank).zip(&row.top_tokens) {
                 successors.decode_row(token as usize, code);
                 code.iter_mut().zip(&row.hidden).for_each(|(value, factor)| *value *= factor);
             }
@@ -122,12 +122,13 @@ impl Lattice {
         });
         let mut before = vec![0.0; rank];
         predecessors.decode_row(parent as usize, &mut before);
-        let scores = codes.chunks_exact(rank).zip(&row.candidates).map(|(code, offer)| offer.1 + dot(code, &before));
+        let scores =
+            codes.chunks_exact(rank).zip(&row.top_tokens).map(|(code, candidate)| candidate.1 + dot(code, &before));
         let mut scores: Vec<(usize, f32)> = scores.enumerate().filter(|(_, score)| score.is_finite()).collect();
         scores.sort_by(|left, right| right.1.total_cmp(&left.1));
         let best = scores.first().map_or(0.0, |first| first.1);
         let log_sum = scores.iter().map(|(_, score)| (score - best).exp()).sum::<f32>().ln();
-        scores.iter().map(|&(index, score)| ((row.candidates[index].0, score - best - log_sum), index)).unzip()
+        scores.iter().map(|&(index, score)| ((row.top_tokens[index].0, score - best - log_sum), index)).unzip()
     }
 }
 

@@ -4,26 +4,26 @@ use anyhow::Result;
 
 use super::convolution::Wrapper;
 use super::dialect::{Dialect, TAP_KEYS};
-use super::doubts::{Doubt, Facts, doubts};
 use super::selector::Selector;
+use super::warnings::{Facts, MetadataWarning, warnings};
 use crate::backend::{MAX_ROWS, Pairing};
 use crate::format::{Tensor, quoted};
-use crate::model::{Layer, Linear, MAX_LAYERS, Mixer, Model, Rotation, Scale, SelfAttention, Source};
+use crate::model::{Layer, Linear, MAX_LAYERS, Mixer, Model, RmsNorm, Rotation, SelfAttention, Source};
 use crate::support::Monitor;
 
 const CAUSAL: &str = "attention.causal";
 
-pub struct Weights {
+pub struct DflashWeights {
     /// The target's layers whose outgoing stream is joined, counted from zero.
     pub taps: Vec<usize>,
     pub block_size: usize,
     pub mask_token: u32,
     /// From the joined taps to the context.
     pub fuse: Linear,
-    pub context_norm: Scale,
+    pub context_norm: RmsNorm,
     pub rotation: Rotation,
     pub layers: Vec<Layer>,
-    pub output_norm: Scale,
+    pub output_norm: RmsNorm,
     /// The target's, unless the file has its own.
     pub embedding: Tensor,
     pub embedding_scale: f32,
@@ -35,7 +35,7 @@ pub struct Weights {
     pub(super) selector: Option<Selector>,
 }
 
-impl Weights {
+impl DflashWeights {
     pub fn read(source: &Source<'_>, dialect: Dialect, target: &Model, monitor: &dyn Monitor) -> Result<Self> {
         refuse_relatives(source)?;
         let (width, vocabulary) = (source.width("embedding_length", 0)?, target.vocabulary());
@@ -53,7 +53,7 @@ impl Weights {
         let stated = |causal: &bool| *causal || dialect != Dialect::Buun || source.is_overridden(CAUSAL);
         let causal = source.get(CAUSAL)?.filter(stated).or(selector.as_ref().map(|_| false));
         let layers = (0..depth).map(|layer| read_layer(source, layer, width, rotation.head_size, causal));
-        let mut output_norm = source.scale("output_norm", width)?;
+        let mut output_norm = source.rms_norm("output_norm", width)?;
         let logit_scale = source.positive("logit_scale", Some(1.0))?;
         output_norm.weight.iter_mut().for_each(|weight| *weight *= logit_scale);
         selector.iter_mut().for_each(|selector| selector.hidden_scale = logit_scale);
@@ -67,7 +67,7 @@ impl Weights {
             block_size: source.count("block_size", Some(16), 2..=MAX_ROWS)?,
             mask_token: source.count("mask_token_id", None, 0..=vocabulary - 1)? as u32,
             fuse: source.linear(taps.len() * width, &[(fuse, width)])?,
-            context_norm: source.scale(context_norm, width)?,
+            context_norm: source.rms_norm(context_norm, width)?,
             embedding: own_embedding.transpose()?.unwrap_or_else(|| target.embedding.clone()),
             embedding_scale: source.positive("embedding_scale", Some(1.0))?,
             own_output: output_rows.map(|rows| source.linear(width, &[("output", rows)])).transpose()?,
@@ -79,16 +79,16 @@ impl Weights {
             output_norm,
         };
         source.finish(|_| false)?;
-        for doubt in guessed_taps.into_iter().chain(weights.doubts(source, dialect, target)?) {
-            monitor.notice(&format!("{}: {}", source.file.path().display(), doubt.message()));
+        for warning in guessed_taps.into_iter().chain(weights.warnings(source, dialect, target)?) {
+            monitor.notice(&format!("{}: {}", source.file.path().display(), warning.message()));
         }
         Ok(weights)
     }
 
-    /// What the user has set is not doubted.
-    fn doubts(&self, source: &Source<'_>, dialect: Dialect, target: &Model) -> Result<Vec<Doubt>> {
+    /// What the user has set gets no warning.
+    fn warnings(&self, source: &Source<'_>, dialect: Dialect, target: &Model) -> Result<Vec<MetadataWarning>> {
         let slides = |layer: &Layer| matches!(layer.mixer, Mixer::Attention(SelfAttention { window: Some(_), .. }));
-        let mut doubts = doubts(Facts {
+        let mut warnings = warnings(Facts {
             dialect,
             is_dflash2: self.selector.is_some(),
             vocabulary: target.vocabulary(),
@@ -103,8 +103,10 @@ impl Weights {
         });
         let is_tap_key = |key| TAP_KEYS.iter().any(|&(known, _)| known == key);
         let taps_are_set = TAP_KEYS.iter().any(|(key, _)| source.is_overridden(key));
-        doubts.retain(|doubt| !(source.is_overridden(doubt.cure[0].0) || taps_are_set && is_tap_key(doubt.cure[0].0)));
-        Ok(doubts)
+        warnings.retain(|warning| {
+            !(source.is_overridden(warning.fix[0].0) || taps_are_set && is_tap_key(warning.fix[0].0))
+        });
+        Ok(warnings)
     }
 
     pub fn kind(&self) -> &'static str {

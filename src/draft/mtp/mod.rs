@@ -11,7 +11,7 @@ pub use weights::Head;
 
 use super::exploration::Exploration;
 use super::taps::TapFeed;
-use super::{Anchor, Frontier, Offer, Opening, Place, Proposer, Room, install_output};
+use super::{Anchor, Candidate, DraftNode, Frontier, FrontierNode, Proposer, Room, install_output};
 use crate::backend::{
     Blueprint, Buffer, BufferId, MAX_ROWS, Op, Pass, Program, ProgramId, ProgramKind, Rows, Sequence, SequenceId,
 };
@@ -32,7 +32,7 @@ pub struct Mtp {
     /// Makes states of some rows of the taps.
     adopt: ProgramId,
     /// Caches the keys and values of prompt tokens.
-    remember: ProgramId,
+    store_kv: ProgramId,
     guess: ProgramId,
     explored: Exploration,
     /// The node whose state is in row 0.
@@ -75,7 +75,7 @@ impl Mtp {
         ];
         let guess = [&[Op::Gather { from: states, to: picked }][..], &enter(picked), &layer, &leave].concat();
         // Nothing reads the layer's result for a prompt token, so its norm, keys and values are enough.
-        let remember = [&enter(states)[..], &layer[..1], &head.layer.install_memory(&layer, blueprint)].concat();
+        let store_kv = [&enter(states)[..], &layer[..1], &head.layer.install_store_kv(&layer, blueprint)].concat();
         let adopt = vec![
             Op::Gather { from: feed.buffer, to: picked },
             Op::NormalizeInto { from: picked, norm: target_norm, to: states, column: 0 },
@@ -83,7 +83,7 @@ impl Mtp {
         let mut program = |kind, rows, ops| blueprint.add_program(Program { kind, rows, ops });
         Self {
             adopt: program(ProgramKind::Block, MAX_ROWS, adopt),
-            remember: program(ProgramKind::Prefill, PREFILL_CHUNK, remember),
+            store_kv: program(ProgramKind::Prefill, PREFILL_CHUNK, store_kv),
             guess: program(ProgramKind::Tree, rows, guess),
             adopted: Vec::new(),
             has_guessed: false,
@@ -106,13 +106,13 @@ impl Mtp {
         Ok(())
     }
 
-    fn remember(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
+    fn store_kv(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
         devices[self.site].write(self.embedded, embed(&self.embedding, tokens, &mut self.decoded))?;
-        devices[self.site].run(self.remember, &Pass::new(start, Rows::Consecutive(tokens.len())))?;
+        devices[self.site].run(self.store_kv, &Pass::new(start, Rows::Consecutive(tokens.len())))?;
         Ok(())
     }
 
-    /// Runs the nodes that have no offers yet, each from its row of the states.
+    /// Runs the nodes that have no candidates yet, each from its row of the states.
     fn evaluate(&mut self, devices: &mut Devices, sources: &[usize]) -> Result<()> {
         let (Exploration { start, tree, selection, .. }, first) = (&self.explored, self.explored.evaluated());
         devices[self.site].write(self.embedded, embed(&self.embedding, &tree.tokens()[first..], &mut self.decoded))?;
@@ -138,10 +138,10 @@ impl Proposer for Mtp {
         let last = tokens.len() - 1;
         self.feed.fetch_chunk(devices, tokens.len())?;
         let pending = std::mem::take(&mut self.explored.pending);
-        self.remember(devices, start - pending.len(), &[&pending, &tokens[..1]].concat())?;
+        self.store_kv(devices, start - pending.len(), &[&pending, &tokens[..1]].concat())?;
         if last > 0 {
             self.adopt(devices, Vec::from_iter(0..last))?;
-            self.remember(devices, start + 1, &tokens[1..])?;
+            self.store_kv(devices, start + 1, &tokens[1..])?;
         }
         self.adopt(devices, vec![last])
     }
@@ -150,30 +150,30 @@ impl Proposer for Mtp {
         self.feed.set_aside(devices)
     }
 
-    fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<Place> {
+    fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<DraftNode> {
         if self.has_guessed {
             self.adopt(devices, self.adopted.clone())?;
         }
-        let place = self.explored.begin(anchor);
-        self.evaluate(devices, &Vec::from_iter(0..=place.0))?;
-        Ok(place)
+        let draft_node = self.explored.begin(anchor);
+        self.evaluate(devices, &Vec::from_iter(0..=draft_node.0))?;
+        Ok(draft_node)
     }
 
-    fn offers(&self, place: Place) -> &[Offer] {
-        self.explored.offers(place)
+    fn candidates(&self, draft_node: DraftNode) -> &[Candidate] {
+        self.explored.candidates(draft_node)
     }
 
-    fn follow(&self, place: Place, rank: usize) -> Option<Place> {
-        self.explored.follow(place, rank)
+    fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode> {
+        self.explored.follow(draft_node, rank)
     }
 
     fn pays_to_explore(&self) -> bool {
         true
     }
 
-    /// Only the latest pass's states are kept. An opening below an older node was passed over once, and is no likelier now.
-    fn can_explore(&self, opening: &Opening) -> bool {
-        opening.parent.0 >= self.latest_pass
+    /// Only the latest pass's states are kept. A frontier node below an older node was passed over once, and is no likelier now.
+    fn can_explore(&self, leaf: &FrontierNode) -> bool {
+        leaf.parent.0 >= self.latest_pass
     }
 
     fn explore(&mut self, devices: &mut Devices, frontier: &Frontier) -> Result<bool> {

@@ -4,21 +4,21 @@ use anyhow::Result;
 
 use crate::backend::Pairing;
 use crate::format::{Gguf, Tensor, quoted};
-use crate::model::{Layer, Linear, Mixer, Model, Rotation, Scale, SelfAttention, Source};
+use crate::model::{Layer, Linear, Mixer, Model, RmsNorm, Rotation, SelfAttention, Source};
 
 const FUSE: &str = "nextn.eh_proj";
 
 pub struct Head {
     /// The target's last layer.
     pub taps: [usize; 1],
-    pub embedding_norm: Scale,
-    pub state_norm: Scale,
+    pub embedding_norm: RmsNorm,
+    pub state_norm: RmsNorm,
     /// From `[embedding | state]` to the stream.
     pub fuse: Linear,
     pub rotation: Rotation,
     pub layer: Layer,
     /// These three are the target's, unless the head has its own. A side file's copies of the target's are left unread.
-    pub own_norm: Option<Scale>,
+    pub own_norm: Option<RmsNorm>,
     pub own_output: Option<Linear>,
     pub embedding: Tensor,
 }
@@ -40,12 +40,12 @@ impl Head {
         let output = own("nextn.shared_head_head").map(|stem| source.linear(width, &[(stem, vocabulary)]));
         let head = Self {
             taps: [block - 1],
-            embedding_norm: source.scale(&name("nextn.enorm"), width)?,
-            state_norm: source.scale(&name("nextn.hnorm"), width)?,
+            embedding_norm: source.rms_norm(&name("nextn.enorm"), width)?,
+            state_norm: source.rms_norm(&name("nextn.hnorm"), width)?,
             fuse: source.linear(2 * width, &[(name(FUSE), width)])?,
             rotation,
             layer: Layer::read(source, block, width, Mixer::Attention(attention))?,
-            own_norm: own("nextn.shared_head_norm").map(|stem| source.scale(&stem, width)).transpose()?,
+            own_norm: own("nextn.shared_head_norm").map(|stem| source.rms_norm(&stem, width)).transpose()?,
             own_output: output.transpose()?,
             embedding: embedding.transpose()?.unwrap_or_else(|| target.embedding.clone()),
         };

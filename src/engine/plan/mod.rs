@@ -11,9 +11,9 @@ use indicatif::HumanBytes;
 use super::placement::Shortage;
 use super::setup::comma_list;
 use super::{DeviceName, Pair};
-use crate::backend::{Blueprint, Footprint, KvType, Quote, Sequence};
+use crate::backend::{Blueprint, DevicePlan, Footprint, KvType, Sequence};
 use crate::draft::{Proposer, Room};
-use crate::model::{Layout, Site, Staged};
+use crate::model::{Site, StagePlan, Staged};
 use crate::support::refuse;
 
 /// The settings that decide how much memory is needed.
@@ -27,7 +27,7 @@ struct Demand {
 
 /// Both models, written into one blueprint per site and priced there.
 pub struct Design {
-    pub quotes: Vec<Box<dyn Quote>>,
+    pub device_plans: Vec<Box<dyn DevicePlan>>,
     pub target: Staged,
     pub proposer: Option<Box<dyn Proposer>>,
 }
@@ -72,8 +72,8 @@ impl Pair {
 
     /// Other kernels lay out their memory differently, so a change calls for a new plan.
     fn replace_failing_kernels(&mut self, plan: &Plan) -> Result<bool> {
-        for (site, quote) in plan.design.iter().flat_map(|design| &design.quotes).enumerate() {
-            if let Some(device) = quote.vet(&self.setup.trial_command)? {
+        for (site, device_plan) in plan.design.iter().flat_map(|design| &design.device_plans).enumerate() {
+            if let Some(device) = device_plan.self_test(&self.setup.self_test_command)? {
                 self.placement.replace(self.placement.entries[site].name, &device);
                 return Ok(true);
             }
@@ -126,7 +126,7 @@ impl Pair {
         let mut blueprints = vec![Blueprint::default(); self.placement.entries.len()];
         let (model, draft) = (&self.models.target, self.models.draft.as_ref().filter(|_| budget > 0));
         let stages: Vec<(Site, usize)> = (0..).map(Site).zip(split.iter().copied()).collect();
-        let layout = Layout {
+        let layout = StagePlan {
             stages: &stages,
             sequence: Sequence { context, tree_nodes: budget + 1, kv_type },
             rows: budget + 1,
@@ -136,11 +136,11 @@ impl Pair {
         let room = Room { site: self.placement.draft_site, context, budget, kv_type };
         let proposer = draft.map(|draft| draft.install((model, &target), room, &mut blueprints));
 
-        let quotes =
-            self.placement.entries.iter().zip(blueprints).map(|(entry, blueprint)| entry.device.quote(blueprint));
-        let quotes = quotes.collect::<Result<Vec<_>>>()?;
-        let footprints = quotes.iter().map(|quote| quote.footprint()).collect();
-        Ok(Plan { context, budget, split, footprints, design: Some(Design { quotes, target, proposer }) })
+        let device_plans =
+            self.placement.entries.iter().zip(blueprints).map(|(entry, blueprint)| entry.device.plan(blueprint));
+        let device_plans = device_plans.collect::<Result<Vec<_>>>()?;
+        let footprints = device_plans.iter().map(|device_plan| device_plan.footprint()).collect();
+        Ok(Plan { context, budget, split, footprints, design: Some(Design { device_plans, target, proposer }) })
     }
 
     /// Nothing if the user chose everything, or if the machine's only card takes it all.

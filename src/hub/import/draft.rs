@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value as Json;
 
-use super::weights::{Planner, Weights};
+use super::weights::{Planner, Safetensors};
 use super::{CONFIG, Metadata, WEIGHTS, read_json};
 use crate::format::{Value, quoted};
 
@@ -81,8 +81,8 @@ impl DraftConfig {
     }
 }
 
-pub fn open_weights(folder: &Path) -> Result<Weights> {
-    Weights::open(&folder.join(WEIGHTS), claim_all).context(WEIGHTS)
+pub fn open_weights(folder: &Path) -> Result<Safetensors> {
+    Safetensors::open(&folder.join(WEIGHTS), claim_all).context(WEIGHTS)
 }
 
 fn claim_all(planner: &mut Planner) -> Result<()> {

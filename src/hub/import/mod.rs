@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use self::config::Config;
 use self::draft::DraftConfig;
 pub use self::folder::import_if_checkpoint;
-use self::weights::Weights;
+use self::weights::Safetensors;
 use super::address::Repository;
 use super::cache::Cache;
 use crate::format::{Gguf, GgufWriter, Value};
@@ -59,14 +59,17 @@ impl Checkpoint {
         }
     }
 
-    fn open(self, folder: &Path) -> Result<(Metadata, Weights)> {
+    fn open(self, folder: &Path) -> Result<(Metadata, Safetensors)> {
         let config = match self {
             Self::Model(config) => config,
             Self::Draft(config) => return Ok((config.metadata, draft::open_weights(folder)?)),
         };
         let mut metadata = config.metadata();
         metadata.extend(vocabulary::metadata(folder, config.vocab_size as usize)?);
-        Ok((metadata, Weights::open(&folder.join(WEIGHTS), |planner| planner.claim_llama(&config)).context(WEIGHTS)?))
+        Ok((
+            metadata,
+            Safetensors::open(&folder.join(WEIGHTS), |planner| planner.claim_llama(&config)).context(WEIGHTS)?,
+        ))
     }
 }
 
@@ -126,7 +129,7 @@ pub fn convert(folder: &Path, to: &Path, monitor: &dyn Monitor) -> Result<()> {
 }
 
 /// The file appears whole or not at all. The caller holds its lock.
-fn store(path: &Path, metadata: &Metadata, weights: &Weights, task: &str, monitor: &dyn Monitor) -> Result<()> {
+fn store(path: &Path, metadata: &Metadata, weights: &Safetensors, task: &str, monitor: &dyn Monitor) -> Result<()> {
     let partial = path.with_extension("incomplete");
     let written = write(&partial, metadata, weights, task, monitor);
     if written.is_err() {
@@ -147,7 +150,7 @@ pub fn discard_damaged(repository: &Repository, monitor: &dyn Monitor) -> Result
     Ok(())
 }
 
-fn write(path: &Path, metadata: &Metadata, weights: &Weights, task: &str, monitor: &dyn Monitor) -> Result<()> {
+fn write(path: &Path, metadata: &Metadata, weights: &Safetensors, task: &str, monitor: &dyn Monitor) -> Result<()> {
     let file = File::create(path)?;
     disk::ensure_room(disk::create_parent(path)?, weights.bytes())?;
     let metadata = [metadata, &[("draftree.import.version", Value::U32(FORMAT_VERSION))][..]].concat();

@@ -19,7 +19,7 @@ const BATCH_BYTES: usize = 8 << 20;
 /// Room for over 20,000 tensors. The crate's own limit of 100 MB would let a header take gigabytes to parse.
 const MAX_HEADER_BYTES: u64 = 4 << 20;
 
-pub struct Weights {
+pub struct Safetensors {
     file: File,
     tensors: Vec<Conversion>,
 }
@@ -126,7 +126,7 @@ impl Planner {
     }
 }
 
-impl Weights {
+impl Safetensors {
     pub fn open(path: &Path, claim: impl FnOnce(&mut Planner) -> Result<()>) -> Result<Self> {
         let file = File::open(path)?;
         // SAFETY: the map is only read, and the cache replaces files by renaming, never in place.

@@ -12,7 +12,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::backend::cpu::math;
-use crate::backend::cpu::memory::{Account, Array, Ledger};
+use crate::backend::cpu::memory::{Account, Allocator, Array};
 use crate::backend::cpu::simd::{LANES, Simd};
 use crate::backend::{KvCache, KvType, MAX_HEAD, Sequence};
 
@@ -22,7 +22,7 @@ const BLOCK: usize = 32;
 
 /// The form of a tile.
 #[derive(Clone, Copy)]
-pub struct Layout {
+pub struct TileFormat {
     pub kv_type: KvType,
     pub head_size: usize,
 }
@@ -63,7 +63,7 @@ impl Entry {
     const ZERO: Self = Self { halves: [[f16::ZERO; MAX_HEAD]; 2], quants: [[0; MAX_HEAD]; 2] };
 }
 
-impl Layout {
+impl TileFormat {
     /// A value's length, padded to whole vectors.
     pub fn value_width(self) -> usize {
         self.head_size.next_multiple_of(LANES)
@@ -169,22 +169,22 @@ impl Tiles {
 
 pub struct Cache {
     pub shape: KvCache,
-    pub(super) layout: Layout,
+    pub(super) layout: TileFormat,
     pub(super) tiles: Tiles,
     pub(super) bytes: Array<u8>,
 }
 
 impl Cache {
-    pub fn new(shape: &KvCache, sequence: &Sequence, ledger: &mut Ledger) -> Result<Self> {
+    pub fn new(shape: &KvCache, sequence: &Sequence, allocator: &mut Allocator) -> Result<Self> {
         anyhow::ensure!(
             shape.head_size <= MAX_HEAD,
             "heads of {} values exceed the limit of {MAX_HEAD}",
             shape.head_size
         );
-        let layout = Layout { kv_type: sequence.kv_type, head_size: shape.head_size };
+        let layout = TileFormat { kv_type: sequence.kv_type, head_size: shape.head_size };
         let tiles =
             Tiles { per_head: shape.slots(sequence).div_ceil(TILE), heads: shape.kv_heads, bytes_each: layout.bytes() };
-        let bytes = ledger.fresh(Account::Caches, &[tiles.per_head, tiles.heads, tiles.bytes_each])?;
+        let bytes = allocator.fresh(Account::Caches, &[tiles.per_head, tiles.heads, tiles.bytes_each])?;
         bytes.prefer_huge_pages();
         Ok(Self { shape: *shape, layout, tiles, bytes })
     }

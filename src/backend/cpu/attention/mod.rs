@@ -11,11 +11,11 @@ use std::sync::Mutex;
 use anyhow::Result;
 
 pub use self::cache::Cache;
-use self::cache::Layout;
+use self::cache::TileFormat;
 use self::rope::Turns;
 pub use self::sweep::Sight;
 use self::sweep::{BAND, SEGMENT, STRIPES, Scratch, Sweep};
-use super::memory::{Account, Array, Ledger};
+use super::memory::{Account, Allocator, Array};
 use super::pool::{Divided, lock};
 use super::simd::{Simd, dispatch};
 use super::store::largest;
@@ -37,9 +37,10 @@ pub struct Work {
 }
 
 impl Work {
-    pub fn new(blueprint: &Blueprint, threads: usize, ledger: &mut Ledger) -> Result<Self> {
-        let layout = |cache: KvCache| Layout { kv_type: blueprint[cache.sequence].kv_type, head_size: cache.head_size };
-        let most = |need: fn(usize, usize, Layout) -> usize| {
+    pub fn new(blueprint: &Blueprint, threads: usize, allocator: &mut Allocator) -> Result<Self> {
+        let layout =
+            |cache: KvCache| TileFormat { kv_type: blueprint[cache.sequence].kv_type, head_size: cache.head_size };
+        let most = |need: fn(usize, usize, TileFormat) -> usize| {
             largest(blueprint, |op, rows| match op {
                 Op::Attend(layer) => need(rows, layer.heads, layout(blueprint[layer.keys.cache])),
                 _ => 0,
@@ -51,12 +52,12 @@ impl Work {
         });
         let tile_bytes = most(|_, _, layout| layout.bytes());
         let expanded = most(|_, _, layout| if layout.kv_type == KvType::Q8_0 { layout.cells() } else { 0 });
-        let scratch = (0..threads).map(|_| Scratch::new(tile_bytes, expanded, ledger).map(Mutex::new));
+        let scratch = (0..threads).map(|_| Scratch::new(tile_bytes, expanded, allocator).map(Mutex::new));
         Ok(Self {
             scratch: scratch.collect::<Result<_>>()?,
-            turns: Turns::new(largest(blueprint, |_, rows| rows), ledger)?,
-            queries: ledger.fresh(Account::Work, &[most(|rows, heads, layout| rows * heads * layout.head_size)])?,
-            partials: ledger.fresh(Account::Work, &[partials])?,
+            turns: Turns::new(largest(blueprint, |_, rows| rows), allocator)?,
+            queries: allocator.fresh(Account::Work, &[most(|rows, heads, layout| rows * heads * layout.head_size)])?,
+            partials: allocator.fresh(Account::Work, &[partials])?,
         })
     }
 
@@ -65,7 +66,7 @@ impl Work {
     }
 
     /// Caches the keys and values that each row of the product ends with.
-    pub fn remember(&mut self, context: Context<'_>, keys: &Keys, cache: &mut Cache, product: &Table) -> Result<()> {
+    pub fn store_kv(&mut self, context: Context<'_>, keys: &Keys, cache: &mut Cache, product: &Table) -> Result<()> {
         self.turns.prepare(context, &keys.rope)?;
         let (pass, shape, layout) = (context.pass, cache.shape, cache.layout);
         let first_slot = pass.start + if let Rows::Nodes { first, .. } = pass.rows { first } else { 0 };
@@ -93,7 +94,7 @@ impl Work {
         product: &Table,
         operand: &mut Table,
     ) -> Result<()> {
-        self.remember(context, &layer.keys, cache, product)?;
+        self.store_kv(context, &layer.keys, cache, product)?;
         self.prepare_queries(context, layer, cache.shape, product)?;
         let (rows, width) = (context.pass.row_count(), layer.heads * cache.shape.head_size);
         let end = (0..rows).map(|row| sight.positions(layer, row).end).max().unwrap_or(1);
@@ -180,7 +181,7 @@ struct Slab {
     kv_heads: usize,
     /// Query heads to a head of the cache.
     sharing: usize,
-    layout: Layout,
+    layout: TileFormat,
 }
 
 impl Slab {

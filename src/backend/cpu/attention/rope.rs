@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::backend::cpu::Context;
-use crate::backend::cpu::memory::{Account, Array, Ledger};
+use crate::backend::cpu::memory::{Account, Allocator, Array};
 use crate::backend::{MAX_HEAD, Pairing, Rope, VectorId};
 
 /// The sine and cosine of each pair for each row of a pass. Layers that turn alike share them.
@@ -14,8 +14,8 @@ pub struct Turns {
 }
 
 impl Turns {
-    pub fn new(rows: usize, ledger: &mut Ledger) -> Result<Self> {
-        Ok(Self { rows: ledger.fresh(Account::Work, &[rows])?, source: None })
+    pub fn new(rows: usize, allocator: &mut Allocator) -> Result<Self> {
+        Ok(Self { rows: allocator.fresh(Account::Work, &[rows])?, source: None })
     }
 
     pub fn forget(&mut self) {

@@ -5,7 +5,7 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use super::cache::{Layout, TILE};
+use super::cache::{TILE, TileFormat};
 use crate::backend::cpu::math::{self, Terms, accumulate};
 use crate::backend::cpu::simd::{Float, LANES, Simd};
 
@@ -14,7 +14,7 @@ type Scores = [Vector; TILE / LANES];
 
 /// The floats that one query's running softmax takes: the weighted values, a vector that sums to the total weight, and
 /// a vector that begins with the highest score.
-pub fn partial_width(layout: Layout) -> usize {
+pub fn partial_width(layout: TileFormat) -> usize {
     layout.value_width() + 2 * LANES
 }
 
@@ -53,7 +53,7 @@ pub struct Queries<'a> {
 
 /// Adds a tile to the running softmax of each query, and asks for the memory `lookahead` bytes on.
 #[inline(always)]
-pub fn absorb<S: Simd, F: Float>(simd: S, layout: Layout, tile: &[F], lookahead: usize, queries: Queries<'_>) {
+pub fn absorb<S: Simd, F: Float>(simd: S, layout: TileFormat, tile: &[F], lookahead: usize, queries: Queries<'_>) {
     let (keys, values) = tile[..layout.cells()].split_at(layout.head_size * TILE);
     let start = queries.visible[0].start;
     let mut tile = Tile { layout, keys: keys.as_chunks().0, values: values.as_chunks().0, start, lookahead };
@@ -77,7 +77,7 @@ pub fn absorb<S: Simd, F: Float>(simd: S, layout: Layout, tile: &[F], lookahead:
 }
 
 struct Tile<'a, F> {
-    layout: Layout,
+    layout: TileFormat,
     keys: &'a [[F; LANES]],
     values: &'a [[F; LANES]],
     /// The first slot that is seen.

@@ -11,7 +11,7 @@ use half::f16;
 use super::cache::{Cache, TILE};
 use super::softmax::{self, Queries};
 use crate::backend::cpu::Context;
-use crate::backend::cpu::memory::{Account, Array, Ledger};
+use crate::backend::cpu::memory::{Account, Allocator, Array};
 use crate::backend::cpu::simd::dispatch;
 use crate::backend::{Attention, KvType, Pass, Rows};
 use crate::tree::Mask;
@@ -58,10 +58,10 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    pub fn new(tile_bytes: usize, expanded_cells: usize, ledger: &mut Ledger) -> Result<Self> {
+    pub fn new(tile_bytes: usize, expanded_cells: usize, allocator: &mut Allocator) -> Result<Self> {
         Ok(Self {
-            gathered: ledger.fresh(Account::Work, &[tile_bytes])?,
-            expanded: ledger.fresh(Account::Work, &[expanded_cells])?,
+            gathered: allocator.fresh(Account::Work, &[tile_bytes])?,
+            expanded: allocator.fresh(Account::Work, &[expanded_cells])?,
         })
     }
 }

@@ -13,7 +13,7 @@ use anyhow::{Context as _, Result, ensure};
 use self::expanded::Stretch;
 use self::formats::{Format, by_type};
 use self::kernel::{GROUP, Rounded, add_products, float_products};
-use super::memory::{Account, Array, Ledger};
+use super::memory::{Account, Allocator, Array};
 use super::pool::{Divided, Pool, lock};
 use super::simd::{LANES, Portable, Simd, Variant, dispatch};
 use super::table::Table;
@@ -30,7 +30,7 @@ const TASKS_PER_THREAD: usize = 4;
 const SLAB_ROWS: usize = 64;
 const CACHE_LINE: usize = 64;
 
-pub struct Weights {
+pub struct PackedMatrix {
     /// The panels of all parts. The reference has none: it reads the tensors as they are.
     panels: Option<Array<u8>>,
     /// Where each part of each matrix lies among the panels.
@@ -43,8 +43,8 @@ pub struct Work {
 }
 
 impl Work {
-    pub fn new(operand_values: usize, ledger: &mut Ledger) -> Result<Self> {
-        Ok(Self { rounded: ledger.fresh(Account::Work, &[operand_values / GROUP])? })
+    pub fn new(operand_values: usize, allocator: &mut Allocator) -> Result<Self> {
+        Ok(Self { rounded: allocator.fresh(Account::Work, &[operand_values / GROUP])? })
     }
 
     fn round(&mut self, context: Context<'_>, operand: &Table, batches: &[Range<usize>]) -> Result<()> {
@@ -62,8 +62,8 @@ impl Work {
     }
 }
 
-impl Weights {
-    pub fn new(blueprint: &Blueprint, reference: bool, ledger: &mut Ledger) -> Result<Self> {
+impl PackedMatrix {
+    pub fn new(blueprint: &Blueprint, reference: bool, allocator: &mut Allocator) -> Result<Self> {
         let mut end = 0usize;
         let mut place = |part: &Tensor| {
             let rows = if reference { part.rows } else { part.rows.next_multiple_of(LANES) };
@@ -73,10 +73,10 @@ impl Weights {
         };
         let places = blueprint.matrices.iter().map(|matrix| matrix.parts.iter().map(&mut place).collect()).collect();
         if reference {
-            ledger.charge(Account::Weights, end);
+            allocator.charge(Account::PackedMatrix, end);
             return Ok(Self { panels: None, places });
         }
-        let panels = ledger.zeroed(Account::Weights, &[end])?;
+        let panels = allocator.zeroed(Account::PackedMatrix, &[end])?;
         panels.prefer_huge_pages();
         Ok(Self { panels: Some(panels), places })
     }

@@ -50,7 +50,7 @@ fn choices_follow_the_rule() {
             (0..).zip(&logits).map(|(id, logit)| logit / sampling.temperature + noise.gumbel(id)).collect();
         let (rule, token, listed) = match case % 4 {
             0 => (Rule::Greedy, ranked(&logits)[0].0, ranked(&logits)),
-            1 => (Rule::Anticipate(sampling), ranked(&noisy)[0].0, ranked(&noisy)),
+            1 => (Rule::SharedNoise(sampling), ranked(&noisy)[0].0, ranked(&noisy)),
             _ => (Rule::Sample(sampling), sample_plainly(&logits, &sampling, noise), ranked(&logits)),
         };
         let log_total = listed.iter().map(|token| f64::from(token.1).exp()).sum::<f64>().ln() as f32;

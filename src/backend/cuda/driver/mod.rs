@@ -15,7 +15,7 @@ use self::absence::Absence;
 pub use self::absence::remedy;
 pub use self::card::{Card, cards};
 pub use self::library::path as driver_path;
-use crate::backend::{Charge, Meter, Tripwire};
+use crate::backend::{Charge, FaultInjector, Meter};
 
 pub type Address = u64;
 
@@ -121,7 +121,7 @@ pub struct Gpu {
     pub connection: Connection,
     stream: sys::CUstream,
     pub meter: Meter,
-    allocation: Tripwire,
+    allocation: FaultInjector,
 }
 
 /// Releases a handle when dropped, on its own card and after the work that may use it.
@@ -191,7 +191,7 @@ pub struct Geometry {
 }
 
 impl Gpu {
-    pub fn new(connection: &Connection, allocation: Tripwire) -> Result<Rc<Self>> {
+    pub fn new(connection: &Connection, allocation: FaultInjector) -> Result<Rc<Self>> {
         let connection = Connection::retain(connection.ordinal, connection.device)?;
         connection.bind()?;
         let mut stream = null_mut();

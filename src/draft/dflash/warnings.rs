@@ -1,4 +1,4 @@
-//! Values that converters are known to get wrong. A wrong one raises no error, so each doubt names its cure.
+//! Values that converters are known to get wrong. A wrong one raises no error, so each warning names its fix.
 
 use super::dialect::Dialect;
 
@@ -23,15 +23,15 @@ pub struct Facts<'a> {
     pub causal: Option<bool>,
 }
 
-pub struct Doubt {
+pub struct MetadataWarning {
     cause: String,
     /// Keys and values for `--draft-set`.
-    pub cure: Vec<(&'static str, String)>,
+    pub fix: Vec<(&'static str, String)>,
 }
 
-impl Doubt {
+impl MetadataWarning {
     pub fn new(cause: impl Into<String>, key: &'static str, value: impl Into<String>) -> Self {
-        Self { cause: cause.into(), cure: vec![(key, value.into())] }
+        Self { cause: cause.into(), fix: vec![(key, value.into())] }
     }
 
     /// In the spelling that counts from zero, as `config.json` does.
@@ -40,7 +40,7 @@ impl Doubt {
     }
 
     pub fn message(&self) -> String {
-        let flags = self.cure.iter().map(|(key, value)| format!(" --draft-set {key}={value}"));
+        let flags = self.fix.iter().map(|(key, value)| format!(" --draft-set {key}={value}"));
         format!("{}:{}", self.cause, flags.collect::<String>())
     }
 }
@@ -54,17 +54,17 @@ pub fn usual_taps(count: usize, target_layers: usize) -> Vec<usize> {
     (0..count).map(|tap| (1.0 + tap as f64 * span / (count - 1) as f64).round_ties_even() as usize).collect()
 }
 
-pub fn doubts(facts: Facts<'_>) -> Vec<Doubt> {
+pub fn warnings(facts: Facts<'_>) -> Vec<MetadataWarning> {
     let Facts { dialect, is_dflash2, layers, taps, slides, causal, .. } = facts;
     let (is_qwen35, is_lucebox) = (facts.vocabulary == QWEN35_VOCABULARY, dialect == Dialect::Lucebox);
-    let mut doubts = Vec::new();
+    let mut warnings = Vec::new();
     if is_qwen35 && facts.rope_base == 1e6 {
         let cause = "its RoPE base of 1e6 is a converter's default, and the published drafts for this family have 1e7";
-        doubts.push(Doubt::new(cause, "rope.freq_base", "1e7"));
+        warnings.push(MetadataWarning::new(cause, "rope.freq_base", "1e7"));
     }
     if is_qwen35 && is_lucebox && layers == 6 && facts.mask_token == 248_070 {
         let cause = "its mask token 248070 is a converter's default, and the published 6-layer drafts have 248077";
-        doubts.push(Doubt::new(cause, "mask_token_id", "248077"));
+        warnings.push(MetadataWarning::new(cause, "mask_token_id", "248077"));
     }
     let window = match layers {
         _ if slides || !is_qwen35 => None,
@@ -76,27 +76,30 @@ pub fn doubts(facts: Facts<'_>) -> Vec<Doubt> {
         _ => None,
     };
     if let Some((published, size, pattern)) = window {
-        let mut doubt =
-            Doubt::new(format!("it has no sliding window, but {published} one"), "attention.sliding_window", size);
-        doubt.cure.push(("attention.sliding_window_pattern", pattern.to_owned()));
-        doubts.push(doubt);
+        let mut warning = MetadataWarning::new(
+            format!("it has no sliding window, but {published} one"),
+            "attention.sliding_window",
+            size,
+        );
+        warning.fix.push(("attention.sliding_window_pattern", pattern.to_owned()));
+        warnings.push(warning);
     }
     if is_dflash2 && causal == Some(true) {
-        doubts.push(Doubt::new("it is marked causal, but DFlash2 is not", "attention.causal", "false"));
+        warnings.push(MetadataWarning::new("it is marked causal, but DFlash2 is not", "attention.causal", "false"));
     }
     if !is_dflash2 && slides && dialect == Dialect::Buun && causal == Some(false) {
         let cause = "its converter marks every draft as not causal, so the sliding layers are taken to be causal, \
                      as in the reference. To obey the file";
-        doubts.push(Doubt::new(cause, "attention.causal", "false"));
+        warnings.push(MetadataWarning::new(cause, "attention.causal", "false"));
     }
     let usual = usual_taps(taps.len(), facts.target_layers);
     let shifted = |by: isize| taps.iter().zip(&usual).all(|(&tap, &usual)| tap as isize - usual as isize == by);
     if !is_dflash2 && taps.len() > 2 && (shifted(1) || shifted(-1)) {
         let cause =
             "each of its taps is one layer from the usual one, as when a converter miscounts. For the usual ones";
-        doubts.push(Doubt::about_taps(cause, &usual));
+        warnings.push(MetadataWarning::about_taps(cause, &usual));
     }
-    doubts
+    warnings
 }
 
 #[cfg(test)]
@@ -138,13 +141,13 @@ mod tests {
             (Facts { is_dflash2: true, causal: Some(true), ..SOUND }, "attention.causal=false".to_owned()),
             (Facts { taps: &[0, 15, 30, 45, 60], ..SOUND }, "target_layer_ids=1,16,31,46,61".to_owned()),
         ];
-        for (facts, cure) in cases {
-            let [doubt] = &doubts(facts)[..] else { panic!("not one doubt for {cure}") };
-            assert!(doubt.message().ends_with(&format!(": --draft-set {cure}")), "{}", doubt.message());
+        for (facts, fix) in cases {
+            let [warning] = &warnings(facts)[..] else { panic!("not one warning for {fix}") };
+            assert!(warning.message().ends_with(&format!(": --draft-set {fix}")), "{}", warning.message());
         }
         let first_release = Facts { slides: false, dialect: Dialect::LlamaCpp, ..SOUND };
         for facts in [SOUND, first_release, Facts { rope_base: 1e6, vocabulary: 151_936, ..SOUND }] {
-            assert!(doubts(facts).is_empty());
+            assert!(warnings(facts).is_empty());
         }
     }
 }

@@ -46,7 +46,7 @@ struct Order {
     scope: Scope,
 }
 
-pub struct Trial<'a> {
+pub struct SelfTest<'a> {
     device: &'a CudaDevice,
     order: Order,
     compiler: &'a Compiler,
@@ -54,7 +54,7 @@ pub struct Trial<'a> {
     key: Key,
 }
 
-impl<'a> Trial<'a> {
+impl<'a> SelfTest<'a> {
     pub fn new(device: &'a CudaDevice, blueprint: &Blueprint, needs: &Needs) -> Result<Self> {
         let (CudaDevice { card, variant, .. }, defect) = (device, device.defect());
         let (compiler, sources) = (device.find_compiler()?, needs.sources(variant, defect));

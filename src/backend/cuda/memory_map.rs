@@ -16,7 +16,7 @@ use super::variant::Variant;
 use crate::backend::{Blueprint, CONV_TAPS, DELTA_HEAD, DeltaState, SequenceId};
 use crate::format::{CODEBOOKS, TensorType};
 
-/// What the kernels' layout and launches depend on.
+/// What the memory map and the launches depend on.
 #[derive(Clone, Copy)]
 pub struct Hardware {
     pub variant: &'static Variant,
@@ -59,7 +59,7 @@ pub struct StateGroup {
 }
 
 #[derive(Default)]
-pub struct Layout {
+pub struct MemoryMap {
     pub pass: Address,
     pub matrices: Vec<PlacedMatrix>,
     /// The types that the matmul must decode.
@@ -74,19 +74,19 @@ pub struct Layout {
     pub state_groups: Vec<StateGroup>,
 }
 
-impl Layout {
+impl MemoryMap {
     pub fn new(blueprint: &Blueprint, hardware: Hardware, allocator: &mut dyn Allocator) -> Result<Self> {
-        let mut layout = Self { pass: allocator.allocate(Purpose::Work, PASS_BYTES)?, ..Self::default() };
-        layout.place_matrices(blueprint, hardware, allocator)?;
+        let mut map = Self { pass: allocator.allocate(Purpose::Work, PASS_BYTES)?, ..Self::default() };
+        map.place_matrices(blueprint, hardware, allocator)?;
         for vector in &blueprint.vectors {
-            layout.vectors.push(allocator.allocate(Purpose::Weights, 4 * vector.len().next_multiple_of(4))?);
+            map.vectors.push(allocator.allocate(Purpose::Weights, 4 * vector.len().next_multiple_of(4))?);
         }
         for buffer in &blueprint.buffers {
-            layout.buffers.push(allocator.allocate(Purpose::Work, 4 * buffer.rows * buffer.width)?);
+            map.buffers.push(allocator.allocate(Purpose::Work, 4 * buffer.rows * buffer.width)?);
         }
-        layout.place_caches(blueprint, allocator)?;
-        layout.place_states(blueprint, allocator)?;
-        Ok(layout)
+        map.place_caches(blueprint, allocator)?;
+        map.place_states(blueprint, allocator)?;
+        Ok(map)
     }
 
     fn place_matrices(

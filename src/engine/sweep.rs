@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::Engine;
 use super::tuning::{Mode, Tuned, Tuning};
 use crate::decode::auto::{Costs, Curve, Experience, Policy, Yield, milliseconds};
-use crate::decode::{Budget, Lane, Request, Samples, ladder_up_to};
+use crate::decode::{Budget, BudgetRun, Request, Samples, ladder_up_to};
 use crate::draft::Shape;
 
 /// Each size is timed at least so often, however few the prompts.
@@ -32,11 +32,11 @@ impl Outcome {
     }
 }
 
-pub struct Survey<'a> {
+pub struct BudgetSweep<'a> {
     engine: &'a mut Engine,
     request: &'a Request,
     /// The last is that of `auto`, which starts from the short measurement as a first run would.
-    lanes: Vec<Lane>,
+    runs: Vec<BudgetRun>,
     /// For trees and for chains: the sizes to time, and their times.
     timed: [(Vec<usize>, Samples); 2],
     rounds: usize,
@@ -46,12 +46,16 @@ pub struct Survey<'a> {
     pub tokens: usize,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> BudgetSweep<'a> {
     /// No shape may be empty, or larger than the engine was loaded for.
     pub fn start(engine: &'a mut Engine, request: &'a Request, shapes: &[Shape]) -> Result<Self> {
         let (costs, auto) = (engine.measure(request)?, engine.shape(Budget::Auto, request.chain)?);
         let policy = (Policy::new(&costs, Experience::NONE), costs.step);
-        let lanes = shapes.iter().map(|&shape| Lane::new(shape, None)).chain([Lane::new(auto, Some(policy))]).collect();
+        let runs = shapes
+            .iter()
+            .map(|&shape| BudgetRun::new(shape, None))
+            .chain([BudgetRun::new(auto, Some(policy))])
+            .collect();
         let timed = [false, true].map(|chain| {
             let swept = shapes.iter().filter(|shape| shape.chain == chain).map(|shape| shape.budget + 1);
             let mut sizes: Vec<usize> = swept.chain(ladder_up_to(if chain { 0 } else { auto.budget })).collect();
@@ -59,13 +63,13 @@ impl<'a> Survey<'a> {
             sizes.dedup();
             (sizes, Samples::default())
         });
-        Ok(Self { engine, request, lanes, timed, rounds: 0, position: 1, tokens: 0 })
+        Ok(Self { engine, request, runs, timed, rounds: 0, position: 1, tokens: 0 })
     }
 
     /// The prompt must have been checked. The answer is cut at the deadline. Returns its tokens after the first.
     pub fn answer(&mut self, prompt: &[u32], deadline: Instant) -> Result<usize> {
         let widest = Shape { budget: self.engine.plan.budget, chain: false };
-        let tokens = self.engine.decoder(widest, self.request).sweep(prompt, &mut self.lanes, deadline)?;
+        let tokens = self.engine.decoder(widest, self.request).sweep(prompt, &mut self.runs, deadline)?;
         (self.tokens, self.position) = (self.tokens + tokens, prompt.len() + tokens);
         self.time_sizes()?;
         Ok(tokens)
@@ -78,7 +82,7 @@ impl<'a> Survey<'a> {
             decoder.time_steps(self.position, sizes, chain, samples)?;
         }
         self.rounds += 1;
-        for (_, curve) in self.lanes.iter_mut().filter_map(|lane| lane.policy.as_mut()) {
+        for (_, curve) in self.runs.iter_mut().filter_map(|run| run.policy.as_mut()) {
             *curve = self.timed[0].1.curve();
         }
         Ok(())
@@ -92,26 +96,26 @@ impl<'a> Survey<'a> {
         let [trees, mut chains]: [Curve; 2] = self.timed.each_ref().map(|(_, samples)| samples.curve());
         // A lone root is the same pass in both.
         chains.0[0] = trees.0[0];
-        let outcome = |lane: &Lane| {
-            let (Shape { budget, chain }, sizes) = (lane.shape, lane.steps.iter().enumerate());
-            let curve = if chain && lane.policy.is_none() { &chains } else { &trees };
+        let outcome = |run: &BudgetRun| {
+            let (Shape { budget, chain }, sizes) = (run.shape, run.steps.iter().enumerate());
+            let curve = if chain && run.policy.is_none() { &chains } else { &trees };
             Outcome {
-                budget: if lane.policy.is_some() { Budget::Auto } else { Budget::Nodes(budget as u8) },
+                budget: if run.policy.is_some() { Budget::Auto } else { Budget::Nodes(budget as u8) },
                 chain,
-                steps: lane.steps.iter().sum(),
+                steps: run.steps.iter().sum(),
                 drafted: sizes.clone().map(|(nodes, steps)| nodes * steps).sum(),
-                draft_ms: milliseconds(lane.draft_time),
+                draft_ms: milliseconds(run.draft_time),
                 target_ms: sizes.map(|(nodes, &steps)| steps as f64 * curve.at(nodes + 1)).sum(),
             }
         };
         let (steps, target_ms) = (self.tokens, self.tokens as f64 * trees.at(1));
         let plain = Outcome { budget: Budget::Nodes(0), chain: false, steps, drafted: 0, draft_ms: 0.0, target_ms };
-        Ok([plain].into_iter().chain(self.lanes.iter().map(outcome)).collect())
+        Ok([plain].into_iter().chain(self.runs.iter().map(outcome)).collect())
     }
 
     /// Leaves the costs and the calibration for `auto`, which is to expect the steps of the `best` drafted way.
     pub fn store(&self, best: &Outcome) -> Result<PathBuf> {
-        let (policy, _) = self.lanes.iter().find_map(|lane| lane.policy.as_ref()).expect("one lane is auto's");
+        let (policy, _) = self.runs.iter().find_map(|run| run.policy.as_ref()).expect("one run is auto's");
         let (curve, steps) = (self.timed[0].1.curve(), best.steps as f64);
         let step = Yield { tokens: self.tokens as f64 / steps, plain_steps: best.total_ms() / steps / curve.at(1) };
         let [first_pass, further_pass] = policy.passes().map(|share| share * curve.at(1));

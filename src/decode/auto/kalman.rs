@@ -1,14 +1,14 @@
-//! A Gaussian belief about a few numbers, updated from weighted sums of them: the core of a Kalman filter.
+//! A Kalman filter: a Gaussian estimate of a few numbers, updated from weighted sums of them.
 
 use std::array::from_fn;
 
 #[derive(Clone)]
-pub struct Belief<const N: usize> {
+pub struct KalmanFilter<const N: usize> {
     pub mean: [f64; N],
     pub covariance: [[f64; N]; N],
 }
 
-impl<const N: usize> Belief<N> {
+impl<const N: usize> KalmanFilter<N> {
     pub fn new(mean: [f64; N], covariance: impl Fn(usize, usize) -> f64) -> Self {
         Self { mean, covariance: from_fn(|row| from_fn(|column| covariance(row, column))) }
     }

@@ -1,0 +1,94 @@
+//! What a blueprint needs of a card, worked out before anything is allocated.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+
+use super::driver::{Address, Gpu, Memory};
+use super::kernels::Needs;
+use super::memory_map::{Allocator, Hardware, MemoryMap, Purpose, Scratch, Use};
+use super::translate::{Placed, buckets};
+use super::upload::batches;
+use crate::backend::{Blueprint, Checks, Footprint, SequenceId};
+
+fn aligned(bytes: usize) -> usize {
+    bytes.max(1).next_multiple_of(256)
+}
+
+impl Allocator for Footprint {
+    fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Result<Address> {
+        *match purpose {
+            Purpose::Weights => &mut self.weights,
+            Purpose::Caches => &mut self.caches,
+            Purpose::State => &mut self.state,
+            Purpose::Work => &mut self.work,
+        } += aligned(bytes) as u64;
+        Ok(0)
+    }
+}
+
+pub struct Requirements {
+    pub footprint: Footprint,
+    /// Sized, but not yet placed.
+    pub scratch: Scratch,
+    pub needs: Needs,
+}
+
+impl Requirements {
+    pub fn new(blueprint: &Blueprint, hardware: Hardware) -> Result<Self> {
+        let (mut footprint, mut scratch, mut needs) = (Footprint::default(), Scratch::default(), Needs::default());
+        let placed = Placed { blueprint, map: &MemoryMap::new(blueprint, hardware, &mut footprint)?, hardware };
+        for program in &blueprint.programs {
+            buckets(program)
+                .flat_map(|bucket| placed.translate(program, bucket, &mut scratch))
+                .for_each(|launch| needs.add(launch));
+        }
+        for (caches, states) in (0..blueprint.sequences.len()).map(|sequence| placed.commit(SequenceId(sequence))) {
+            caches.into_iter().chain(states).for_each(|launch| needs.add(launch));
+        }
+        for batch in batches(placed, 0) {
+            scratch.take(Use::Product, batch.bytes());
+            needs.add(batch.launch);
+        }
+        scratch.place(&mut footprint)?;
+        Ok(Self { footprint, scratch, needs })
+    }
+}
+
+/// Real memory. The weights share one allocation, as the driver would round each of their hundreds up to 2 MiB.
+pub struct Heap {
+    gpu: Rc<Gpu>,
+    /// What fresh memory is filled with.
+    pub filler: u8,
+    next_weights: Address,
+    held: Vec<Memory>,
+}
+
+impl Heap {
+    pub fn new(gpu: &Rc<Gpu>, footprint: Footprint, checks: &Checks) -> Result<Self> {
+        let filler = if checks.poison { 0xff } else { 0 };
+        let mut heap = Self { gpu: Rc::clone(gpu), filler, next_weights: 0, held: Vec::new() };
+        if footprint.weights > 0 {
+            heap.next_weights = heap.fresh(footprint.weights as usize)?;
+        }
+        Ok(heap)
+    }
+
+    fn fresh(&mut self, bytes: usize) -> Result<Address> {
+        let memory = self.gpu.allocate(bytes)?;
+        let address = memory.address;
+        self.held.push(memory);
+        self.gpu.fill(address, bytes, self.filler)?;
+        Ok(address)
+    }
+}
+
+impl Allocator for Heap {
+    fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Result<Address> {
+        if purpose != Purpose::Weights {
+            return self.fresh(aligned(bytes));
+        }
+        self.next_weights += aligned(bytes) as u64;
+        Ok(self.next_weights - aligned(bytes) as u64)
+    }
+}
