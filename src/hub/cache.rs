@@ -20,11 +20,6 @@ use super::download::{download, persevere};
 use crate::support::disk::{self, Lock};
 use crate::support::{Monitor, dirs, refuse};
 
-/// The directory that `HF_HOME` names.
-pub fn home() -> Option<PathBuf> {
-    dirs::env_path("HF_HOME").or_else(|| Some(dirs::user_cache()?.join("huggingface")))
-}
-
 pub struct Cache<'a> {
     repository: &'a Repository,
     directory: PathBuf,
@@ -34,7 +29,7 @@ pub struct Cache<'a> {
 impl<'a> Cache<'a> {
     pub fn of(repository: &'a Repository) -> Result<Self> {
         let root = (dirs::env_path("HF_HUB_CACHE").or_else(|| dirs::env_path("HUGGINGFACE_HUB_CACHE")))
-            .or_else(|| Some(home()?.join("hub")))
+            .or_else(|| Some(dirs::huggingface_home()?.join("hub")))
             .context("there is no home directory to keep models in; set HF_HOME")?;
         let name = format!("models--{}--{}", repository.owner, repository.name);
         Ok(Self { repository, directory: root.join(&name), locks: root.join(".locks").join(name) })

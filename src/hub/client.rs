@@ -8,7 +8,6 @@ use ureq::Agent;
 use ureq::http::{Method, Request, Uri};
 
 use super::address::{Repository, escape};
-use super::cache;
 use super::checksum::{Blob, is_hash};
 use super::http::{self, Response, Transient};
 use crate::format::quoted;
@@ -143,8 +142,8 @@ fn check_status(response: &Response, host: &str, sent_token: bool) -> Result<()>
 }
 
 fn token() -> Result<Option<String>> {
-    let saved =
-        || fs::read_to_string(dirs::env_path("HF_TOKEN_PATH").or_else(|| Some(cache::home()?.join("token")))?).ok();
+    let path = dirs::env_path("HF_TOKEN_PATH").or_else(|| Some(dirs::huggingface_home()?.join("token")));
+    let saved = || fs::read_to_string(path?).ok();
     let text = dirs::env_text("HF_TOKEN").or_else(saved).unwrap_or_default();
     let token = text.trim_start_matches('\u{feff}').trim();
     if !token.bytes().all(|byte| byte.is_ascii_graphic()) {

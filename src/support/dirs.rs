@@ -40,6 +40,11 @@ pub fn cache() -> Result<PathBuf> {
         .context("there is no home directory to keep a cache in; set DRAFTREE_CACHE")
 }
 
+/// The directory that all Hugging Face clients share.
+pub fn huggingface_home() -> Option<PathBuf> {
+    env_path("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")))
+}
+
 /// Our own configuration. It need not exist.
 pub fn config() -> Option<PathBuf> {
     Some(base_directory("XDG_CONFIG_HOME", ".config")?.join("draftree"))
