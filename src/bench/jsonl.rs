@@ -1,7 +1,5 @@
 //! JSON Lines as people really save it. Whatever is wrong is refused with the file's name and the line's number.
 
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -17,44 +15,22 @@ pub type Object = Map<String, Value>;
 
 /// The bytes of a file, unpacked if they are gzipped. `-` is standard input.
 pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
-    let read = || {
-        let bytes = if path == "-" { take(io::stdin(), limit) } else { take_file(&File::open(path)?, limit) };
-        unpack(bytes?, limit)
-    };
-    read().map_err(|cause| Refusal(format!("{} cannot be read: {cause:#}", path.display())).into())
-}
-
-pub fn take_file(file: &File, limit: u64) -> Result<Vec<u8>> {
-    check_size(file.metadata()?.len(), limit)?;
-    take(file, limit)
-}
-
-fn take(source: impl Read, limit: u64) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    source.take(limit + 1).read_to_end(&mut bytes)?;
-    check_size(bytes.len() as u64, limit)?;
-    Ok(bytes)
-}
-
-fn check_size(bytes: u64, limit: u64) -> Result<()> {
-    ensure!(bytes <= limit, "it is larger than the limit of {} MiB", limit >> 20);
-    Ok(())
+    let unpacked = unpack(plain_text::read_bytes(path, limit)?, limit);
+    unpacked.map_err(|cause| Refusal(format!("{} cannot be read: {cause:#}", plain_text::name(path))).into())
 }
 
 pub fn unpack(bytes: Vec<u8>, limit: u64) -> Result<Vec<u8>> {
     match bytes[..] {
-        [0x1f, 0x8b, ..] => take(MultiGzDecoder::new(&bytes[..]), limit).context("it does not unpack"),
+        [0x1f, 0x8b, ..] => {
+            plain_text::take(MultiGzDecoder::new(&bytes[..]), Vec::new(), limit).context("it does not unpack")
+        }
         _ => Ok(bytes),
     }
 }
 
 /// Hands the object on each line that is not blank to `convert`.
 pub fn parse<T>(name: &str, bytes: &[u8], mut convert: impl FnMut(Object) -> Result<T>) -> Result<Vec<T>> {
-    let text = plain_text::decode(bytes).map_err(|cause| {
-        let broken_at = cause.downcast_ref::<std::str::Utf8Error>().map(|error| error.valid_up_to());
-        let line = broken_at.map(|at| format!(" line {}", bytes[..at].split(|&byte| byte == b'\n').count()));
-        Refusal(format!("{name}{}: {cause}; save it as UTF-8", line.unwrap_or_default()))
-    })?;
+    let text = plain_text::decode_keeping_line_endings(bytes).map_err(|cause| Refusal(format!("{name} {cause}")))?;
     // Files that were joined with `cat` have byte-order marks inside, and old DOS tools end one with Ctrl-Z.
     let is_padding = |character: char| character.is_whitespace() || matches!(character, '\u{feff}' | '\u{1a}');
     let lines = text.split(if text.contains('\n') { '\n' } else { '\r' }).map(|line| line.trim_matches(is_padding));

@@ -5,11 +5,12 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use encoding_rs::{Encoding, UTF_8};
 use serde::de::IgnoredAny;
 
 use super::jsonl::{self, MAX_RESULT_BYTES};
 use super::row::Row;
-use crate::support::{Monitor, Refusal, disk, refuse};
+use crate::support::{Monitor, Refusal, disk, plain_text, refuse};
 
 const ROW_START: &[u8] = br#"{"format":"#;
 
@@ -70,9 +71,9 @@ impl Writer {
                 monitor.notice(&format!("cannot lock {name} ({error}): take care that no other run writes it"));
             }
         }
-        let bytes = jsonl::take_file(&writer.file, MAX_RESULT_BYTES);
+        let bytes = plain_text::take_file(&writer.file, MAX_RESULT_BYTES);
         let bytes = bytes.map_err(|cause| Refusal(format!("{name} cannot be read: {cause:#}")))?;
-        if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] = bytes[..] {
+        if Encoding::for_bom(&bytes).is_some_and(|(encoding, _)| encoding != UTF_8) {
             refuse!("{name} is UTF-16, so rows cannot be added to it; save it as UTF-8");
         }
         let whole = without_torn_row(&bytes);

@@ -1,7 +1,6 @@
 //! The models that have names: those of the built-in `models.toml`, and the user's own.
 
-use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::{Error, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -35,8 +34,9 @@ impl Catalog {
     pub fn load() -> Result<Self> {
         let mut catalog = Self(Vec::new());
         catalog.add(BUILT_IN, Path::new("")).context("the built-in models.toml")?;
-        if let Some(path) = Self::user_file() {
-            let added = read(&path).and_then(|text| catalog.add(&text, path.parent().unwrap_or(&path)));
+        let is_absent = |error: Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory);
+        if let Some(path) = Self::user_file().filter(|path| !path.metadata().is_err_and(is_absent)) {
+            let added = catalog.add(&plain_text::read(&path, MOST_BYTES)?, path.parent().unwrap_or(&path));
             added.map_err(|cause| Refusal(format!("{}: {}", path.display(), format!("{cause:#}").trim_end())))?;
         }
         Ok(catalog)
@@ -74,20 +74,6 @@ impl Catalog {
         }
         Ok(())
     }
-}
-
-/// The text of a file that need not exist.
-fn read(path: &Path) -> Result<String> {
-    let file = match File::open(path) {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            return Ok(String::new());
-        }
-        opened => opened?,
-    };
-    let mut bytes = Vec::new();
-    file.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MOST_BYTES, "it is larger than 1 MiB");
-    plain_text::decode(&bytes)
 }
 
 #[derive(Deserialize)]

@@ -1,6 +1,5 @@
 //! Speaks to the Hugging Face hub, or to a mirror of it.
 
-use std::fs;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,11 +10,12 @@ use super::address::{Repository, escape};
 use super::checksum::{Blob, is_hash};
 use super::http::{self, Response, Transient};
 use crate::format::quoted;
-use crate::support::{Monitor, dirs, refuse};
+use crate::support::{Monitor, dirs, plain_text, refuse};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_PATIENCE_SECONDS: f64 = 30.0;
 const MOST_REDIRECTS: usize = 10;
+const MOST_TOKEN_FILE_BYTES: u64 = 1 << 20;
 
 /// What the hub says of a file before it is downloaded. Both names are hashes, so neither can leave the cache.
 pub struct Listing {
@@ -143,7 +143,7 @@ fn check_status(response: &Response, host: &str, sent_token: bool) -> Result<()>
 
 fn token() -> Result<Option<String>> {
     let path = dirs::env_path("HF_TOKEN_PATH").or_else(|| Some(dirs::huggingface_home()?.join("token")));
-    let saved = || fs::read_to_string(path?).ok();
+    let saved = || plain_text::read(&path?, MOST_TOKEN_FILE_BYTES).ok();
     let text = dirs::env_text("HF_TOKEN").or_else(saved).unwrap_or_default();
     let token = text.trim_start_matches('\u{feff}').trim();
     if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
