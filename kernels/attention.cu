@@ -1,8 +1,9 @@
 // Attention over the cache, for a tree or for consecutive rows. Limited by latency in short contexts, and by memory
 // (or, for many rows, the tensor cores) in long ones. The host defines STAGES, the tiles that shared memory holds.
 //
-// Keys are cut by position into tiles of 32 and segments of whole tiles. A block owns one segment, up to 8 query heads
-// of one KV head, and two rows for each of its warps.
+// It is flash decoding. Keys are cut by position into tiles of 32 and segments of whole tiles (split-K), and each segment
+// is summed with an online softmax. A block owns one segment, up to 8 query heads that share one KV head (GQA), and
+// two rows for each of its warps.
 //
 //     positions   0 ............................ start ... start + depth
 //     tiles       [ shared ][ shared ][ shared ][ gathered ][ gathered ]
@@ -38,6 +39,7 @@ struct Reach {
     return doublings < 0 ? position / 128 : 8 + 8 * doublings + (position >> (8 + doublings));
   }
 };
+MIRRORED(Reach);
 
 // For each [segment][row][head]: the weighted sum of values, its highest score and its total weight.
 struct Partials {
@@ -47,6 +49,7 @@ struct Partials {
 
   INLINE int index(int segment, int row, int head) const { return (segment * rows + row) * heads + head; }
 };
+MIRRORED(Partials);
 
 // Grid: blocks of rows (x), KV heads × blocks of 8 query heads (y), segments from the last and longest to the first (z).
 // Shared memory holds the block's queries, and then `room` bytes for keys and values.

@@ -24,6 +24,7 @@ struct DeltaLayer {
     log += (u64)layers * log_nodes * log_pitch;
   }
 };
+MIRRORED(DeltaLayer);
 
 constexpr int PREPARE_WARPS = 16, PREPARE_ROWS = 32;
 

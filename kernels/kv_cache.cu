@@ -8,6 +8,7 @@ struct HeadForm {
   float query_epsilon, key_epsilon, magnitude;
   int pairs, adjacent_pairs, size;
 };
+MIRRORED(HeadForm);
 
 // The cosine and signed sine that turn one value, and the index of its partner.
 struct Turn {

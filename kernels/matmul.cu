@@ -2,8 +2,9 @@
 // 32 rows, and by the tensor cores beyond. The host defines ROWS, and EACH_TYPE(X) for the types in use, as
 // X(code, type, first word of its codebook, end of its codebook).
 //
-// There is one block per multiprocessor. The matrix is cut into tiles of up to 8 strips, and the list of all
-// (tile, chunk) pairs into one even share per block. A share is a few spans; each gives one slice of one tile's sums:
+// It is split-K, in the form called stream-K, with one block per multiprocessor. The matrix is cut into tiles of up to
+// 8 strips, and the list of all (tile, chunk) pairs into one even share per block. A share is a few spans. Each span
+// gives one slice of partial sums for one tile, and the kernel that reads the product adds the slices in order:
 //
 //                 chunks ->
 //     tile 0    [ block 0            | block 1   ]       slices 0 and 1
@@ -24,9 +25,9 @@ struct Progress {
   INLINE u32 exponents_in(const u8* slot) const { return ((const u32*)slot)[lane_index()] & live_bytes; }
 };
 
-// Multiplies the chunk in hand, and goes on while the next is there in time and has the same exponents. That is found
-// out in passing, as a warp that stopped to ask would leave its scheduler idle. With many rows, the tensor cores
-// have work enough to cover that.
+// Multiplies one chunk after another, for as long as the next has already arrived and has the same exponents. Those two
+// facts are read in the middle of a chunk, because a warp that waited for them between chunks would leave its
+// scheduler idle. With many rows the tensor cores hide that wait, so it does one chunk at a time.
 template <class Type>
 INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
   bool goes_on = false;
@@ -51,7 +52,7 @@ INLINE void multiply_span(Sums& sums, Stream& stream, const Span& span, int rows
   // A warpgroup multiplies as one, so its spare warps repeat the last strip.
   int warp = __shfl_sync(ALL_LANES, warp_index(), 0), own_rows = rows - 4 * lane_index();
   bool has_work = (BY_WARPGROUPS ? warp & ~3 : warp) < span.strips;
-  Progress progress{span.type, OPERAND_BYTES + min(warp, span.strips - 1) * span.record_bytes, span.chunks,
+  Progress progress{span.kind, OPERAND_BYTES + min(warp, span.strips - 1) * span.record_bytes, span.chunks,
                     own_rows >= 4 ? ~0u : own_rows > 0 ? (1u << 8 * own_rows) - 1 : 0, 0};
   while (progress.chunks_left > 0) {
     stream.ring.acquire(stream.place);
@@ -79,7 +80,7 @@ INLINE void multiply_span(Sums& sums, Stream& stream, const Span& span, int rows
 }
 
 INLINE void consume(Frame pass, Stream stream, const Weights& weights, const u32* codebooks, const Product& product, int all_rows) {
-  load_codebook(stream, codebooks, stream.share[0].type);
+  load_codebook(stream, codebooks, stream.share[0].kind);
   pass.wait_for_inputs();
   for (int first_row = 0; first_row < all_rows; first_row += ROWS) {
     int rows = min(all_rows - first_row, ROWS);
@@ -87,7 +88,7 @@ INLINE void consume(Frame pass, Stream stream, const Weights& weights, const u32
       Span span = stream.share[index];
       int strip = min(warp_index(), span.strips - 1);
       float scale = weights.row_scales[span.first_scale + strip * STRIP_ROWS + lane_index()];
-      if (index > 0 ? span.type != stream.share[index - 1].type : first_row > 0) load_codebook(stream, codebooks, span.type);
+      if (index > 0 ? span.kind != stream.share[index - 1].kind : first_row > 0) load_codebook(stream, codebooks, span.kind);
       Sums sums = {};
       multiply_span(sums, stream, span, rows);
       store_span(sums, scale, stream.inverse_norms.wait(), stream.share[index], product, first_row, rows);

@@ -53,6 +53,7 @@ struct Vocabulary {
     }
   }
 };
+MIRRORED(Vocabulary);
 
 // A warp owns one stretch of one row. The finished logits are left in the product's first slice.
 KERNEL(256, 4) survey(Frame pass, Product product, Vocabulary vocabulary) {
@@ -65,12 +66,12 @@ KERNEL(256, 4) survey(Frame pass, Product product, Vocabulary vocabulary) {
   pass.wait_for_inputs();
 
   // Each lane writes just the logits that it reads back below.
-  if (product.slices > 1 || product.bias || rule == ANTICIPATE) {
+  if (product.slices > 1 || product.bias || rule == SHARED_NOISE) {
     int end = min((stretch + 1) * vocabulary.stretch_length, vocabulary.size);
     for (int first = stretch * vocabulary.stretch_length + lane_index() * 8; first < end; first += 256)
       for (int token = first; token < min(first + 8, end); token += 4) {
         float4 four = product.at4<2>(row, token);
-        if (rule == ANTICIPATE)
+        if (rule == SHARED_NOISE)
           four = four * coldness + make_float4(gumbel(noise, token), gumbel(noise, token + 1), gumbel(noise, token + 2),
                                                gumbel(noise, token + 3));
         store4(logits + token, four);

@@ -1,7 +1,8 @@
 // Types, reductions, and the hand-over from one kernel to the next.
 //
 // The host defines, from the card's variant: MMA_KIND, COPY_KIND, EARLY_LAUNCH and SLAB_ROWS.
-// Structs that kernels take as arguments are mirrored in src/backend/cuda/arguments.rs.
+// The host replaces each line `MIRRORED(Name);` with assertions that the struct is laid out as its twin in
+// src/backend/cuda/arguments.rs is.
 // Every sum here has one fixed order, and the sources are compiled without contraction: `fmaf` is written where meant.
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -26,11 +27,12 @@ constexpr float LOG2_E = 1.4426950409f;
 INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int warp_index() { return threadIdx.x / 32; }
 
-// The assembler would make a constant anew for each use. It cannot know that blocks have one dimension.
+// Keeps a constant in a register, where the assembler would rebuild it for each use. threadIdx.y is always zero, but
+// the assembler cannot know that.
 INLINE u32 in_register(u32 constant) { return constant | threadIdx.y; }
 
-// With early launch a kernel starts while those before it still run. Until it has waited, it may read only what no
-// kernel of its program writes (weights, the pass, committed state), and must write nothing.
+// With early launch (programmatic dependent launch) a kernel starts while those before it still run. Until it has
+// waited, it must write nothing, and may read only what no kernel of its program writes (weights, the pass, committed state).
 INLINE void let_next_kernel_start() {
 #if EARLY_LAUNCH
   griddep_launch_dependents();

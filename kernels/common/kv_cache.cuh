@@ -12,6 +12,7 @@ struct Cache {
   // A cache that keeps only a window is a ring of whole tiles.
   INLINE u8* key_at(int kv_head, u32 slot) const { return data + ((u64)kv_head * slots + slot % slots) * 2 * VECTOR_BYTES; }
 };
+MIRRORED(Cache);
 
 INLINE uint4 pack_eight(const float (&v)[8]) {
   return make_uint4(pack_halves(v[0], v[1]), pack_halves(v[2], v[3]), pack_halves(v[4], v[5]), pack_halves(v[6], v[7]));

@@ -1,10 +1,10 @@
 // What changes from one pass to the next. It lives in device memory, so that one graph serves every pass.
-// Mirrors `Header` in src/backend/cuda/pass.rs. Consecutive rows are described as a chain of nodes.
+// src/backend/cuda/pass.rs writes it. Consecutive rows are described as a chain of nodes.
 #include "common/base.cuh"
 
 constexpr int MAX_ROWS = 256;
 
-enum Rule : int { GREEDY, SAMPLE, ANTICIPATE };
+enum Rule : int { GREEDY, SAMPLE, SHARED_NOISE };
 enum StepFlag : int { RESTORE = 1 << 8, OUTPUT = 1 << 9, ADVANCE = 1 << 10, SAVE = 1 << 11 };
 
 struct Pass {
@@ -23,6 +23,7 @@ struct Pass {
   INLINE const u8* mask_row(int row) const { return (const u8*)(steps() + step_count) + row * mask_stride; }
   INLINE int position(int row) const { return start + depths[first_node + row]; }
 };
+MIRRORED(Pass);
 
 // Every kernel's first argument.
 struct Frame {
@@ -37,3 +38,4 @@ struct Frame {
     if (stamp && threadIdx.x + blockIdx.x + blockIdx.y == 0) atomicMin(stamp, nanoseconds_now());
   }
 };
+MIRRORED(Frame);

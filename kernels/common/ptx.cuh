@@ -7,6 +7,7 @@
 #define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
 #define OUT_OF_LINE __device__ __noinline__
 #define INLINE __device__ __forceinline__
+#define OFFSET_OF(Struct, field) __INTADDR__(&((Struct*)0)->field)
 #define DYNAMIC_SHARED(name) extern __shared__ __align__(1024) u8 name[]
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
@@ -18,7 +19,7 @@ INLINE u32 opaque(u32 value) {
   return value;
 }
 
-// The assembler moves no load across this, as it cannot know that blocks have one dimension and the fence never runs.
+// Stops the assembler from moving loads across this point. The fence never runs, since threadIdx.y is always zero.
 INLINE void scheduling_fence() {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p membar.cta;}" ::"r"(threadIdx.y) : "memory");
 }

@@ -40,8 +40,9 @@ struct Operand {
     slots[32] = pack_halves(values.z, values.w);
   }
 };
+MIRRORED(Operand);
 
-// A product is f32 [slice][row][pitch]: partial sums over ranges of the inner dimension, added here in order.
+// A product is f32 [slice][row][pitch]: the partial sums of a split-K matmul, added here in order.
 struct Product {
   float* data;
   const float* bias;  // or null; padded to the pitch
@@ -75,3 +76,4 @@ struct Product {
     return sum[0];
   }
 };
+MIRRORED(Product);

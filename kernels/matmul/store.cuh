@@ -33,7 +33,7 @@ INLINE void store_span(const Sums& sums, float scale, const float* inverse_norms
       }
     }
   };
-  // The common case stays apart and free of branches: code that runs once waits for every line of it to be fetched.
+  // The common case has its own copy with no branches. This code runs once, so each instruction is a cache miss.
   int columns = own_columns >= 4 && span.column % 4 == 0 ? ALIGNED_FOUR : own_columns;
   if (columns == ALIGNED_FOUR) each_row(ALIGNED_FOUR);
   else each_row(own_columns);

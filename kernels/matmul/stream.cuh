@@ -13,13 +13,14 @@ constexpr int OPERAND_BYTES = EXPONENT_BYTES + GROUPS * GROUP_BYTES;
 // A block's list ends with a span of no chunks.
 struct __align__(16) Span {
   u64 offset;  // of its first record
-  int type, strips, record_bytes;
+  int kind, strips, record_bytes;
   int first_chunk, chunks;
   int first_scale;
   int column, columns;  // of the product
   int slice;
   int end_slice;  // the last span of a tile also zeroes the slices that the tile does not use
 };
+MIRRORED(Span);
 
 struct Weights {
   const u8* records;
@@ -29,6 +30,7 @@ struct Weights {
 
   INLINE const Span* own_spans() const { return spans + blockIdx.x * spans_per_block; }
 };
+MIRRORED(Weights);
 
 // A block's spans. The first few are kept in shared memory, since the block would otherwise stall between them.
 struct Share {

@@ -1,6 +1,7 @@
 //! Everything that one device is to hold and run, as plain data.
 
-use super::Op;
+use super::ids::*;
+use super::op::Op;
 use crate::format::Tensor;
 
 /// The most rows in one pass.
@@ -14,7 +15,7 @@ pub const MAX_HEAD: usize = 256;
 /// Widths of buffers, operands and attention heads are multiples of this.
 pub const WIDTH_UNIT: usize = 4;
 
-/// Declares each list of a blueprint with its own type of index, so that they cannot be mixed up.
+/// Declares the lists of a blueprint, each with the type of its index and the method that adds to it.
 macro_rules! blueprint {
     ($($list:ident: $item:ty, $id:ident, $add:ident;)*) => {
         /// Models that share a device share a blueprint, which is how a draft borrows the target's output matrix.
@@ -24,9 +25,6 @@ macro_rules! blueprint {
         }
 
         $(
-            #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-            pub struct $id(pub usize);
-
             impl Blueprint {
                 pub fn $add(&mut self, item: $item) -> $id {
                     self.$list.push(item);

@@ -8,112 +8,16 @@ pub mod check;
 mod checks;
 pub mod cpu;
 pub mod cuda;
+mod device;
+mod ids;
 mod meter;
 mod op;
 mod pass;
 
-use std::any::Any;
-use std::rc::Rc;
-
-use anyhow::Result;
-
 pub use blueprint::*;
 pub use checks::{Checks, Defect, FaultInjector};
-pub use cuda::Link;
+pub use device::*;
+pub use ids::*;
 pub use meter::{Charge, Meter};
 pub use op::*;
 pub use pass::*;
-
-/// The bytes that a blueprint takes on a device.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Footprint {
-    pub weights: u64,
-    /// Keys and values: the only part that grows with the context.
-    pub caches: u64,
-    /// Recurrent state, and the log that lets it follow any path of a tree.
-    pub state: u64,
-    pub work: u64,
-}
-
-impl Footprint {
-    pub fn total(&self) -> u64 {
-        self.weights + self.caches + self.state + self.work
-    }
-}
-
-impl std::iter::Sum for Footprint {
-    fn sum<I: Iterator<Item = Self>>(footprints: I) -> Self {
-        footprints.fold(Self::default(), |sum, one| Self {
-            weights: sum.weights + one.weights,
-            caches: sum.caches + one.caches,
-            state: sum.state + one.state,
-            work: sum.work + one.work,
-        })
-    }
-}
-
-/// A device that holds nothing yet.
-pub trait Device {
-    /// What it is, and which kernels it runs.
-    fn describe(&self) -> String;
-
-    /// Works out what a blueprint needs. Reads no weights and allocates nothing.
-    fn plan(&self, blueprint: Blueprint) -> Result<Box<dyn DevicePlan>>;
-
-    fn footprint(&self, blueprint: &Blueprint) -> Result<Footprint> {
-        Ok(self.plan(blueprint.clone())?.footprint())
-    }
-
-    fn load(&self, blueprint: Blueprint) -> Result<Box<dyn Backend>> {
-        self.plan(blueprint)?.load()
-    }
-}
-
-/// A blueprint, and what it needs of one device.
-pub trait DevicePlan {
-    /// What [`load`](Self::load) will take.
-    fn footprint(&self) -> Footprint;
-
-    /// Checks the kernels that it needs, if they are new to the device. If they fail, says so and returns the device with
-    /// others. `command` can start a process for that; see [`cuda::answer_self_test`].
-    fn self_test(&self, _command: &[String]) -> Result<Option<Rc<dyn Device>>> {
-        Ok(None)
-    }
-
-    /// Allocates everything that the blueprint will ever need. Its sequences start empty.
-    fn load(self: Box<Self>) -> Result<Box<dyn Backend>>;
-}
-
-/// A blueprint, loaded. Calls take effect in order, but may return before the device has finished.
-///
-/// **Exactness.** In a [`ProgramKind::Tree`] program, the bits of a row's result depend only on the tokens before it:
-/// not on the number of rows, its place among them, the thread count, the capacity of a cache, or on which of those
-/// tokens are committed and which are its ancestors in the tree.
-pub trait Backend: Any {
-    /// Overwrites the first rows of a buffer.
-    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()>;
-
-    /// The first `rows` rows of a buffer.
-    fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>>;
-
-    /// Returns one choice per row if the program ends in [`Op::Select`], and none otherwise.
-    fn run(&mut self, program: ProgramId, pass: &Pass<'_>) -> Result<Vec<Choice>>;
-
-    /// Makes `path`, which runs from the root of the tree last evaluated at `start`, part of the committed sequence.
-    /// The rest of the tree is forgotten.
-    fn commit(&mut self, sequence: SequenceId, start: usize, path: &[usize]) -> Result<()>;
-
-    /// Empties a sequence, for the next prompt.
-    fn reset(&mut self, sequence: SequenceId) -> Result<()>;
-
-    /// Waits for all work asked for so far, so that it is charged to the right phase.
-    fn synchronize(&mut self) -> Result<()>;
-
-    /// Counts each allocation and each release.
-    fn meter(&self) -> &Meter;
-
-    /// The most bytes held at any time.
-    fn peak_bytes(&self) -> u64 {
-        self.meter().peak_bytes()
-    }
-}

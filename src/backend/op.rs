@@ -8,7 +8,7 @@
 //! Normalize(stream)  Project(gate and up)  SwiGlu  Project(down)  Add(stream)
 //! ```
 
-use super::{BufferId, CacheId, MatrixId, StateId, VectorId};
+use super::ids::{BufferId, CacheId, MatrixId, StateId, VectorId};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Op {

@@ -5,7 +5,8 @@ use std::ops::{Index, IndexMut};
 
 use anyhow::Result;
 
-use crate::backend::{Backend, BufferId, Link};
+use crate::backend::cuda::Link;
+use crate::backend::{Backend, BufferId};
 
 /// One entry of the list of devices. A device that is named twice is two sites, with a blueprint each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

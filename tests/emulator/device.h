@@ -11,6 +11,7 @@
 #define KERNEL(threads, blocks) static void
 #define INLINE inline
 #define OUT_OF_LINE static
+#define OFFSET_OF offsetof
 #define DYNAMIC_SHARED(name) unsigned char* name = machine.shared
 #define __global__
 #define __shared__ static
@@ -224,8 +225,8 @@ template <int> void give_up_registers() {}
 
 template <class... Arguments>
 Kernel describe(void (*kernel)(Arguments...)) {
-  static const size_t sizes[] = {sizeof(Arguments)..., 0};
-  return {(void*)kernel, sizes, [](void* function, void** arguments) {
+  static const ArgumentShape shapes[] = {{sizeof(Arguments), alignof(Arguments)}..., {}};
+  return {(void*)kernel, shapes, [](void* function, void** arguments) {
     [&]<size_t... I>(std::index_sequence<I...>) {
       ((void (*)(Arguments...))function)(*(Arguments*)arguments[I]...);
     }(std::index_sequence_for<Arguments...>());

@@ -202,17 +202,21 @@ int cuFuncSetAttribute(Function* function, int attribute, int value) {
   return attribute != MAX_DYNAMIC_SHARED ? SUCCESS : value > 227 << 10 ? INVALID_VALUE : give(&function->shared_limit, value);
 }
 
-// Draftree ends its list of arguments with a null, which lets us count them.
-int cuLaunchKernelEx(const LaunchConfig* config, const Function* function, char** arguments) {
+struct ArgumentBuffer { size_t pointer_key; char* bytes; size_t size_key, *size, end; };
+
+int cuLaunchKernelEx(const LaunchConfig* config, const Function* function, char** listed, const ArgumentBuffer* buffer) {
   Card* card = own(function->module)->card;
+  if (listed || buffer->pointer_key != 1 || buffer->size_key != 2 || buffer->end) fail("arguments that are not one buffer");
   std::vector<std::string> copies;
-  for (const size_t* size = function->kernel.argument_sizes; *size; size++, arguments++) {
-    if (!*arguments) fail("too few arguments");
-    copies.emplace_back(*arguments, *size);
+  size_t at = 0;
+  for (const ArgumentShape* shape = function->kernel.argument_shapes; shape->size; at += shape++->size) {
+    at += -at % shape->alignment;
+    if (at + shape->size > *buffer->size) fail("too few arguments");
+    copies.emplace_back(buffer->bytes + at, shape->size);
     // Any word may be an address.
-    for (size_t word = 0; word < *size / 8; word++) is_on(card, ((char**)*arguments)[word], 1);
+    for (size_t word = 0; word < shape->size / 8; word++) is_on(card, ((char**)(buffer->bytes + at))[word], 1);
   }
-  if (*arguments) fail("too many arguments");
+  if (at != *buffer->size) fail("too many arguments");
   if (config->shared_bytes > function->shared_limit || config->grid.x * config->grid.y * config->grid.z == 0) return INVALID_VALUE;
   Work launch = [function, config = *config, copies] { run_kernel(function, config, copies); };
   Graph* graph = own(config->stream)->capturing;

@@ -13,9 +13,11 @@ struct Machine {
 };
 extern Machine machine;
 
+struct ArgumentShape { size_t size, alignment; };
+
 struct Kernel {
   void* function;
-  const size_t* argument_sizes;  // ends with zero
+  const ArgumentShape* argument_shapes;  // ends with one of no size
   void (*invoke)(void* function, void** arguments);
 };
 

@@ -1,6 +1,7 @@
 //! Checks of the operations that only drafts use.
 
-use super::{Bench, Observed, random};
+use super::bench::{Bench, Observed};
+use super::random;
 use crate::backend::{Convolution, MAX_ROWS, Op, Pass, ProgramKind, Rows};
 
 pub fn add_checks(bench: &mut Bench) {

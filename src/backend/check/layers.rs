@@ -3,7 +3,8 @@
 use anyhow::Result;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
-use super::{Bench, Observed, random};
+use super::bench::{Bench, Observed};
+use super::random;
 use crate::backend::{
     Attention, Backend, BufferId, CONV_TAPS, DELTA_HEAD, DeltaNet, DeltaState, Keys, KvCache, KvType, MAX_ROWS, Op,
     Pairing, Pass, ProgramId, ProgramKind, Rope, Rows, Sequence, SequenceId,
@@ -78,7 +79,7 @@ fn attention(bench: &mut Bench, shape: &Heads) {
     bench.add(name, slack, move |backend| layer.observe(backend, prompt));
 }
 
-/// A DFlash layer: remembered context, and a block that sees all of itself through a window.
+/// A DFlash layer: cached context, and a block that sees all of itself through a window.
 fn draft_attention(bench: &mut Bench) {
     let (heads, size, prompt, kv_type) = (4, 128, 700, KvType::F16);
     let shape =

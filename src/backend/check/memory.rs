@@ -3,7 +3,8 @@
 use anyhow::Result;
 use rand::{SeedableRng, rngs::StdRng};
 
-use super::{Verdict, random};
+use super::bench::Verdict;
+use super::random;
 use crate::backend::{Blueprint, Device, Matrix};
 use crate::format::TensorType;
 

@@ -4,6 +4,7 @@
 //! All checks share one blueprint, so that their kernels compile together. Each is run on the reference once, and then
 //! on each device.
 
+mod bench;
 mod drafts;
 mod layers;
 mod memory;
@@ -13,76 +14,12 @@ mod scope;
 mod selection;
 
 use anyhow::{Context, Result};
-use rand::{SeedableRng, rngs::StdRng};
 
+pub use self::bench::Verdict;
+use self::bench::{Bench, Check, Observed};
 pub use self::memory::check_memory;
 pub use self::scope::Scope;
-use super::{Backend, Blueprint, Device};
-use crate::format::TensorType;
-
-/// What a back end gave for one check.
-#[derive(Default)]
-struct Observed {
-    /// Compared with the reference's one by one, by relative error.
-    rows: Vec<Vec<f32>>,
-    /// Must equal the reference's.
-    tokens: Vec<u32>,
-    /// Rows whose bits changed with the company they kept.
-    inexact_rows: usize,
-}
-
-impl Observed {
-    fn expect_same_bits(&mut self, first: &[f32], second: &[f32]) {
-        self.inexact_rows +=
-            usize::from(bytemuck::cast_slice::<_, u32>(first) != bytemuck::cast_slice::<_, u32>(second));
-    }
-}
-
-type Experiment = Box<dyn Fn(&mut dyn Backend) -> Result<Observed>>;
-
-struct Check {
-    name: String,
-    /// The error allowed, in units of one matmul's rounding.
-    slack: f64,
-    experiment: Experiment,
-}
-
-/// The blueprint under construction, and the checks that use it.
-struct Bench {
-    blueprint: Blueprint,
-    checks: Vec<Check>,
-    rng: StdRng,
-    /// If set, the type of every matrix that is not itself under test.
-    filler: Option<TensorType>,
-}
-
-impl Bench {
-    fn new(filler: Option<TensorType>) -> Self {
-        Self { blueprint: Blueprint::default(), checks: Vec::new(), rng: StdRng::seed_from_u64(2026), filler }
-    }
-
-    /// The type for such a matrix, which a check would like to be `wanted`.
-    fn filler(&self, wanted: TensorType) -> TensorType {
-        self.filler.unwrap_or(wanted)
-    }
-
-    /// The least width from `wanted` on that such a matrix can take as its input.
-    fn width(&self, wanted: usize) -> usize {
-        wanted.next_multiple_of(self.filler.map_or(1, |kind| kind.block().0))
-    }
-
-    fn add(&mut self, name: String, slack: f64, experiment: impl Fn(&mut dyn Backend) -> Result<Observed> + 'static) {
-        self.checks.push(Check { name, slack, experiment: Box::new(experiment) });
-    }
-}
-
-pub struct Verdict {
-    pub name: String,
-    /// The largest ‖row − reference‖ / ‖reference‖.
-    pub error: f64,
-    /// What is wrong, if anything is.
-    pub fault: Option<String>,
-}
+use super::{Blueprint, Device};
 
 /// The checks, with the reference's results.
 pub struct Suite {

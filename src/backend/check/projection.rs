@@ -2,7 +2,8 @@
 
 use rand::{SeedableRng, rngs::StdRng};
 
-use super::{Bench, Observed, random};
+use super::bench::{Bench, Observed};
+use super::random;
 use crate::backend::{MAX_ROWS, Op, Pass, ProgramKind, Rows, WIDTH_UNIT};
 use crate::format::TensorType::{self, F16, F32, IQ1_S, IQ2_S, IQ2_XXS, IQ3_S, Q4_K, Q5_K, Q6_K, Q8_0};
 use crate::tree::Tree;

@@ -3,10 +3,6 @@
 use half::{bf16, f16};
 use rand::Rng;
 
-use super::Bench;
-use crate::backend::{
-    Buffer, BufferId, MAX_ROWS, Matrix, MatrixId, Norm, Op, Program, ProgramId, ProgramKind, VectorId,
-};
 use crate::format::{Tensor, TensorType};
 
 /// Values with a mean of zero and a variance of one.
@@ -61,30 +57,4 @@ pub fn tensor(kind: TensorType, columns: usize, rows: usize, rng: &mut impl Rng)
         }
     }
     Tensor::from_bytes("random", kind, columns, bytes)
-}
-
-impl Bench {
-    pub(super) fn matrix(&mut self, inputs: usize, parts: &[(TensorType, usize)], biased: bool) -> MatrixId {
-        let outputs = parts.iter().map(|part| part.1).sum();
-        let parts = parts.iter().map(|&(kind, rows)| tensor(kind, inputs, rows, &mut self.rng)).collect();
-        let bias = biased.then(|| self.vector(outputs, 0.0, 0.3));
-        self.blueprint.add_matrix(Matrix { parts, bias })
-    }
-
-    pub(super) fn vector(&mut self, length: usize, mean: f32, spread: f32) -> VectorId {
-        self.blueprint
-            .add_vector(values(length, &mut self.rng).into_iter().map(|value| mean + spread * value).collect())
-    }
-
-    pub(super) fn norm(&mut self, length: usize) -> Norm {
-        Norm { weight: self.vector(length, 1.0, 0.2), epsilon: 1e-6 }
-    }
-
-    pub(super) fn buffer(&mut self, width: usize) -> BufferId {
-        self.blueprint.add_buffer(Buffer { rows: MAX_ROWS, width })
-    }
-
-    pub(super) fn program(&mut self, kind: ProgramKind, rows: usize, ops: &[Op]) -> ProgramId {
-        self.blueprint.add_program(Program { kind, rows, ops: ops.to_vec() })
-    }
 }

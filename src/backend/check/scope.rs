@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Bench, drafts, layers, projection, selection};
+use super::bench::Bench;
+use super::{drafts, layers, projection, selection};
 use crate::backend::{Blueprint, KvType, Op};
 use crate::format::TensorType;
 

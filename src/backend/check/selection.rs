@@ -1,6 +1,7 @@
 //! Checks of top-k lists and sampling. The logits come in as a bias, so every device sees the very same ones.
 
-use super::{Bench, Observed, random};
+use super::bench::{Bench, Observed};
+use super::random;
 use crate::backend::{MAX_TOP, Matrix, Op, Pass, ProgramKind, Rows, Rule, Selection};
 use crate::format::TensorType;
 use crate::tree::Sampling;

@@ -7,12 +7,12 @@
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 
-use super::memory::{Account, Allocator, Array};
+use super::context::Context;
+use super::math;
+use super::memory::{Account, Allocator, Array, largest};
 use super::pool::{Divided, Pool};
 use super::simd::{LANES, Simd, Variant, dispatch};
-use super::store::largest;
 use super::table::Table;
-use super::{Context, math};
 use crate::backend::{Blueprint, CONV_TAPS, DELTA_HEAD, DeltaNet, DeltaState, Op, Pass, Rows, Sequence};
 use crate::tree::{Step, route};
 

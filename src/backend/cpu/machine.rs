@@ -4,11 +4,12 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, bail, ensure};
 
+use super::context::Context;
 use super::memory::Allocator;
 use super::pool::Pool;
 use super::simd::{Variant, dispatch};
 use super::store::Store;
-use super::{Context, attention, delta, math, select};
+use super::{attention, delta, math, select};
 use crate::backend::{
     Backend, Blueprint, BufferId, Choice, Convolution, Meter, Op, Pass, Program, ProgramId, ProgramKind, Rows,
     SequenceId,

@@ -8,12 +8,12 @@ use anyhow::{Context, Result};
 use bytemuck::Pod;
 use memmap2::MmapMut;
 
-use crate::backend::{Charge, Checks, Footprint, Meter};
+use crate::backend::{Blueprint, Charge, Checks, Footprint, Meter, Op};
 
 /// The line of a [`Footprint`] that an allocation is charged to.
 #[derive(Clone, Copy)]
 pub enum Account {
-    PackedMatrix,
+    Weights,
     Caches,
     State,
     Work,
@@ -46,7 +46,7 @@ impl Allocator {
 
     fn enter(&mut self, account: Account, bytes: usize) {
         *match account {
-            Account::PackedMatrix => &mut self.footprint.weights,
+            Account::Weights => &mut self.footprint.weights,
             Account::Caches => &mut self.footprint.caches,
             Account::State => &mut self.footprint.state,
             Account::Work => &mut self.footprint.work,
@@ -108,4 +108,10 @@ impl<T: Pod> DerefMut for Array<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         self.map.as_deref_mut().map_or(&mut [], bytemuck::cast_slice_mut)
     }
+}
+
+/// The most that any operation needs, given the most rows of its program.
+pub fn largest(blueprint: &Blueprint, need: impl Fn(&Op, usize) -> usize) -> usize {
+    let needs = blueprint.programs.iter().flat_map(|program| program.ops.iter().map(|op| need(op, program.rows)));
+    needs.max().unwrap_or(0)
 }

@@ -4,6 +4,7 @@
 //! out a result's values, never the terms of one sum, so the bits do not depend on how many there are.
 
 mod attention;
+mod context;
 mod delta;
 mod machine;
 mod math;
@@ -104,13 +105,4 @@ impl DevicePlan for CpuPlan {
         store.weights.fill(&blueprint, &pool, &*monitor)?;
         Ok(Box::new(Machine { blueprint, store, pool, variant, allocator }))
     }
-}
-
-/// What every operation of one pass works with.
-#[derive(Clone, Copy)]
-struct Context<'a> {
-    blueprint: &'a Blueprint,
-    pass: &'a super::Pass<'a>,
-    pool: &'a Pool,
-    variant: Variant,
 }

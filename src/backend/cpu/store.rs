@@ -2,14 +2,14 @@
 
 use anyhow::Result;
 
-use super::matmul::{self, PackedMatrix};
-use super::memory::{Account, Allocator};
+use super::matmul::{self, PackedWeights};
+use super::memory::{Account, Allocator, largest};
 use super::table::Table;
 use super::{attention, delta};
 use crate::backend::{Blueprint, DELTA_HEAD, Op};
 
 pub struct Store {
-    pub weights: PackedMatrix,
+    pub weights: PackedWeights,
     pub buffers: Vec<Table>,
     pub caches: Vec<attention::Cache>,
     pub states: Vec<delta::State>,
@@ -23,14 +23,14 @@ pub struct Store {
 impl Store {
     /// The weights are left to be filled.
     pub fn new(blueprint: &Blueprint, threads: usize, reference: bool, allocator: &mut Allocator) -> Result<Self> {
-        allocator.charge(Account::PackedMatrix, blueprint.vectors.iter().map(|vector| size_of_val(&vector[..])).sum());
+        allocator.charge(Account::Weights, blueprint.vectors.iter().map(|vector| size_of_val(&vector[..])).sum());
         let operand = largest(blueprint, |op, rows| rows * operand_width(blueprint, op));
         let product = largest(blueprint, |op, rows| match *op {
             Op::Project { matrix } => rows * blueprint[matrix].outputs(),
             _ => 0,
         });
         Ok(Self {
-            weights: PackedMatrix::new(blueprint, reference, allocator)?,
+            weights: PackedWeights::new(blueprint, reference, allocator)?,
             buffers: each(&blueprint.buffers, |buffer| Table::new(buffer.rows, buffer.width, allocator))?,
             caches: each(&blueprint.caches, |cache| {
                 attention::Cache::new(cache, &blueprint[cache.sequence], allocator)
@@ -47,12 +47,6 @@ impl Store {
 
 fn each<T, U>(items: &[T], make: impl FnMut(&T) -> Result<U>) -> Result<Vec<U>> {
     items.iter().map(make).collect()
-}
-
-/// The most that any operation needs, given the most rows of its program.
-pub fn largest(blueprint: &Blueprint, need: impl Fn(&Op, usize) -> usize) -> usize {
-    let needs = blueprint.programs.iter().flat_map(|program| program.ops.iter().map(|op| need(op, program.rows)));
-    needs.max().unwrap_or(0)
 }
 
 /// Whatever else writes the operand, a matrix then takes it whole.

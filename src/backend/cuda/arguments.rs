@@ -1,64 +1,54 @@
-//! What kernels take as arguments. Each struct mirrors the one of the same name in `kernels/`.
+//! The structs that the host shares with kernels.
+//!
+//! Each has a twin of the same name in `kernels/`, followed by `MIRRORED(Name);`. That line is compiled as assertions of
+//! the size and offsets found here, and `Pod` asserts that there is no hidden padding on this side.
+
+use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::driver::{Address, Geometry};
-use super::sources::ModuleKind;
+use super::driver::Address;
+use crate::backend::MAX_ROWS;
 
-/// One kernel launch, complete but for the compiled function.
-#[derive(Clone)]
-pub struct Launch {
-    pub module: ModuleKind,
-    pub kernel: &'static str,
-    pub geometry: Geometry,
-    pub arguments: Vec<Vec<u8>>,
-    /// For a profile: the operation's shape, and the bytes of weights or state that it reads.
-    shape: String,
-    pub streamed_bytes: usize,
-}
-
-impl Launch {
-    pub fn new(module: ModuleKind, kernel: &'static str, grid: [usize; 3], threads: usize) -> Self {
-        let geometry = Geometry { grid, threads, shared_bytes: 0 };
-        Self { module, kernel, geometry, arguments: Vec::new(), shape: String::new(), streamed_bytes: 0 }
-    }
-
-    pub fn described(self, shape: String, streamed_bytes: usize) -> Self {
-        Self { shape, streamed_bytes, ..self }
-    }
-
-    pub fn label(&self) -> String {
-        format!("{} {}", self.kernel, self.shape).trim_end().to_owned()
-    }
-
-    pub fn shared(mut self, bytes: usize) -> Self {
-        self.geometry.shared_bytes = bytes;
-        self
-    }
-
-    pub fn with(mut self, argument: impl Pod) -> Self {
-        self.arguments.push(bytemuck::bytes_of(&argument).to_vec());
-        self
-    }
-
-    /// Adds an argument that the kernel declares as `int`.
-    pub fn int(self, value: impl Into<usize>) -> Self {
-        self.with(value.into() as u32)
-    }
+struct StructLayout {
+    name: &'static str,
+    bytes: usize,
+    /// Names and offsets. A field named `padding` stands for what C++ adds by itself.
+    fields: &'static [(&'static str, usize)],
 }
 
 macro_rules! mirrored {
-    ($($(#[$doc:meta])* $name:ident { $($field:ident: $kind:ty),* $(,)? })*) => {$(
-        $(#[$doc])*
-        #[repr(C)]
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
-        pub struct $name {
-            $(pub $field: $kind,)*
-        }
-    )*};
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $kind:ty),* $(,)? })*) => {
+        $(
+            $(#[$doc])*
+            #[repr(C)]
+            #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+            pub struct $name {
+                $(pub $field: $kind,)*
+            }
+
+            impl Default for $name {
+                fn default() -> Self {
+                    Self::zeroed()
+                }
+            }
+        )*
+
+        const LAYOUTS: &[StructLayout] = &[$(StructLayout {
+            name: stringify!($name),
+            bytes: size_of::<$name>(),
+            fields: &[$((stringify!($field), offset_of!($name, $field))),*],
+        }),*];
+    };
 }
 
 mirrored! {
+    Frame { pass: Address, stamp: Address }
+    Pass {
+        start: u32, rows: u32, first_node: u32, is_tree: u32, step_count: u32, mask_stride: u32,
+        rule: u32, top: u32, top_k: u32, temperature: f32, top_p: f32, min_p: f32,
+        parents: [u8; MAX_ROWS], depths: [u8; MAX_ROWS], sources: [u8; MAX_ROWS], noise: [u64; MAX_ROWS],
+    }
     Operand { data: Address, squares: Address, chunks: u32, width: u32, epsilon: f32, padding: u32 }
     Product { data: Address, bias: Address, slice_stride: u64, slices: u32, pitch: u32 }
     Weights { records: Address, row_scales: Address, spans: Address, spans_per_block: u32, blocks: u32 }
@@ -75,4 +65,13 @@ mirrored! {
     Reach { window: u32, causal: u32, parts: u32 }
     Partials { sums: Address, scores: Address, rows: u32, heads: u32 }
     Vocabulary { stretches: Address, size: u32, stretch_length: u32 }
+}
+
+/// One line of C++ that compiles only if the struct of this name is laid out as ours is.
+pub fn layout_assertions(name: &str) -> String {
+    let layout = LAYOUTS.iter().find(|layout| layout.name == name).expect("every mirrored struct is listed above");
+    let fields = layout.fields.iter().filter(|(field, _)| *field != "padding");
+    let offsets = fields.map(|(field, offset)| format!("OFFSET_OF({name}, {field}) == {offset}"));
+    let facts = offsets.chain([format!("sizeof({name}) == {}", layout.bytes)]);
+    facts.map(|fact| format!("static_assert({fact}, \"the host expects {fact}\");")).collect()
 }

@@ -132,7 +132,8 @@ impl Bridge {
         receiver.record(free)?;
         sender.wait_for(free)?;
         match staging {
-            Some(staging) => sender.download_for_peer(from, staging, bytes)?,
+            // SAFETY: a bridge never reads its staging memory on the host.
+            Some(staging) => unsafe { sender.download_for_peer(from, staging, bytes) }?,
             None => sender.copy_to_peer(receiver, to, from, bytes)?,
         }
         sender.record(sent)?;

@@ -6,14 +6,16 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::CudaDevice;
-use super::arguments::Launch;
-use super::driver::{Address, Gpu, Graph};
-use super::kernels::{Kernels, stray_write};
+use super::device::CudaDevice;
+use super::driver::{Address, Gpu};
+use super::faults::Faults;
+use super::kernels::Kernels;
+use super::launch::Launch;
 use super::memory_map::{MemoryMap, Scratch, Use};
 use super::pass::{choice_words, decode_choice, encode, encode_commit};
-use super::profile::{Profile, end_of_pass};
+use super::profile::Profile;
 use super::requirements::{Heap, Requirements};
+use super::routine::Routine;
 use super::translate::{Placed, bucket, buckets};
 use super::upload::upload;
 use crate::backend::{
@@ -21,17 +23,12 @@ use crate::backend::{
 };
 use crate::support::Monitor;
 
-enum Routine {
-    Graph(Graph),
-    Launches(Vec<Launch>),
-}
-
 pub struct Loaded {
     blueprint: Blueprint,
     pub(super) map: MemoryMap,
     scratch: Scratch,
     /// By program and bucket.
-    routines: HashMap<(ProgramId, usize), Routine>,
+    routines: HashMap<(ProgramId, usize), Box<dyn Routine>>,
     /// By sequence: the launches that commit its caches, and its states.
     commits: Vec<(Vec<Launch>, Vec<Launch>)>,
     profile: Option<Profile>,
@@ -48,9 +45,10 @@ impl Loaded {
         let Requirements { footprint, mut scratch, mut needs } = requirements;
         let gpu = Gpu::new(&device.connection, checks.allocation.clone())?;
         let mut profile = checks.profile.then(|| Profile::new(&gpu)).transpose()?;
-        if profile.is_some() || checks.pass.is_set() || checks.defect.is_some() {
-            needs.add(end_of_pass());
+        if profile.is_some() {
+            needs.add(Launch::end_of_pass(0));
         }
+        let faults = Faults::new(device, &mut needs);
         let kernels = Kernels::load(&needs, device, &gpu)?;
         let mut heap = Heap::new(&gpu, footprint, &checks)?;
         let map = MemoryMap::new(&blueprint, hardware, &mut heap)?;
@@ -66,21 +64,21 @@ impl Loaded {
         let (mut routines, mut capturing) = (HashMap::new(), true);
         for (index, program) in blueprint.programs.iter().enumerate() {
             for bucket in buckets(program) {
-                let mut launches = placed.translate(program, bucket, &mut scratch);
+                let mut launches = faults.spoil(placed.translate(program, bucket, &mut scratch));
                 if let Some(profile) = &mut profile {
                     profile.watch(ProgramId(index), program.kind, bucket, &mut launches)?;
                 }
                 let wanted = capturing && program.kind != ProgramKind::Prefill;
-                let routine = match wanted.then(|| gpu.capture(|| kernels.launch(&launches))) {
-                    Some(Ok(graph)) => Routine::Graph(graph),
+                let routine: Box<dyn Routine> = match wanted.then(|| gpu.capture(|| kernels.launch(&launches))) {
+                    Some(Ok(graph)) => Box::new(graph),
                     Some(Err(error)) => {
                         monitor.notice(&format!("going on without CUDA graphs, which is slower: {error:#}"));
                         capturing = false;
-                        Routine::Launches(launches)
+                        Box::new(launches)
                     }
-                    None => Routine::Launches(launches),
+                    None => Box::new(launches),
                 };
-                routines.insert((ProgramId(index), bucket), routine);
+                routines.insert((ProgramId(index), bucket), faults.wrap(routine));
             }
         }
         let commits = (0..blueprint.sequences.len()).map(|sequence| placed.commit(SequenceId(sequence))).collect();
@@ -134,15 +132,9 @@ impl Backend for Loaded {
         if program.kind == ProgramKind::Prefill {
             self.monitor.check()?;
         }
-        if self.checks.pass.trips() {
-            self.kernels.launch(&[stray_write()])?;
-        }
         let top = self.vocabulary(program).map(|size| size.min(pass.selection.top));
         gpu.upload(self.map.pass, &encode(pass, top.unwrap_or(0)))?;
-        match &self.routines[&(id, bucket(rows))] {
-            Routine::Graph(graph) => gpu.replay(graph)?,
-            Routine::Launches(launches) => self.kernels.launch(launches)?,
-        }
+        self.routines[&(id, bucket(rows))].start(&self.kernels)?;
         if let Some(profile) = &mut self.profile {
             profile.record(id, bucket(rows))?;
         }

@@ -1,34 +1,14 @@
 //! A pass as the card reads it (`kernels/common/pass.cuh`), and the choices that it writes back.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 
-use crate::backend::{Choice, MAX_ROWS, Pass, Rows, Rule};
+use super::arguments::Pass as Header;
+use crate::backend::{Choice, Pass, Rows, Rule};
 use crate::tree::{MAX_NODES, Mask, Noise, Step, route};
 
 /// Room for the header, the longest route and the largest mask. A side branch has at most half the nodes, and its
 /// route is longest when half of those are leaves at the end of a chain.
 pub const PASS_BYTES: usize = size_of::<Header>() + 2 * (MAX_NODES * MAX_NODES / 4) + MAX_NODES * MAX_NODES;
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Header {
-    start: u32,
-    rows: u32,
-    first_node: u32,
-    is_tree: u32,
-    step_count: u32,
-    mask_stride: u32,
-    rule: u32,
-    top: u32,
-    top_k: u32,
-    temperature: f32,
-    top_p: f32,
-    min_p: f32,
-    parents: [u8; MAX_ROWS],
-    depths: [u8; MAX_ROWS],
-    sources: [u8; MAX_ROWS],
-    noise: [u64; MAX_ROWS],
-}
 
 /// `top` is the number of tokens to list, already cut to the vocabulary.
 pub fn encode(pass: &Pass<'_>, top: usize) -> Vec<u8> {

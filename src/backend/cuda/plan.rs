@@ -1,21 +1,31 @@
-//! A blueprint, priced for a card.
+//! A blueprint, planned for a card.
 
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
 
-use super::CudaDevice;
+use super::device::CudaDevice;
 use super::driver::Gpu;
 use super::loaded::Loaded;
 use super::requirements::Requirements;
 use super::self_test::SelfTest;
-use super::variant::VARIANTS;
 use crate::backend::{Backend, Blueprint, Device, DevicePlan, FaultInjector, Footprint};
 
-pub struct CudaPlan {
-    pub device: CudaDevice,
-    pub blueprint: Blueprint,
-    pub requirements: Requirements,
+struct CudaPlan {
+    device: CudaDevice,
+    blueprint: Blueprint,
+    requirements: Requirements,
+}
+
+impl Device for CudaDevice {
+    fn describe(&self) -> String {
+        format!("{}, {} kernels", self.card.name, self.variant.name)
+    }
+
+    fn plan(&self, blueprint: Blueprint) -> Result<Box<dyn DevicePlan>> {
+        let requirements = Requirements::new(&blueprint, self.hardware())?;
+        Ok(Box::new(CudaPlan { device: self.clone(), blueprint, requirements }))
+    }
 }
 
 impl DevicePlan for CudaPlan {
@@ -34,7 +44,7 @@ impl DevicePlan for CudaPlan {
         if device.is_portable() {
             bail!("{failure}: {fault}. --device cpu needs no kernels; please report what `draftree doctor` prints");
         }
-        // An illegal address in a check that ran in this process has ended its use of the card.
+        // If the check ran in this process and touched an illegal address, this process can no longer use the card.
         let usable = Gpu::new(&device.connection, FaultInjector::default()).and_then(|gpu| gpu.synchronize());
         usable.with_context(|| format!("{failure}: {fault}. The next start will use the portable ones"))?;
         let retry = self_test.record().map(|path| format!(" Delete {} to check again.", path.display()));
@@ -42,7 +52,7 @@ impl DevicePlan for CudaPlan {
             "{failure}, so it gets the slower portable ones: {fault}. Please report what `draftree doctor` prints.{}",
             retry.unwrap_or_default()
         ));
-        Ok(Some(Rc::new(CudaDevice { variant: &VARIANTS[0], compiler: Default::default(), ..device.clone() })))
+        Ok(Some(Rc::new(device.fallback())))
     }
 
     fn load(self: Box<Self>) -> Result<Box<dyn Backend>> {

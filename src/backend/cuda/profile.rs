@@ -3,14 +3,15 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::mem::offset_of;
 use std::rc::Rc;
 use std::time::Instant;
 
 use anyhow::Result;
 
-use super::arguments::Launch;
-use super::driver::{Address, Gpu, Memory};
-use super::sources::ModuleKind;
+use super::arguments::Frame;
+use super::driver::{Gpu, Memory};
+use super::launch::Launch;
 use crate::backend::{ProgramId, ProgramKind};
 
 /// One program in one bucket.
@@ -43,12 +44,12 @@ impl Profile {
         launches: &mut Vec<Launch>,
     ) -> Result<()> {
         let entries = launches.iter().map(|launch| (launch.label(), launch.streamed_bytes, 0)).collect();
-        launches.push(end_of_pass());
+        launches.push(Launch::end_of_pass(0));
         let stamps = self.gpu.allocate(8 * launches.len())?;
-        // Blocks keep the earliest moment, so each stamp starts as the latest.
+        // Blocks write their stamps with an atomic minimum, so each stamp starts at the largest value.
         self.gpu.fill(stamps.address, 8 * launches.len(), 0xff)?;
         for (launch, stamp) in launches.iter_mut().zip((stamps.address..).step_by(8)) {
-            launch.arguments[0][size_of::<Address>()..].copy_from_slice(&stamp.to_le_bytes());
+            launch.arguments[offset_of!(Frame, stamp)..size_of::<Frame>()].copy_from_slice(&stamp.to_le_bytes());
         }
         self.timelines.insert((program.0, bucket), Timeline { kind, stamps, launches: entries, passes: 0 });
         Ok(())
@@ -98,10 +99,6 @@ impl Profile {
         }
         text
     }
-}
-
-pub fn end_of_pass() -> Launch {
-    Launch::new(ModuleKind::Rows, "end_of_pass", [1, 1, 1], 32).with([0 as Address; 2])
 }
 
 /// The bytes read and written in a nanosecond by the best of a few large copies.

@@ -15,9 +15,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::compiler::{Compiler, Key, Rejected};
+use super::device::{CudaDevice, ROUNDING};
 use super::driver::{cards, driver_path, is_out_of_memory};
 use super::kernels::Needs;
-use super::{CudaDevice, ROUNDING};
 use crate::backend::check::{Scope, Suite};
 use crate::backend::cpu::CpuDevice;
 use crate::backend::{Blueprint, Checks, Defect};
@@ -57,7 +57,7 @@ pub struct SelfTest<'a> {
 impl<'a> SelfTest<'a> {
     pub fn new(device: &'a CudaDevice, blueprint: &Blueprint, needs: &Needs) -> Result<Self> {
         let (CudaDevice { card, variant, .. }, defect) = (device, device.defect());
-        let (compiler, sources) = (device.find_compiler()?, needs.sources(variant, defect));
+        let (compiler, sources) = (device.find_compiler()?, needs.sources(device));
         let driver = driver_path().ok().map(|path| (path.metadata().map(|file| file.len()).ok(), path));
         let setting = format!(
             "{FORMAT} {} {} {:?} {} {} {driver:?} {} {variant:?} {defect:?}",
@@ -101,7 +101,7 @@ impl<'a> SelfTest<'a> {
         }) else {
             return Ok(None);
         };
-        // With nothing left to give way to, the fault may as well be the card's and pass, so it is looked for again.
+        // The portable kernels have no fallback, and their fault may be a passing one of the card, so it is not recorded.
         if fault.is_none() || !self.device.is_portable() {
             let record = serde_json::to_vec(&Record { format: FORMAT, fault: fault.clone() })?;
             if let Err(cause) = store.write(&self.key, &record) {
@@ -113,7 +113,7 @@ impl<'a> SelfTest<'a> {
 
     fn in_this_process(&self) -> Result<Option<String>> {
         let Checks { defect, allocation, .. } = self.device.checks.clone();
-        let device = CudaDevice { checks: Checks { defect, allocation, ..Checks::POISONED }, ..self.device.clone() };
+        let device = self.device.with_checks(Checks { defect, allocation, ..Checks::POISONED });
         carry_out(&self.order.scope, || Ok(device), &self.device.monitor)
     }
 

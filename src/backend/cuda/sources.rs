@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt::Write;
 
+use super::arguments::layout_assertions;
 use super::compiler::{TURING, Target};
 use super::variant::{Mma, Variant};
 use crate::backend::KvType;
@@ -126,6 +127,8 @@ fn append(path: &'static str, included: &mut HashSet<&'static str>, text: &mut S
         if let Some(quoted) = line.strip_prefix("#include ") {
             append(quoted.trim_matches('"'), included, text);
             let _ = writeln!(text, "#line {} \"{path}\"", index + 2);
+        } else if let Some(name) = line.strip_prefix("MIRRORED(") {
+            let _ = writeln!(text, "{}", layout_assertions(name.trim_end_matches(");")));
         } else {
             text.extend([line, "\n"]);
         }

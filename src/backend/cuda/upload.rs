@@ -6,9 +6,9 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
-use super::arguments::Launch;
 use super::driver::{Address, Gpu};
 use super::kernels::Kernels;
+use super::launch::Launch;
 use super::sources::ModuleKind;
 use super::tiling::STRIP_ROWS;
 use super::translate::Placed;

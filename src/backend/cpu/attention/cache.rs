@@ -169,7 +169,7 @@ impl Tiles {
 
 pub struct Cache {
     pub shape: KvCache,
-    pub(super) layout: TileFormat,
+    pub(super) format: TileFormat,
     pub(super) tiles: Tiles,
     pub(super) bytes: Array<u8>,
 }
@@ -181,12 +181,12 @@ impl Cache {
             "heads of {} values exceed the limit of {MAX_HEAD}",
             shape.head_size
         );
-        let layout = TileFormat { kv_type: sequence.kv_type, head_size: shape.head_size };
+        let format = TileFormat { kv_type: sequence.kv_type, head_size: shape.head_size };
         let tiles =
-            Tiles { per_head: shape.slots(sequence).div_ceil(TILE), heads: shape.kv_heads, bytes_each: layout.bytes() };
+            Tiles { per_head: shape.slots(sequence).div_ceil(TILE), heads: shape.kv_heads, bytes_each: format.bytes() };
         let bytes = allocator.fresh(Account::Caches, &[tiles.per_head, tiles.heads, tiles.bytes_each])?;
         bytes.prefer_huge_pages();
-        Ok(Self { shape: *shape, layout, tiles, bytes })
+        Ok(Self { shape: *shape, format, tiles, bytes })
     }
 
     pub(super) fn tile(&self, head: usize, slot: usize) -> &[u8] {
@@ -197,9 +197,9 @@ impl Cache {
     pub fn commit(&mut self, start: usize, path: &[usize]) {
         for (depth, &node) in path.iter().enumerate().filter(|&(depth, &node)| depth != node) {
             for head in 0..self.shape.kv_heads {
-                let entry = self.layout.read(self.tile(head, start + node), start + node);
+                let entry = self.format.read(self.tile(head, start + node), start + node);
                 let tile = &mut self.bytes[self.tiles.range(head, start + depth)];
-                self.layout.write(tile, start + depth, &entry);
+                self.format.write(tile, start + depth, &entry);
             }
         }
     }

@@ -15,12 +15,12 @@ use self::cache::TileFormat;
 use self::rope::Turns;
 pub use self::sweep::Sight;
 use self::sweep::{BAND, SEGMENT, STRIPES, Scratch, Sweep};
-use super::memory::{Account, Allocator, Array};
+use super::context::Context;
+use super::math;
+use super::memory::{Account, Allocator, Array, largest};
 use super::pool::{Divided, lock};
 use super::simd::{Simd, dispatch};
-use super::store::largest;
 use super::table::Table;
-use super::{Context, math};
 use crate::backend::{Attention, Blueprint, Keys, KvCache, KvType, MAX_HEAD, Norm, Op, Rope, Rows};
 
 /// Rows that are swept before they are merged. This bounds the memory for running softmaxes.
@@ -38,25 +38,25 @@ pub struct Work {
 
 impl Work {
     pub fn new(blueprint: &Blueprint, threads: usize, allocator: &mut Allocator) -> Result<Self> {
-        let layout =
+        let format =
             |cache: KvCache| TileFormat { kv_type: blueprint[cache.sequence].kv_type, head_size: cache.head_size };
         let most = |need: fn(usize, usize, TileFormat) -> usize| {
             largest(blueprint, |op, rows| match op {
-                Op::Attend(layer) => need(rows, layer.heads, layout(blueprint[layer.keys.cache])),
+                Op::Attend(layer) => need(rows, layer.heads, format(blueprint[layer.keys.cache])),
                 _ => 0,
             })
         };
-        let partials = most(|rows, heads, layout| {
+        let partials = most(|rows, heads, format| {
             let rows = if rows < BAND { rows } else { rows.min(SLAB).next_multiple_of(BAND) };
-            rows * heads * STRIPES * softmax::partial_width(layout)
+            rows * heads * STRIPES * softmax::partial_width(format)
         });
-        let tile_bytes = most(|_, _, layout| layout.bytes());
-        let expanded = most(|_, _, layout| if layout.kv_type == KvType::Q8_0 { layout.cells() } else { 0 });
+        let tile_bytes = most(|_, _, format| format.bytes());
+        let expanded = most(|_, _, format| if format.kv_type == KvType::Q8_0 { format.cells() } else { 0 });
         let scratch = (0..threads).map(|_| Scratch::new(tile_bytes, expanded, allocator).map(Mutex::new));
         Ok(Self {
             scratch: scratch.collect::<Result<_>>()?,
             turns: Turns::new(largest(blueprint, |_, rows| rows), allocator)?,
-            queries: allocator.fresh(Account::Work, &[most(|rows, heads, layout| rows * heads * layout.head_size)])?,
+            queries: allocator.fresh(Account::Work, &[most(|rows, heads, format| rows * heads * format.head_size)])?,
             partials: allocator.fresh(Account::Work, &[partials])?,
         })
     }
@@ -68,7 +68,7 @@ impl Work {
     /// Caches the keys and values that each row of the product ends with.
     pub fn store_kv(&mut self, context: Context<'_>, keys: &Keys, cache: &mut Cache, product: &Table) -> Result<()> {
         self.turns.prepare(context, &keys.rope)?;
-        let (pass, shape, layout) = (context.pass, cache.shape, cache.layout);
+        let (pass, shape, format) = (context.pass, cache.shape, cache.format);
         let first_slot = pass.start + if let Rows::Nodes { first, .. } = pass.rows { first } else { 0 };
         let (size, width) = (shape.head_size, shape.kv_heads * shape.head_size);
         let (tiles, bytes) = (cache.tiles, Divided::new(&mut cache.bytes));
@@ -80,7 +80,7 @@ impl Work {
                 place(simd, context.blueprint, &self.turns, row, keys.norm, &keys.rope, key);
                 // SAFETY: each task has a head of its own, and heads share no tiles.
                 let tile = unsafe { bytes.part(tiles.range(task.index, first_slot + row)) };
-                layout.write(tile, first_slot + row, &layout.encode(key, &from[width..][..size]));
+                format.write(tile, first_slot + row, &format.encode(key, &from[width..][..size]));
             })
         })?)
     }
@@ -104,7 +104,7 @@ impl Work {
                 stripes: end.div_ceil(SEGMENT).min(STRIPES),
                 kv_heads: cache.shape.kv_heads,
                 sharing: layer.heads / cache.shape.kv_heads,
-                layout: cache.layout,
+                format: cache.format,
             };
             self.sweep(context, layer, sight, cache, &slab)?;
             context.pool.run_chunks(results, width, |task, result| {
@@ -150,7 +150,7 @@ impl Work {
             let (head, first) = (rest % slab.kv_heads, slab.rows.start + rest / slab.kv_heads * BAND);
             let rows = first..slab.rows.end.min(first + BAND);
             let queries =
-                &self.queries[(head * context.pass.row_count() + first) * slab.sharing * slab.layout.head_size..];
+                &self.queries[(head * context.pass.row_count() + first) * slab.sharing * slab.format.head_size..];
             let sweep = Sweep { context, layer, sight, cache, head, stripe, rows };
             sweep.run(queries, partials, &mut lock(&self.scratch[task.thread]));
         })?)
@@ -181,19 +181,19 @@ struct Slab {
     kv_heads: usize,
     /// Query heads to a head of the cache.
     sharing: usize,
-    layout: TileFormat,
+    format: TileFormat,
 }
 
 impl Slab {
     /// The floats that one sweep leaves.
     fn sweep_width(&self) -> usize {
-        self.rows.len().min(BAND) * self.sharing * softmax::partial_width(self.layout)
+        self.rows.len().min(BAND) * self.sharing * softmax::partial_width(self.format)
     }
 
     /// `row` counts from the slab's first. `gates` is that row of the product.
     #[inline(always)]
     fn merge<S: Simd>(&self, simd: S, partials: &[f32], row: usize, gates: Option<&[f32]>, result: &mut [f32]) {
-        let (size, width) = (self.layout.head_size, softmax::partial_width(self.layout));
+        let (size, width) = (self.format.head_size, softmax::partial_width(self.format));
         for (head, result) in result.chunks_exact_mut(size).enumerate() {
             let sweep = (row / BAND * self.kv_heads + head / self.sharing) * self.stripes;
             let first = sweep * self.sweep_width() + (row % BAND * self.sharing + head % self.sharing) * width;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::backend::cpu::Context;
+use crate::backend::cpu::context::Context;
 use crate::backend::cpu::memory::{Account, Allocator, Array};
 use crate::backend::{MAX_HEAD, Pairing, Rope, VectorId};
 

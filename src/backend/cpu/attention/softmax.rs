@@ -14,8 +14,8 @@ type Scores = [Vector; TILE / LANES];
 
 /// The floats that one query's running softmax takes: the weighted values, a vector that sums to the total weight, and
 /// a vector that begins with the highest score.
-pub fn partial_width(layout: TileFormat) -> usize {
-    layout.value_width() + 2 * LANES
+pub fn partial_width(format: TileFormat) -> usize {
+    format.value_width() + 2 * LANES
 }
 
 pub fn clear(partial: &mut [f32]) {
@@ -53,14 +53,14 @@ pub struct Queries<'a> {
 
 /// Adds a tile to the running softmax of each query, and asks for the memory `lookahead` bytes on.
 #[inline(always)]
-pub fn absorb<S: Simd, F: Float>(simd: S, layout: TileFormat, tile: &[F], lookahead: usize, queries: Queries<'_>) {
-    let (keys, values) = tile[..layout.cells()].split_at(layout.head_size * TILE);
+pub fn absorb<S: Simd, F: Float>(simd: S, format: TileFormat, tile: &[F], lookahead: usize, queries: Queries<'_>) {
+    let (keys, values) = tile[..format.cells()].split_at(format.head_size * TILE);
     let start = queries.visible[0].start;
-    let mut tile = Tile { layout, keys: keys.as_chunks().0, values: values.as_chunks().0, start, lookahead };
-    let sharing = queries.values.len() / (layout.head_size * queries.visible.len());
+    let mut tile = Tile { format, keys: keys.as_chunks().0, values: values.as_chunks().0, start, lookahead };
+    let sharing = queries.values.len() / (format.head_size * queries.visible.len());
     let mut ends = queries.visible.iter().flat_map(|visible| std::iter::repeat_n(visible.end, sharing));
     let groups =
-        queries.values.chunks(4 * layout.head_size).zip(queries.partials.chunks_mut(4 * partial_width(layout)));
+        queries.values.chunks(4 * format.head_size).zip(queries.partials.chunks_mut(4 * partial_width(format)));
     for (queries, partials) in groups {
         let ends = [(); 4].map(|()| ends.next().unwrap_or(0));
         match ends.iter().filter(|&&end| end > 0).count() {
@@ -77,7 +77,7 @@ pub fn absorb<S: Simd, F: Float>(simd: S, layout: TileFormat, tile: &[F], lookah
 }
 
 struct Tile<'a, F> {
-    layout: TileFormat,
+    format: TileFormat,
     keys: &'a [[F; LANES]],
     values: &'a [[F; LANES]],
     /// The first slot that is seen.
@@ -95,7 +95,7 @@ impl<F: Float> Tile<'_, F> {
         ends: &[usize; 4],
         partials: &mut [f32],
     ) {
-        let (size, vectors) = (self.layout.head_size, self.layout.value_width() / LANES);
+        let (size, vectors) = (self.format.head_size, self.format.value_width() / LANES);
         let queries = from_fn(|query| &queries[query * size..][..size]);
         let mut scores = [Scores::default(); QUERIES];
         for first in (0..TILE / LANES / WIDTH).map(|group| group * WIDTH) {
@@ -130,7 +130,7 @@ impl<F: Float> Tile<'_, F> {
         weights: [&[f32]; QUERIES],
         partials: &mut [Vector],
     ) {
-        let stride = self.layout.value_width() / LANES;
+        let stride = self.format.value_width() / LANES;
         let from =
             |slot: usize| Terms { matrix: &self.values[slot * stride..], first, stride, lookahead: self.lookahead };
         let shared = weights.iter().fold(TILE, |shared, weights| shared.min(weights.len()));

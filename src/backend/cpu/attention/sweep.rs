@@ -10,7 +10,7 @@ use half::f16;
 
 use super::cache::{Cache, TILE};
 use super::softmax::{self, Queries};
-use crate::backend::cpu::Context;
+use crate::backend::cpu::context::Context;
 use crate::backend::cpu::memory::{Account, Allocator, Array};
 use crate::backend::cpu::simd::dispatch;
 use crate::backend::{Attention, KvType, Pass, Rows};
@@ -80,9 +80,9 @@ pub struct Sweep<'a> {
 impl Sweep<'_> {
     /// `queries` and `partials` are by row, then by the query heads that share this head.
     pub fn run(&self, queries: &[f32], partials: &mut [f32], scratch: &mut Scratch) {
-        let layout = self.cache.layout;
+        let format = self.cache.format;
         let sharing = self.layer.heads / self.cache.shape.kv_heads;
-        let (query_width, partial_width) = (sharing * layout.head_size, sharing * softmax::partial_width(layout));
+        let (query_width, partial_width) = (sharing * format.head_size, sharing * softmax::partial_width(format));
         partials[..self.rows.len() * partial_width].chunks_exact_mut(partial_width / sharing).for_each(softmax::clear);
         let seen: Vec<_> = self.rows.clone().map(|row| self.sight.positions(self.layer, row)).collect();
         let (low, high) =
@@ -130,23 +130,23 @@ impl Sweep<'_> {
     fn gather(&self, row: usize, positions: Range<usize>, tile: &mut [u8]) {
         for position in positions.start.max(self.sight.pass.start)..positions.end {
             let slot = self.sight.slot(row, position);
-            let entry = self.cache.layout.read(self.cache.tile(self.head, slot), slot);
-            self.cache.layout.write(tile, position, &entry);
+            let entry = self.cache.format.read(self.cache.tile(self.head, slot), slot);
+            self.cache.format.write(tile, position, &entry);
         }
     }
 
     /// `next` is fetched meanwhile.
     fn absorb(&self, tile: &[u8], next: &[u8], queries: Queries<'_>, expanded: &mut [f32]) {
-        let (layout, variant) = (self.cache.layout, self.context.variant);
+        let (format, variant) = (self.cache.format, self.context.variant);
         let lookahead = next.as_ptr().addr().wrapping_sub(tile.as_ptr().addr());
-        match layout.kv_type {
+        match format.kv_type {
             KvType::F16 => {
                 let tile: &[f16] = bytemuck::cast_slice(tile);
-                dispatch!(variant, |simd| softmax::absorb(simd, layout, tile, lookahead, queries))
+                dispatch!(variant, |simd| softmax::absorb(simd, format, tile, lookahead, queries))
             }
             KvType::Q8_0 => dispatch!(variant, |simd| {
-                layout.expand(simd, tile, lookahead, expanded);
-                softmax::absorb(simd, layout, expanded, 0, queries)
+                format.expand(simd, tile, lookahead, expanded);
+                softmax::absorb(simd, format, expanded, 0, queries)
             }),
         }
     }

@@ -4,9 +4,8 @@
 
 use std::ops::Range;
 
-use super::formats::Format;
+use super::formats::{Block, Format};
 use super::kernel::{self, GROUP, Rounded, add_products};
-use super::panel::Block;
 use crate::backend::cpu::simd::{LANES, Simd, unroll};
 
 /// The groups that are decoded at a time.

@@ -7,8 +7,7 @@ use std::array::from_fn;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::formats::Format;
-use super::panel::Block;
+use super::formats::{Block, Format};
 use crate::backend::cpu::math::{self, Terms};
 use crate::backend::cpu::simd::{Float, LANES, Simd, unroll};
 

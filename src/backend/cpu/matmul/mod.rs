@@ -13,11 +13,12 @@ use anyhow::{Context as _, Result, ensure};
 use self::expanded::Stretch;
 use self::formats::{Format, by_type};
 use self::kernel::{GROUP, Rounded, add_products, float_products};
+use super::context::Context;
+use super::math;
 use super::memory::{Account, Allocator, Array};
 use super::pool::{Divided, Pool, lock};
 use super::simd::{LANES, Portable, Simd, Variant, dispatch};
 use super::table::Table;
-use super::{Context, math};
 use crate::backend::{Blueprint, MatrixId};
 use crate::format::Tensor;
 use crate::support::Monitor;
@@ -30,7 +31,7 @@ const TASKS_PER_THREAD: usize = 4;
 const SLAB_ROWS: usize = 64;
 const CACHE_LINE: usize = 64;
 
-pub struct PackedMatrix {
+pub struct PackedWeights {
     /// The panels of all parts. The reference has none: it reads the tensors as they are.
     panels: Option<Array<u8>>,
     /// Where each part of each matrix lies among the panels.
@@ -62,7 +63,7 @@ impl Work {
     }
 }
 
-impl PackedMatrix {
+impl PackedWeights {
     pub fn new(blueprint: &Blueprint, reference: bool, allocator: &mut Allocator) -> Result<Self> {
         let mut end = 0usize;
         let mut place = |part: &Tensor| {
@@ -73,10 +74,10 @@ impl PackedMatrix {
         };
         let places = blueprint.matrices.iter().map(|matrix| matrix.parts.iter().map(&mut place).collect()).collect();
         if reference {
-            allocator.charge(Account::PackedMatrix, end);
+            allocator.charge(Account::Weights, end);
             return Ok(Self { panels: None, places });
         }
-        let panels = allocator.zeroed(Account::PackedMatrix, &[end])?;
+        let panels = allocator.zeroed(Account::Weights, &[end])?;
         panels.prefer_huge_pages();
         Ok(Self { panels: Some(panels), places })
     }

@@ -3,52 +3,9 @@
 //! A panel is its rows' blocks in turn, and takes the same bytes as in the file. The 16 blocks at one place are
 //! interleaved: first by f16, then by 32-bit word. So one load brings the same field of 16 rows.
 
-use half::f16;
-
 use super::formats::{Format, by_type};
-use crate::backend::cpu::simd::{LANES, Simd};
+use crate::backend::cpu::simd::LANES;
 use crate::format::TensorType;
-
-/// The 16 blocks at one place of a panel.
-#[derive(Clone, Copy)]
-pub struct Block<'a, S> {
-    pub simd: S,
-    halves: &'a [u8],
-    words: &'a [[u8; 4 * LANES]],
-}
-
-impl<'a, S: Simd> Block<'a, S> {
-    #[inline(always)]
-    pub fn new<F: Format>(simd: S, bytes: &'a [u8]) -> Self {
-        let (halves, words) = bytes.split_at(F::HALVES.len() * LANES);
-        Self { simd, halves, words: words.as_chunks().0 }
-    }
-
-    #[inline(always)]
-    pub fn half(self, index: usize) -> S::Floats {
-        // SAFETY: any bits are an f16.
-        self.simd.load_f16(&unsafe {
-            std::mem::transmute::<[u8; 2 * LANES], [f16; LANES]>(self.halves.as_chunks().0[index])
-        })
-    }
-
-    /// The same two bytes, as an integer.
-    #[inline(always)]
-    pub fn short(self, index: usize) -> S::Words {
-        self.simd.load_shorts(&self.halves.as_chunks().0[index])
-    }
-
-    /// For a type that has one byte in place of its f16s.
-    #[inline(always)]
-    pub fn lone_byte(self) -> S::Words {
-        self.simd.load_bytes(&self.halves.as_chunks().0[0])
-    }
-
-    #[inline(always)]
-    pub fn word(self, index: usize) -> S::Words {
-        self.simd.load_words(&self.words[index])
-    }
-}
 
 /// Interleaves 16 rows, as the file has them, into a panel of the same size.
 pub fn pack(kind: TensorType, rows: &[u8], panel: &mut [u8]) {

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::{cast_mut, cast_ref};
 use half::{bf16, f16};
 
-use super::{LANES, Simd};
+use super::lanes::{LANES, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Portable;

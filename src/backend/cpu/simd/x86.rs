@@ -5,7 +5,7 @@ use std::mem::transmute;
 
 use half::{bf16, f16};
 
-use super::{LANES, Simd, unroll};
+use super::lanes::{LANES, Simd, unroll};
 
 /// Declares the proof that the CPU has some features, and the way into code that uses them.
 macro_rules! instruction_set {

@@ -3,11 +3,11 @@
 mod nvrtc;
 mod search;
 mod store;
+mod target;
 #[cfg(test)]
 mod tests;
 mod wheel;
 
-use std::fmt;
 use std::iter;
 use std::num::NonZero;
 use std::path::Path;
@@ -16,52 +16,17 @@ use std::thread;
 
 use anyhow::{Context, Result};
 
-use self::nvrtc::Nvrtc;
 pub use self::nvrtc::Rejected;
+use self::nvrtc::{Compiled, Nvrtc};
 use self::search::Installation;
 pub use self::store::Key;
 use self::store::Store;
+use self::target::Need;
+pub use self::target::{TURING, Target};
 use crate::support::{Monitor, dirs, waiting};
 
 /// NVRTC recurses deeply on unrolled templates, and expects a main thread's stack.
 pub const WORKER_STACK_BYTES: usize = 32 << 20;
-/// The oldest architecture that every NVRTC compiles for: 13 has dropped Volta.
-pub const TURING: u32 = 75;
-
-/// What to compile for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Target {
-    /// The compute capability without its dot, such as 90.
-    pub arch: u32,
-    /// Allow the instructions that only this architecture has: the `a` of `sm_90a`.
-    pub specific: bool,
-    /// Stop at PTX, which the driver compiles for any later card.
-    pub ptx: bool,
-}
-
-impl Target {
-    /// Without contraction, two instances of one template round alike.
-    fn options(self) -> [String; 4] {
-        ["--std=c++17", "--fmad=false", "--ptxas-options=-v", &format!("--gpu-architecture={self}")].map(str::to_owned)
-    }
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let family = if self.ptx { "compute" } else { "sm" };
-        write!(formatter, "{family}_{}{}", self.arch, if self.specific { "a" } else { "" })
-    }
-}
-
-/// One compiled module.
-#[derive(Debug)]
-pub struct Compiled {
-    /// A cubin, or PTX text that ends in a NUL.
-    pub image: Vec<u8>,
-    /// Warnings and, for a cubin, each kernel's registers and spills.
-    pub log: String,
-}
-
 /// A copy of NVRTC that suits a card and its driver. The library is loaded only when something must be compiled.
 pub struct Compiler {
     installation: Installation,
@@ -73,7 +38,7 @@ impl Compiler {
     /// `None` when the code will not be run.
     pub fn find(target: Target, driver_version: Option<u32>, monitor: &dyn Monitor) -> Result<Self> {
         let store = Store::new(dirs::cache().ok().map(|cache| cache.join("kernels")));
-        let installation = search::find(search::Need { target, driver_version }, &store, monitor)?;
+        let installation = search::find(Need { target, driver_version }, &store, monitor)?;
         Ok(Self { installation, store })
     }
 

@@ -8,7 +8,7 @@ use std::ptr;
 use anyhow::{Context, Result, bail};
 use libloading::Library;
 
-use super::{Compiled, Target};
+use super::target::Target;
 use crate::support::system;
 
 type Status = c_int;
@@ -16,6 +16,15 @@ type Program = *mut c_void;
 type Strings = *const *const c_char;
 
 const COMPILATION_FAILED: Status = 6;
+
+/// One compiled module.
+#[derive(Debug)]
+pub struct Compiled {
+    /// A cubin, or PTX text that ends in a NUL.
+    pub image: Vec<u8>,
+    /// Warnings and, for a cubin, each kernel's registers and spills.
+    pub log: String,
+}
 
 /// The compiler works, but will not take this source. Holds its messages.
 #[derive(Debug)]

@@ -11,59 +11,32 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
 use super::nvrtc::Nvrtc;
 use super::store::{Key, Store};
-use super::{TURING, Target, wheel};
+use super::target::{Need, OLDEST_MAJOR};
+use super::wheel;
 use crate::support::disk::entries_starting;
 use crate::support::{Monitor, dirs, refuse};
 
 const OVERRIDE: &str = "DRAFTREE_NVRTC";
-const OLDEST_MAJOR: u32 = 12;
 const LIBRARY_NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
 
-/// What a copy must be able to do.
-#[derive(Clone, Copy, Debug)]
-pub struct Need {
-    pub target: Target,
-    pub driver_version: Option<u32>,
-}
-
-impl Need {
-    fn driver(self) -> Option<(u32, u32)> {
-        self.driver_version.map(|version| (version / 1000, version % 1000 / 10))
-    }
-
-    /// Fails with the reason why an NVRTC of this version, with these architectures, will not do.
-    pub fn admit(self, version: (u32, u32), archs: &[u32]) -> Result<()> {
-        let name = format!("NVRTC {}.{}", version.0, version.1);
-        ensure!(version.0 >= OLDEST_MAJOR, "{name} is older than {OLDEST_MAJOR}.0");
-        let hint = if self.target.arch < TURING && version.0 > OLDEST_MAJOR { ": Volta needs NVRTC 12" } else { "" };
-        ensure!(archs.contains(&self.target.arch), "{name} cannot compile for {}{hint}", self.target);
-        if let Some(driver @ (major, minor)) = self.driver() {
-            // A cubin runs on any driver of its major version, but a driver reads no PTX newer than itself.
-            let fits = if self.target.ptx { version <= driver } else { version.0 <= major };
-            ensure!(fits, "{name} is too new for this driver, which supports CUDA {major}.{minor}");
-        }
-        Ok(())
-    }
-
-    /// What the user can do to get a suitable copy.
-    fn remedy(self) -> String {
-        let package = match self.driver() {
-            Some((..OLDEST_MAJOR, _)) => return "Update the NVIDIA driver to version 525 or later.".to_owned(),
-            _ if wheel::suits(self).is_ok() => wheel::REQUIREMENT.to_owned(),
-            Some((12, minor)) => format!("'nvidia-cuda-nvrtc-cu12==12.{minor}.*'"),
-            Some((major, minor)) => format!("'nvidia-cuda-nvrtc=={major}.{minor}.*'"),
-            None => "nvidia-cuda-nvrtc".to_owned(),
-        };
-        format!(
-            "Install it with `python3 -m pip install {package}` (in a virtual environment, if pip asks for one), \
-             or set {OVERRIDE} to the libnvrtc.so of a CUDA toolkit. `--device cpu` needs neither."
-        )
-    }
+/// What the user can do to get a suitable copy.
+fn remedy(need: Need) -> String {
+    let package = match need.driver() {
+        Some((..OLDEST_MAJOR, _)) => return "Update the NVIDIA driver to version 525 or later.".to_owned(),
+        _ if wheel::suits(need).is_ok() => wheel::REQUIREMENT.to_owned(),
+        Some((12, minor)) => format!("'nvidia-cuda-nvrtc-cu12==12.{minor}.*'"),
+        Some((major, minor)) => format!("'nvidia-cuda-nvrtc=={major}.{minor}.*'"),
+        None => "nvidia-cuda-nvrtc".to_owned(),
+    };
+    format!(
+        "Install it with `python3 -m pip install {package}` (in a virtual environment, if pip asks for one), \
+         or set {OVERRIDE} to the libnvrtc.so of a CUDA toolkit. `--device cpu` needs neither."
+    )
 }
 
 /// Tells whether a file has been replaced.
@@ -144,7 +117,7 @@ fn search(need: Need, monitor: &dyn Monitor) -> Result<Installation> {
             "compiling kernels for {} needs NVIDIA's NVRTC library, and no suitable copy was found{passed_over}\n  \
              none could be fetched: {error:#}\n{}",
             need.target,
-            need.remedy()
+            remedy(need)
         )
     })
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::Write;
 
-use super::search::{Need, examine};
+use super::search::examine;
 use super::*;
 use crate::support::{Interrupted, Silent};
 

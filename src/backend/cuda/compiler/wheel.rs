@@ -9,7 +9,7 @@ use std::thread;
 use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
-use super::search::Need;
+use super::target::Need;
 use crate::support::disk::{Lock, entries_starting};
 use crate::support::waiting::POLL;
 use crate::support::{Monitor, dirs};

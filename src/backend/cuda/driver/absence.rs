@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use super::{Status, has_status, library};
+use super::library;
+use super::status::{Status, has_status};
 use crate::support::system;
 
 #[derive(Debug)]

@@ -5,7 +5,9 @@ use std::ffi::CStr;
 use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use super::{Absence, checked, library};
+use super::absence::Absence;
+use super::library;
+use super::status::call;
 
 const OLDEST_DRIVER: u32 = 12_000;
 const OLDEST_ARCHITECTURE: u32 = 70;
@@ -62,7 +64,7 @@ impl Card {
 
 /// The cards that we can use: at least one, or an error that says why there is none.
 pub fn cards() -> Result<Vec<Card>> {
-    library::load()?;
+    ensure!(library::load(), Absence::Library);
     let (mut version, mut count) = (0, 0);
     call!(cuInit(0)).context(Absence::Start)?;
     call!(cuDriverGetVersion(&mut version))?;

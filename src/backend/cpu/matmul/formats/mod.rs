@@ -6,9 +6,51 @@ pub mod short;
 
 use std::ops::Range;
 
-use super::panel::Block;
-use crate::backend::cpu::simd::Simd;
+use half::f16;
+
+use crate::backend::cpu::simd::{LANES, Simd};
 use crate::format::TensorType;
+
+/// The 16 blocks at one place of a panel.
+#[derive(Clone, Copy)]
+pub struct Block<'a, S> {
+    pub simd: S,
+    halves: &'a [u8],
+    words: &'a [[u8; 4 * LANES]],
+}
+
+impl<'a, S: Simd> Block<'a, S> {
+    #[inline(always)]
+    pub fn new<F: Format>(simd: S, bytes: &'a [u8]) -> Self {
+        let (halves, words) = bytes.split_at(F::HALVES.len() * LANES);
+        Self { simd, halves, words: words.as_chunks().0 }
+    }
+
+    #[inline(always)]
+    pub fn half(self, index: usize) -> S::Floats {
+        // SAFETY: any bits are an f16.
+        self.simd.load_f16(&unsafe {
+            std::mem::transmute::<[u8; 2 * LANES], [f16; LANES]>(self.halves.as_chunks().0[index])
+        })
+    }
+
+    /// The same two bytes, as an integer.
+    #[inline(always)]
+    pub fn short(self, index: usize) -> S::Words {
+        self.simd.load_shorts(&self.halves.as_chunks().0[index])
+    }
+
+    /// For a type that has one byte in place of its f16s.
+    #[inline(always)]
+    pub fn lone_byte(self) -> S::Words {
+        self.simd.load_bytes(&self.halves.as_chunks().0[0])
+    }
+
+    #[inline(always)]
+    pub fn word(self, index: usize) -> S::Words {
+        self.simd.load_words(&self.words[index])
+    }
+}
 
 /// How a type's blocks are read, in groups of 32 weights: weight = scale · quant + offset.
 pub trait Format {

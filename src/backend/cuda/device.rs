@@ -1,0 +1,125 @@
+//! A card, with the set of kernels chosen for it and their compiler.
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::Result;
+
+use super::compiler::{Compiler, Target};
+use super::driver::{Card, Connection};
+use super::memory_map::Hardware;
+use super::sources::{self, ModuleKind};
+use super::variant::{VARIANTS, Variant};
+use crate::backend::{Checks, Defect};
+use crate::support::{Monitor, refuse, system};
+
+/// Left free for what the driver allocates by itself: modules, graphs, and its rounding of our allocations.
+const DRIVER_RESERVE: u64 = 192 << 20;
+/// Under WSL2 no allocation fails on a full card: Windows moves it to system memory, and each token takes many times longer.
+/// The desktop's share of the card also comes and goes.
+const WSL_RESERVE: u64 = 1 << 30;
+
+/// Bounds the relative error of one matmul: about three times what rounding operands and weights to f16 gives on average.
+pub const ROUNDING: f64 = 1.5e-3;
+
+#[derive(Clone)]
+pub struct CudaDevice {
+    pub(super) card: Card,
+    pub(super) variant: &'static Variant,
+    /// Whether the variant was asked for by name, and so may never give way to another.
+    pub(super) forced: bool,
+    pub(super) connection: Arc<Connection>,
+    /// For this variant. It is looked for only when it is needed, which a dry run never does.
+    compiler: Arc<OnceLock<Compiler>>,
+    pub(super) checks: Checks,
+    pub(super) monitor: Arc<dyn Monitor>,
+}
+
+impl Card {
+    /// The names of the sets of kernels that this card can run, its own first.
+    pub fn variants(&self) -> Vec<&'static str> {
+        let own = Variant::for_architecture(self.architecture());
+        let others = VARIANTS.iter().rev().filter(|&variant| variant != own && variant.runs_on(self.architecture()));
+        std::iter::once(own).chain(others).map(|variant| variant.name).collect()
+    }
+}
+
+impl CudaDevice {
+    /// `variant` forces a set of kernels by name.
+    pub fn open(card: &Card, variant: Option<&str>, checks: Checks, monitor: Arc<dyn Monitor>) -> Result<Self> {
+        let names = card.variants();
+        let name = variant.unwrap_or(names[0]);
+        let Some(chosen) = VARIANTS.iter().find(|variant| variant.name == name && names.contains(&name)) else {
+            refuse!("{} cannot run the kernels {name:?}; it can run {}", card.name, names.join(", "));
+        };
+        if variant.is_none() && chosen == &VARIANTS[0] {
+            monitor.notice(&format!(
+                "there are no tensor-core kernels for {}, so it gets the slower portable ones",
+                card.name
+            ));
+        }
+        let (connection, compiler) = (Arc::new(Connection::open(card)?), Arc::default());
+        Ok(Self {
+            card: card.clone(),
+            variant: chosen,
+            forced: variant.is_some(),
+            connection,
+            compiler,
+            checks,
+            monitor,
+        })
+    }
+
+    /// The bytes that blueprints may take.
+    pub fn free_bytes(&self) -> Result<u64> {
+        Ok(self.connection.free_bytes()?.saturating_sub(if system::is_wsl() { WSL_RESERVE } else { DRIVER_RESERVE }))
+    }
+
+    /// The version and path of the NVRTC that compiles for this card.
+    pub fn compiler(&self) -> Result<((u32, u32), PathBuf)> {
+        let compiler = self.find_compiler()?;
+        Ok((compiler.version(), compiler.path().to_owned()))
+    }
+
+    pub(super) fn find_compiler(&self) -> Result<&Compiler> {
+        if let Some(compiler) = self.compiler.get() {
+            return Ok(compiler);
+        }
+        let found = Compiler::find(self.target(), Some(self.card.driver_version), &*self.monitor)?;
+        Ok(self.compiler.get_or_init(|| found))
+    }
+
+    pub(super) fn target(&self) -> Target {
+        sources::target(self.variant, self.card.architecture())
+    }
+
+    /// A module's name for messages, and its text.
+    pub(super) fn source(&self, kind: &ModuleKind) -> (String, String) {
+        match (kind, self.defect()) {
+            (ModuleKind::Rows, Some(Defect::Source)) => ("rows.cu".to_owned(), "#error broken, as asked\n".to_owned()),
+            _ => kind.source(self.variant),
+        }
+    }
+
+    pub(super) fn is_portable(&self) -> bool {
+        self.variant == &VARIANTS[0]
+    }
+
+    /// The same card with the portable kernels.
+    pub(super) fn fallback(&self) -> Self {
+        Self { variant: &VARIANTS[0], compiler: Arc::default(), ..self.clone() }
+    }
+
+    /// The same card and kernels with other switches for checks.
+    pub(super) fn with_checks(&self, checks: Checks) -> Self {
+        Self { checks, ..self.clone() }
+    }
+
+    pub(super) fn defect(&self) -> Option<Defect> {
+        self.checks.defect.filter(|_| !self.is_portable())
+    }
+
+    pub(super) fn hardware(&self) -> Hardware {
+        Hardware { variant: self.variant, multiprocessors: self.card.multiprocessors, l2_bytes: self.card.l2_bytes }
+    }
+}

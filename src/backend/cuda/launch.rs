@@ -1,0 +1,56 @@
+//! A kernel launch as plain data, so that the memory plan can count it without a card.
+
+use bytemuck::Pod;
+
+use super::arguments::Frame;
+use super::driver::{Address, Geometry};
+use super::sources::ModuleKind;
+
+/// One kernel launch, complete but for the compiled function.
+#[derive(Clone)]
+pub struct Launch {
+    pub module: ModuleKind,
+    pub kernel: &'static str,
+    pub geometry: Geometry,
+    /// Laid out as the fields of a C struct, without padding at the end.
+    pub arguments: Vec<u8>,
+    /// For a profile: the operation's shape, and the bytes of weights or state that it reads.
+    shape: String,
+    pub streamed_bytes: usize,
+}
+
+impl Launch {
+    pub fn new(module: ModuleKind, kernel: &'static str, grid: [usize; 3], threads: usize) -> Self {
+        let geometry = Geometry { grid, threads, shared_bytes: 0 };
+        Self { module, kernel, geometry, arguments: Vec::new(), shape: String::new(), streamed_bytes: 0 }
+    }
+
+    /// A kernel that only notes, at `stamp`, when the kernels before it ended.
+    pub fn end_of_pass(stamp: Address) -> Self {
+        Self::new(ModuleKind::Rows, "end_of_pass", [1, 1, 1], 32).with(Frame { pass: 0, stamp })
+    }
+
+    pub fn described(self, shape: String, streamed_bytes: usize) -> Self {
+        Self { shape, streamed_bytes, ..self }
+    }
+
+    pub fn label(&self) -> String {
+        format!("{} {}", self.kernel, self.shape).trim_end().to_owned()
+    }
+
+    pub fn shared(mut self, bytes: usize) -> Self {
+        self.geometry.shared_bytes = bytes;
+        self
+    }
+
+    pub fn with(mut self, argument: impl Pod) -> Self {
+        self.arguments.resize(self.arguments.len().next_multiple_of(align_of_val(&argument)), 0);
+        self.arguments.extend(bytemuck::bytes_of(&argument));
+        self
+    }
+
+    /// Adds an argument that the kernel declares as `int`.
+    pub fn int(self, value: impl Into<usize>) -> Self {
+        self.with(value.into() as u32)
+    }
+}

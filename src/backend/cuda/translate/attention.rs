@@ -1,0 +1,72 @@
+//! Attention and the KV cache (`kernels/attention.cu`, `kernels/kv_cache.cu`).
+
+use super::translator::{Placed, Translator};
+use crate::backend::cuda::arguments::{HeadForm, Partials, Reach};
+use crate::backend::cuda::attention::{AttentionBlock, tree_segments};
+use crate::backend::cuda::driver::Address;
+use crate::backend::cuda::memory_map::Use;
+use crate::backend::cuda::sources::{HeadLayout, ModuleKind};
+use crate::backend::{Attention, Keys, Pairing};
+
+impl Translator<'_> {
+    pub fn head_layout(&self, keys: Keys) -> HeadLayout {
+        let cache = self.placed.blueprint[keys.cache];
+        HeadLayout::new(cache.head_size, self.placed.blueprint[cache.sequence].kv_type)
+    }
+
+    pub fn store_heads(&mut self, keys: Keys, attention: Option<Attention>, queries: Address) {
+        let Placed { blueprint, map, .. } = self.placed;
+        let cache = blueprint[keys.cache];
+        let (heads, gated) = attention.map_or((0, false), |attention| (attention.heads, attention.gated));
+        let (query_norm, query_epsilon) = self.placed.norm(attention.and_then(|attention| attention.query_norm));
+        let (key_norm, key_epsilon) = self.placed.norm(keys.norm);
+        let form = HeadForm {
+            query_norm,
+            key_norm,
+            frequencies: map.vectors[keys.rope.frequencies.0],
+            query_epsilon,
+            key_epsilon,
+            magnitude: keys.rope.magnitude,
+            pairs: blueprint[keys.rope.frequencies].len() as u32,
+            adjacent_pairs: (keys.rope.pairing == Pairing::Adjacent).into(),
+            size: cache.head_size as u32,
+        };
+        let grid = [(heads + 2 * cache.kv_heads).div_ceil(8), self.rows, 1];
+        let launch = self.placed.launch(ModuleKind::KvCache(self.head_layout(keys)), "store_heads", grid, 256);
+        let launch = launch.with(self.product).with(form).int(heads).int(cache.head_size << u8::from(gated));
+        self.launches.push(launch.with(queries).with(map.caches[keys.cache.0]));
+    }
+
+    pub fn attend(&mut self, attention: Attention) {
+        let Placed { blueprint, map, hardware } = self.placed;
+        let (cache, head, heads) = (blueprint[attention.keys.cache], self.head_layout(attention.keys), attention.heads);
+        let queries = self.scratch.take(Use::Queries, 2 * self.rows * heads * head.width);
+        self.store_heads(attention.keys, Some(attention), queries);
+
+        let head_blocks = cache.kv_heads * (heads / cache.kv_heads).div_ceil(8);
+        let nodes = if self.is_tree() { blueprint[cache.sequence].tree_nodes } else { 0 };
+        let block = AttentionBlock::new(hardware.variant, head, self.bucket, nodes);
+        let parts = (hardware.multiprocessors / (head_blocks * self.bucket.div_ceil(block.rows))).clamp(1, 32);
+        let (segments, used_as) = if self.is_tree() {
+            (tree_segments(blueprint[cache.sequence].slots()), Use::Segments)
+        } else {
+            (parts, Use::Mixed)
+        };
+        let results = segments * self.rows * heads;
+        let sums = self.scratch.take(used_as, 4 * results * (head.width + 2));
+        let scores = sums + (4 * results * head.width) as u64;
+        let partials = Partials { sums, scores, rows: self.rows as u32, heads: heads as u32 };
+        let window = attention.window.unwrap_or(usize::MAX).min(1 << 30) as u32;
+        let reach = Reach { window, causal: attention.causal.into(), parts: parts as u32 };
+
+        let grid = [self.rows.div_ceil(block.rows), head_blocks, segments];
+        let launch = self.placed.launch(ModuleKind::Attention(head), "attend", grid, 16 * block.rows);
+        let launch = launch.shared(block.shared_bytes).with(queries).with(map.caches[attention.keys.cache.0]);
+        self.launches.push(launch.with(reach).with(partials).int(block.room));
+
+        let operand = self.new_operand(heads * cache.head_size, None);
+        let launch = self.per_chunk(ModuleKind::Attention(head), "merge_segments", operand.width as usize);
+        let launch = launch.with(reach).with(partials).int(cache.head_size);
+        self.launches.push(launch.with(self.product).int(attention.gated).with(operand));
+    }
+}

@@ -1,0 +1,22 @@
+//! The launches of a commit.
+
+use super::translator::Placed;
+use crate::backend::SequenceId;
+use crate::backend::cuda::launch::Launch;
+use crate::backend::cuda::sources::ModuleKind;
+
+impl Placed<'_> {
+    /// The launches that commit a path: one for each group of caches, then one for each group of states.
+    pub fn commit(self, sequence: SequenceId) -> (Vec<Launch>, Vec<Launch>) {
+        let caches = self.map.cache_groups.iter().filter(|group| group.sequence == sequence).map(|group| {
+            let grid = [group.layers * group.first.kv_heads as usize, 1, 1];
+            self.launch(ModuleKind::KvCache(group.head), "commit_cache", grid, 64).with(group.first)
+        });
+        let states = self.map.state_groups.iter().filter(|group| group.sequence == sequence);
+        let states = states.map(|group| {
+            let grid = [2, group.first.value_heads as usize, group.layers];
+            self.launch(ModuleKind::DeltaNet, "delta_commit", grid, 256).with(group.first)
+        });
+        (caches.collect(), states.collect())
+    }
+}

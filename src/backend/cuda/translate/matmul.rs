@@ -1,0 +1,56 @@
+//! The matmul (`kernels/matmul.cu`).
+
+use super::translator::{Placed, Translator};
+use crate::backend::MatrixId;
+use crate::backend::cuda::arguments::{Product, Weights};
+use crate::backend::cuda::memory_map::Use;
+use crate::backend::cuda::sources::ModuleKind;
+use crate::backend::cuda::tiling::operand_chunk_bytes;
+
+/// Leaves room for the small kernels that run beside a matmul.
+const RING_BYTES: usize = 176 << 10;
+/// Mirrors `MAX_SLOTS` in `kernels/common/ring.cuh`.
+const MAX_SLOTS: usize = 16;
+
+impl Translator<'_> {
+    pub fn project(&mut self, matrix: MatrixId, next: Option<MatrixId>) {
+        let Placed { blueprint, map, hardware } = self.placed;
+        let (placed, variant) = (&map.matrices[matrix.0], hardware.variant);
+        self.product_width = blueprint[matrix].outputs();
+        let pitch = self.product_width.next_multiple_of(32);
+        self.product = Product {
+            data: self.scratch.take(Use::Product, 4 * placed.tiling.slices * self.rows * pitch),
+            bias: blueprint[matrix].bias.map_or(0, |bias| map.vectors[bias.0]),
+            slice_stride: (self.rows * pitch) as u64,
+            slices: placed.tiling.slices as u32,
+            pitch: pitch as u32,
+        };
+        let rows = self.bucket.min(variant.slab_rows);
+        let slot_bytes = (operand_chunk_bytes(rows) + placed.tiling.chunk_bytes()).next_multiple_of(128);
+        let ring_bytes = if self.bucket > 64 { variant.ring_bytes() } else { variant.ring_bytes().min(RING_BYTES) };
+        let slots = ((ring_bytes - placed.tiling.codebook_bytes) / slot_bytes)
+            .min(placed.tiling.longest_share())
+            .clamp(2, MAX_SLOTS);
+        let next_weights = next.map_or(Weights::default(), |next| map.matrices[next.0].weights);
+        // A sixth of L2 in all. On an H100, both twice as much and no prefetch at all are slower.
+        let prefetch_bytes = hardware.l2_bytes / 6 / hardware.multiprocessors / 128 * 128;
+
+        // Blocks that start early would otherwise pair up on the multiprocessors that are free first.
+        let fills_card = 2 * placed.tiling.shares.len() > hardware.multiprocessors;
+        let least_shared = if variant.early_launch && fills_card { variant.shared_bytes / 2 } else { 0 };
+
+        let module = ModuleKind::Matmul { rows, types: map.stored_types.clone() };
+        let launch =
+            self.placed.launch(module, "matmul", [placed.tiling.shares.len(), 1, 1], variant.matmul_threads(rows));
+        let launch = launch
+            .shared((slots * slot_bytes + placed.tiling.codebook_bytes).max(least_shared))
+            .with(placed.weights)
+            .with(self.operand)
+            .with(self.product);
+        let parts: Vec<_> = placed.tiling.runs.iter().map(|run| format!("{} {:?}", run.rows, run.kind)).collect();
+        let shape = format!("{} → {}", blueprint[matrix].inputs(), parts.join(" + "));
+        let launch = launch.described(shape, placed.tiling.record_bytes * self.bucket.div_ceil(rows));
+        self.launches
+            .push(launch.int(slots).int(slot_bytes).with(next_weights).int(prefetch_bytes).with(map.codebooks));
+    }
+}

@@ -1,0 +1,73 @@
+//! Turns a program into kernel launches, for one bucket of row counts.
+
+mod attention;
+mod commit;
+mod delta_net;
+mod drafts;
+mod matmul;
+mod rows;
+mod select;
+mod translator;
+
+pub use self::translator::Placed;
+use self::translator::Translator;
+use super::arguments::{Operand, Product};
+use super::launch::Launch;
+use super::memory_map::Scratch;
+use crate::backend::{Op, Program};
+
+/// A pass is launched as if it had this many rows; kernels read the true number from the card.
+pub fn bucket(rows: usize) -> usize {
+    rows.next_power_of_two().max(8)
+}
+
+pub fn buckets(program: &Program) -> impl Iterator<Item = usize> {
+    (bucket(1).ilog2()..=bucket(program.rows).ilog2()).map(|power| 1 << power)
+}
+
+impl Placed<'_> {
+    pub fn translate(self, program: &Program, bucket: usize, scratch: &mut Scratch) -> Vec<Launch> {
+        let mut translator = Translator {
+            placed: self,
+            scratch,
+            kind: program.kind,
+            bucket,
+            rows: bucket.min(program.rows),
+            operand: Operand::default(),
+            product: Product::default(),
+            product_width: 0,
+            launches: Vec::new(),
+        };
+        let mut ops = &program.ops[..];
+        while !ops.is_empty() {
+            ops = translator.next(ops);
+        }
+        translator.launches
+    }
+}
+
+impl Translator<'_> {
+    /// Translates the first operation, and any that fuse with it. Returns the rest.
+    fn next<'o>(&mut self, ops: &'o [Op]) -> &'o [Op] {
+        let rest = &ops[1..];
+        match ops[0] {
+            Op::Store { to } | Op::Add { to } => return self.update_rows(to, ops),
+            Op::Load { from } | Op::Normalize { from, .. } | Op::Copy { from, .. } | Op::Gather { from, .. } => {
+                return self.update_rows(from, ops);
+            }
+            Op::Project { matrix } => {
+                let next =
+                    rest.iter().find_map(|op| if let Op::Project { matrix } = op { Some(*matrix) } else { None });
+                self.project(matrix, next);
+            }
+            Op::SwiGlu => self.swiglu(),
+            Op::Attend(attention) => self.attend(attention),
+            Op::StoreKv(keys) => self.store_heads(keys, None, 0),
+            Op::DeltaNet(delta_net) => self.delta_net(delta_net),
+            Op::NormalizeInto { from, norm, to, column } => self.normalize_into(from, norm, to, column),
+            Op::Convolve(convolution) => self.convolve(convolution),
+            Op::Select => self.select(),
+        }
+        rest
+    }
+}
