@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::grade::Grader;
+use super::grade::{Grader, after_reasoning};
 use super::jsonl::{self, Object};
 use super::settings::Settings;
 use crate::decode::{Budget, Request, Stats};
@@ -55,7 +55,13 @@ pub struct Row {
     pub finish_reason: String,
     pub stats: Measured,
     pub grader: Option<Grader>,
+    /// Of the grader that gave `correct`. Rows of version 1 lack it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grader_version: Option<u32>,
     pub correct: Option<bool>,
+    /// Whether the prompt ends in an opened `<think>`. Rows of release 0.1.0 lack it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub starts_in_reasoning: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     pub settings: Settings,
@@ -70,6 +76,12 @@ impl Row {
 
     pub fn problem(&self) -> String {
         format!("{} {}", self.set, jsonl::spelled(&self.id))
+    }
+
+    /// The part of the text that is graded.
+    pub fn answer(&self) -> &str {
+        let guess = || self.settings.get("think") == true && self.is_cut_off();
+        after_reasoning(&self.text, self.starts_in_reasoning.unwrap_or_else(guess))
     }
 
     pub fn is_cut_off(&self) -> bool {

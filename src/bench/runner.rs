@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 
 use anyhow::Result;
 
-use super::grade::{Key, Sandbox, is_unfinished_reasoning};
+use super::grade::{self, Key, Sandbox};
 use super::jsonl;
 use super::row::{FORMAT, Measured, Mode, Row};
 use super::sets::{Problem, Set};
@@ -76,7 +76,6 @@ pub struct Runner<'a> {
     pub engine: Engine,
     pub request: &'a Request,
     pub settings: &'a Settings,
-    pub think: bool,
     /// Without one, code is not run.
     pub sandbox: Option<&'a Sandbox>,
 }
@@ -114,16 +113,23 @@ impl Runner<'_> {
             text,
             finish_reason: ending.clone().unwrap_or("error").to_owned(),
             grader: problem.key.as_ref().map(Key::grader),
+            grader_version: None,
             correct: None,
+            starts_in_reasoning: case.tokens.as_ref().ok().map(|prompt| self.opens_reasoning(prompt)),
             error: ending.err(),
             settings: self.settings.clone(),
         };
         if let (Some(key), None) = (&problem.key, &row.error) {
-            let answer =
-                if is_unfinished_reasoning(&row.text, self.think && row.is_cut_off()) { "" } else { &row.text };
-            row.correct = key.grade(answer, self.sandbox, &*self.engine.pair.monitor)?;
+            row.correct = key.grade(row.answer(), self.sandbox, &*self.engine.pair.monitor)?;
+            row.grader_version = row.correct.map(|_| grade::VERSION);
         }
         Ok(row)
+    }
+
+    fn opens_reasoning(&self, prompt: &[u32]) -> bool {
+        let (tokenizer, end) = (&self.engine.pair.models.tokenizer, &prompt[prompt.len().saturating_sub(16)..]);
+        let text = Vec::from_iter(end.iter().flat_map(|&token| tokenizer.token_bytes(token).iter().copied()));
+        text.trim_ascii_end().ends_with(b"<think>")
     }
 
     fn generate(&mut self, case: &Case<'_>, mode: Mode) -> Result<Generation, String> {

@@ -60,8 +60,7 @@ impl Set {
         if given != "-" && !given.exists() {
             refuse!("{} is neither a file nor one of the sets quick, humaneval, math500 and gsm8k", given.display());
         }
-        let name = given.file_name().unwrap_or(given.as_os_str()).to_string_lossy();
-        Self::parse(&name, &given.to_string_lossy(), &jsonl::read(given, MAX_PROMPT_BYTES)?, own_problem)
+        Self::parse(&name(given), &given.to_string_lossy(), &jsonl::read(given, MAX_PROMPT_BYTES)?, own_problem)
     }
 
     fn parse(name: &str, file: &str, bytes: &[u8], read: impl Fn(&Object) -> Result<Parts>) -> Result<Self> {
@@ -86,6 +85,12 @@ impl Set {
         }
         self.problems.truncate(limit.unwrap_or(usize::MAX));
     }
+}
+
+/// What rows call the set.
+pub fn name(given: &Path) -> String {
+    let own = || given.file_name().unwrap_or(given.as_os_str()).to_string_lossy().into_owned();
+    published(given).map_or_else(own, |set| set.name().to_owned())
 }
 
 pub fn published(given: &Path) -> Option<Published> {

@@ -1,63 +1,73 @@
-//! `draftree grade`: grade the answers of any engine.
+//! `draftree grade`: grade the answers of any engine, or a result file anew.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use serde_json::Value;
 
 use super::{Terminal, print_json};
-use crate::bench::grade::{Key, Sandbox, is_unfinished_reasoning};
+use crate::bench::grade::{self, Grader, Key, Sandbox, after_reasoning};
 use crate::bench::jsonl::{self, MAX_RESULT_BYTES, Object};
 use crate::bench::row::Row;
-use crate::bench::sets::{Set, Sources};
+use crate::bench::sets::{self, Problem, Set, Sources};
 use crate::bench::{Published, Style};
 use crate::support::{Monitor, refuse};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The set that the answers are to
-    #[arg(ignore_case = true)]
-    set: Published,
-    /// JSON Lines with output and answer, or for humaneval with task_id and output; - is standard input
+    /// The set that the answers are to: humaneval, math500, gsm8k, quick, or a file of your own
+    set: PathBuf,
+    /// A result file of bench, or JSON Lines with output and either answer or id; - is standard input
     file: PathBuf,
-    /// A folder that holds humaneval.jsonl or humaneval.jsonl.gz, in place of a download
+    /// A folder that holds SET.jsonl or SET.jsonl.gz, in place of a download
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
     /// Run the answers to humaneval, in a sandbox
     #[arg(long)]
     run_code: bool,
+    /// The other engine's prompts ended in <think>, so an output with no </think> has no answer
+    #[arg(long)]
+    think: bool,
 }
 
-/// An output, and what to hold it against.
+/// What a model said after its reasoning, and what to hold it against.
 type Task = (String, Key);
 
 pub fn run(arguments: &Arguments, terminal: &Terminal) -> Result<()> {
-    let Arguments { set, file, data_dir, run_code } = arguments;
-    let (name, bytes) = (file.to_string_lossy(), jsonl::read(file, MAX_RESULT_BYTES)?);
-    let is_code = *set == Published::Humaneval;
-    let mut tests = HashMap::new();
-    if is_code {
-        let sources = Sources { data_dir: data_dir.as_deref(), style: Style::default() };
-        let problems = Set::load(Path::new(set.name()), sources, terminal)?.problems;
-        tests.extend(problems.into_iter().filter_map(|problem| Some((jsonl::spelled(&problem.id), problem.key?))));
-    } else {
-        for (flag, _) in [("--data-dir", data_dir.is_some()), ("--run-code", *run_code)].iter().filter(|flag| flag.1) {
-            terminal.notice(&format!("{flag} has no effect: each row of {} brings its own answer", set.name()));
-        }
-    }
+    let (name, bytes) = (arguments.file.to_string_lossy(), jsonl::read(&arguments.file, MAX_RESULT_BYTES)?);
+    // A public set is downloaded only if a row needs it.
+    let mut needs_set = sets::published(&arguments.set).is_none_or(|set| set == Published::Humaneval);
+    jsonl::parse(&name, &bytes, |row| {
+        needs_set |= is_result(&row) && row.get("set").is_some_and(|set| *set == *sets::name(&arguments.set));
+        needs_set |= !is_result(&row) && !row.contains_key("answer") && id_of(&row)?.is_some();
+        Ok(())
+    })?;
+    let answers = AnswerSheet::load(arguments, needs_set, terminal)?;
     // Every line is checked before the first is graded.
-    let rows = jsonl::parse(&name, &bytes, |row| Ok((task(&row, *set, &tests)?, row)))?;
-    if rows.iter().all(|(task, _)| task.is_none()) {
-        refuse!("{name} holds no answers to grade for {}", set.name());
+    let rows = jsonl::parse(&name, &bytes, |row| Ok((answers.task(&row)?, row)))?;
+    let graders: Vec<Grader> = rows.iter().filter_map(|(task, _)| Some(task.as_ref()?.1.grader())).collect();
+    if graders.is_empty() {
+        refuse!("{name} holds no answers to grade for {}", answers.set);
     }
-    let sandbox = (is_code && *run_code).then(|| Sandbox::open(terminal)).transpose()?;
+    let has_code = graders.contains(&Grader::Code);
+    if arguments.run_code && !has_code {
+        terminal.notice(&format!("--run-code has no effect: {} has no code to run", answers.set));
+    }
+    if arguments.data_dir.is_some() && !needs_set {
+        terminal.notice(&format!("--data-dir has no effect: each row of {name} brings its own answer"));
+    }
+    let sandbox = (has_code && arguments.run_code).then(|| Sandbox::open(terminal)).transpose()?;
     let (mut right, mut graded) = (0, 0);
     for (task, mut row) in rows {
-        if let Some((output, key)) = task {
-            let correct = key.grade(&output, sandbox.as_ref(), terminal)?;
-            (right, graded) = (right + u32::from(correct == Some(true)), graded + u32::from(correct.is_some()));
-            row.insert("correct".into(), correct.into());
+        if let Some((said, key)) = task {
+            // Code that is not run keeps the verdict that it has.
+            row.entry("correct").or_insert(Value::Null);
+            if let Some(correct) = key.grade(&said, sandbox.as_ref(), terminal)? {
+                (right, graded) = (right + u32::from(correct), graded + 1);
+                row.extend([("correct".into(), correct.into()), ("grader_version".into(), grade::VERSION.into())]);
+            }
         }
         print_json(&row)?;
     }
@@ -68,23 +78,61 @@ pub fn run(arguments: &Arguments, terminal: &Terminal) -> Result<()> {
     Ok(())
 }
 
-/// `None` for a row of `bench` that needs no grade: only its code can have been left ungraded.
-fn task(row: &Object, set: Published, tests: &HashMap<String, Key>) -> Result<Option<Task>> {
-    let tests_of = |id: &Value| {
-        let known = tests.get(&jsonl::spelled(id)).or_else(|| tests.get(&format!("HumanEval/{}", jsonl::spelled(id))));
-        known.cloned().with_context(|| format!("humaneval has no task {id}"))
-    };
-    if row.contains_key("problem_digest") {
-        let row = Row::from_object(row.clone())?;
-        if set != Published::Humaneval || row.set != set.name() || row.error.is_some() {
-            return Ok(None);
+fn is_result(row: &Object) -> bool {
+    row.contains_key("problem_digest")
+}
+
+fn id_of(row: &Object) -> Result<Option<&Value>> {
+    ["task_id", "unique_id", "id"].into_iter().find_map(|field| jsonl::scalar(row, field).transpose()).transpose()
+}
+
+/// The right answers of one set.
+struct AnswerSheet {
+    set: String,
+    published: Option<Published>,
+    think: bool,
+    /// By id, each in every style of prompt.
+    problems: HashMap<String, Vec<Problem>>,
+}
+
+impl AnswerSheet {
+    fn load(arguments: &Arguments, needs_set: bool, monitor: &dyn Monitor) -> Result<Self> {
+        let (published, mut problems) = (sets::published(&arguments.set), HashMap::<_, Vec<_>>::new());
+        let styles = if published.is_some() { Style::value_variants() } else { &[Style::default()] };
+        for (turn, &style) in styles.iter().enumerate().filter(|_| needs_set) {
+            let sources = Sources { data_dir: arguments.data_dir.as_deref(), style };
+            let monitor = if turn == 0 { monitor } else { &crate::support::Silent };
+            for problem in Set::load(&arguments.set, sources, monitor)?.problems {
+                problems.entry(jsonl::spelled(&problem.id)).or_default().push(problem);
+            }
         }
-        let unfinished = is_unfinished_reasoning(&row.text, row.settings.get("think") == true && row.is_cut_off());
-        return Ok(Some((if unfinished { String::new() } else { row.text }, tests_of(&row.id)?)));
+        Ok(Self { set: sets::name(&arguments.set), published, think: arguments.think, problems })
     }
-    let key = match set {
-        Published::Humaneval => tests_of(jsonl::scalar(row, "task_id")?.context("there is no \"task_id\" field")?)?,
-        _ => Key::from_answer(row, set == Published::Gsm8k)?.context("\"answer\" is missing or empty")?,
-    };
-    Ok(Some((jsonl::text(row, "output")?.to_owned(), key)))
+
+    fn problems(&self, id: &Value) -> Result<&[Problem]> {
+        let spelled = jsonl::spelled(id);
+        let known = self.problems.get(&spelled).or_else(|| self.problems.get(&format!("HumanEval/{spelled}")));
+        known.map(Vec::as_slice).with_context(|| format!("{} has no task {id}", self.set))
+    }
+
+    /// `None` for a row of `bench` that failed, belongs to another set, or has no right answer.
+    fn task(&self, row: &Object) -> Result<Option<Task>> {
+        if is_result(row) {
+            let row = Row::from_object(row.clone())?;
+            if row.set != self.set || row.error.is_some() {
+                return Ok(None);
+            }
+            let problems = self.problems(&row.id)?;
+            let unchanged = problems.iter().any(|problem| problem.digest() == row.problem_digest);
+            ensure!(unchanged, "the prompt or answer of {} has changed since the row was made", row.problem());
+            return Ok(problems[0].key.clone().map(|key| (row.answer().to_owned(), key)));
+        }
+        let key = if self.published != Some(Published::Humaneval) && row.contains_key("answer") {
+            Key::from_answer(row, self.published == Some(Published::Gsm8k))?.context("\"answer\" is empty")?
+        } else {
+            let id = id_of(row)?.context("there is no \"task_id\" or \"id\" field, by which to find the \"answer\"")?;
+            self.problems(id)?[0].key.clone().with_context(|| format!("{} has no answer for {id}", self.set))?
+        };
+        Ok(Some((after_reasoning(jsonl::text(row, "output")?, self.think).to_owned(), key)))
+    }
 }

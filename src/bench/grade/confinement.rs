@@ -15,6 +15,8 @@ pub const CPU_SECONDS: u64 = 3;
 pub const MEMORY_BYTES: u64 = 1 << 30;
 /// For each file, the one that takes what the program prints included.
 pub const FILE_BYTES: u64 = 1 << 20;
+/// A file that is deleted while open escapes the count of the folder's size, so this bounds those.
+const OPEN_FILES: u64 = 64;
 
 #[rustfmt::skip]
 const FORBIDDEN: &[libc::c_long] = &[
@@ -32,14 +34,14 @@ const OLDER_FORMS: &[libc::c_long] =
 #[cfg(not(target_arch = "x86_64"))]
 const OLDER_FORMS: &[libc::c_long] = &[];
 
-/// Makes the forbidden calls fail, and `clone` unless it starts a thread. `None` on a processor that has no filters.
-pub fn system_call_filter() -> Option<BpfProgram> {
+/// Makes the forbidden calls fail, and `clone` unless it starts a thread.
+pub fn system_call_filter() -> Result<BpfProgram> {
     let mut rules: BTreeMap<_, _> = FORBIDDEN.iter().chain(OLDER_FORMS).map(|&call| (call, Vec::new())).collect();
     let thread_bit = SeccompCmpOp::MaskedEq(libc::CLONE_THREAD as u64);
-    let no_thread = SeccompCondition::new(0, SeccompCmpArgLen::Dword, thread_bit, 0).ok()?;
-    rules.insert(libc::SYS_clone, vec![SeccompRule::new(vec![no_thread]).ok()?]);
-    let (fail, processor) = (SeccompAction::Errno(libc::ENOSYS as u32), std::env::consts::ARCH.try_into().ok()?);
-    SeccompFilter::new(rules, SeccompAction::Allow, fail, processor).ok()?.try_into().ok()
+    let no_thread = SeccompCondition::new(0, SeccompCmpArgLen::Dword, thread_bit, 0)?;
+    rules.insert(libc::SYS_clone, vec![SeccompRule::new(vec![no_thread])?]);
+    let (fail, processor) = (SeccompAction::Errno(libc::ENOSYS as u32), std::env::consts::ARCH.try_into()?);
+    Ok(SeccompFilter::new(rules, SeccompAction::Allow, fail, processor)?.try_into()?)
 }
 
 /// From now on, this thread and its children can write only in `folder`.
@@ -58,6 +60,7 @@ pub fn enter(filter: Option<BpfProgramRef<'_>>) -> io::Result<()> {
         (libc::RLIMIT_CPU, CPU_SECONDS),
         (libc::RLIMIT_AS, MEMORY_BYTES),
         (libc::RLIMIT_FSIZE, FILE_BYTES),
+        (libc::RLIMIT_NOFILE, OPEN_FILES),
         (libc::RLIMIT_CORE, 0),
     ];
     // SAFETY: the only pointers are to a valid `rlimit`.

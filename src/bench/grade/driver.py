@@ -1,18 +1,21 @@
-"""Runs the pieces of a program from standard input, and leaves proof if the last one came to its end."""
+"""Runs an answer from standard input and then its tests, and leaves proof if those came to their end."""
 
 import json
 import os
 import sys
 import types
 
+import extract
+
 
 def main() -> None:
-    proof, pieces = json.load(sys.stdin)
+    proof, tests, answer = json.load(sys.stdin)
     verdict = os.open("verdict", os.O_WRONLY | os.O_CREAT)
     write, leave = os.write, os._exit
-    # Under another name than __main__, so that an answer's own demonstration does not run.
+    # Under another name than __main__, so that nothing under `if __name__ == "__main__"` runs.
     module = sys.modules["answer"] = types.ModuleType("answer")
-    for piece in pieces:
+    solution = extract.solution(tests["stub"], answer, tests["entry_point"])
+    for piece in (tests["stub"], solution, tests["test"], f"check({tests['entry_point']})"):
         exec(piece, module.__dict__)
     write(verdict, proof.encode())
     # Threads that the answer started are not waited for.

@@ -1,6 +1,5 @@
 //! Says whether an answer is right: maths by value, and code by its tests.
 
-mod code;
 mod confinement;
 mod maths;
 mod sandbox;
@@ -8,12 +7,14 @@ mod sandbox;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-pub use code::Tests;
 pub use sandbox::Sandbox;
 
 use super::jsonl::{self, Object};
 use crate::support::Monitor;
 
+/// Raised whenever a verdict may change. Rows record it; one that does not was graded by version 1.
+pub const VERSION: u32 = 2;
+const START_OF_REASONING: &str = "<think>";
 const END_OF_REASONING: &str = "</think>";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,10 +24,20 @@ pub enum Grader {
     Code,
 }
 
+/// A HumanEval problem.
+#[derive(Clone, Serialize)]
+pub struct Tests {
+    /// Imports, helpers, and the function's signature and docstring.
+    pub stub: String,
+    pub entry_point: String,
+    /// Defines `check(candidate)`.
+    pub test: String,
+}
+
 /// What an answer is held against.
 #[derive(Clone, Serialize)]
 pub enum Key {
-    /// LaTeX. With `or_last_number`, an output that boxes nothing is taken to mean its last number.
+    /// LaTeX. With `or_last_number`, an output that marks no answer is taken to mean its last number.
     Value {
         answer: String,
         or_last_number: bool,
@@ -54,18 +65,21 @@ impl Key {
         }
     }
 
-    /// `None` if it takes running code, and there is no sandbox.
-    pub fn grade(&self, output: &str, sandbox: Option<&Sandbox>, monitor: &dyn Monitor) -> Result<Option<bool>> {
-        let said = output.rsplit(END_OF_REASONING).next().unwrap_or_default();
-        let said = if said.contains("<think>") { "" } else { said };
+    /// Takes what [`after_reasoning`] leaves of an output. `None` if it takes running code, and there is no sandbox.
+    pub fn grade(&self, said: &str, sandbox: Option<&Sandbox>, monitor: &dyn Monitor) -> Result<Option<bool>> {
         match self {
             Self::Value { answer, or_last_number } => Ok(Some(maths::is_correct(said, answer, *or_last_number))),
-            Self::Tests(tests) => sandbox.map(|sandbox| sandbox.completes(&tests.program(said), monitor)).transpose(),
+            Self::Tests(tests) => sandbox.map(|sandbox| sandbox.passes(tests, said, monitor)).transpose(),
         }
     }
 }
 
-/// A template may open the reasoning itself, and then only the missing end shows that the output has no answer yet.
-pub fn is_unfinished_reasoning(output: &str, cut_off_while_thinking: bool) -> bool {
-    cut_off_while_thinking && !output.contains(END_OF_REASONING)
+/// Reasoning that never ends leaves nothing. Where the template opened it, only the missing end shows that.
+pub fn after_reasoning(output: &str, starts_in_reasoning: bool) -> &str {
+    let said = match output.rsplit_once(END_OF_REASONING) {
+        Some((_, said)) => said,
+        None if starts_in_reasoning => "",
+        None => output,
+    };
+    if said.contains(START_OF_REASONING) { "" } else { said }
 }

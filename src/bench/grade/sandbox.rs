@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -11,62 +12,78 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use seccompiler::BpfProgram;
 
+use super::Tests;
 use super::confinement::{self, CPU_SECONDS, FILE_BYTES, MEMORY_BYTES};
 use crate::support::{Monitor, refuse};
 
 const DRIVER: &str = include_str!("driver.py");
+const EXTRACT: &str = include_str!("extract.py");
+/// For all files in the folder together.
+const FOLDER_BYTES: u64 = 16 << 20;
 /// Stops a program that sleeps. Work is limited by CPU time, so that a busy machine does not change a score.
 const WALL_TIME: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(2);
 
 pub struct Sandbox {
     python: PathBuf,
-    filter: Option<BpfProgram>,
-    confines_writes: bool,
+    /// Each protection, or why this system lacks it.
+    filter: Result<BpfProgram>,
+    confines_writes: Result<()>,
 }
 
 impl Sandbox {
-    /// Finds Python and the strongest protection under which it works, and says which that is.
+    /// Finds Python and the protections that the system has, checks that it works under them, and says which they are.
     pub fn open(monitor: &dyn Monitor) -> Result<Self> {
         let python = find_python()?;
-        let confines_writes = on_own_thread(|| confinement::confine_writes(&std::env::temp_dir())).is_ok();
-        let mut sandbox = Self { python, filter: confinement::system_call_filter(), confines_writes };
-        let trial = ["import math, typing".to_owned()];
-        if !sandbox.completes(&trial, monitor).unwrap_or(false) {
-            sandbox.filter = None;
-            if !sandbox.completes(&trial, monitor)? {
-                bail!("{} does not work within the sandbox's limits", sandbox.python.display());
-            }
+        let confines_writes = on_own_thread(|| confinement::confine_writes(&std::env::temp_dir()));
+        let filter = confinement::system_call_filter()
+            .and_then(|filter| on_own_thread(|| Ok(seccompiler::apply_filter(&filter)?)).map(|()| filter));
+        let sandbox = Self { python, filter, confines_writes };
+        let self_test =
+            Tests { stub: "import math, typing".into(), entry_point: "None".into(), test: "check = print".into() };
+        if let Some(cause) = sandbox.failure(&self_test, "", monitor)? {
+            bail!("{} does not work within the sandbox's limits: {cause}", sandbox.python.display());
         }
         monitor.notice(&sandbox.describe());
         Ok(sandbox)
     }
 
     fn describe(&self) -> String {
-        let calls = match self.filter {
-            Some(_) => "no network, new processes or signals (seccomp)",
-            None => "the network is NOT blocked: this system has no seccomp",
+        let calls = match &self.filter {
+            Ok(_) => "no network, new processes or signals (seccomp)".to_owned(),
+            Err(cause) => format!("the network is NOT blocked, as seccomp cannot be used: {cause}"),
         };
-        let writes = match self.confines_writes {
-            true => "no writing outside that folder (Landlock)",
-            false => "your files are NOT protected: this system has no Landlock",
+        let writes = match &self.confines_writes {
+            Ok(()) => "no writing outside that folder (Landlock)".to_owned(),
+            Err(cause) => format!("your files are NOT protected: {cause}"),
         };
-        let (wall, memory, output) = (WALL_TIME.as_secs(), MEMORY_BYTES >> 20, FILE_BYTES >> 20);
+        let (wall, [memory, output, files]) =
+            (WALL_TIME.as_secs(), [MEMORY_BYTES, FILE_BYTES, FOLDER_BYTES].map(|bytes| bytes >> 20));
         format!(
             "generated code runs in a temporary folder, with {CPU_SECONDS} s of CPU time, {wall} s in all, \
-             {memory} MiB of memory and {output} MiB of output; {calls}; {writes}"
+             {memory} MiB of memory, {output} MiB of output and {files} MiB of files; {calls}; {writes}"
         )
     }
 
-    /// Whether every piece runs to its end. An exit code cannot tell, since the program may call `exit(0)` early.
-    pub(super) fn completes(&self, pieces: &[String], monitor: &dyn Monitor) -> Result<bool> {
+    pub(super) fn passes(&self, tests: &Tests, answer: &str, monitor: &dyn Monitor) -> Result<bool> {
+        Ok(self.failure(tests, answer, monitor)?.is_none())
+    }
+
+    /// Why the tests did not run to their end. An exit code cannot tell, since the program may call `exit(0)` early.
+    fn failure(&self, tests: &Tests, answer: &str, monitor: &dyn Monitor) -> Result<Option<String>> {
         let run = || {
             let folder = tempfile::TempDir::with_prefix("draftree-code-")?;
-            let proof = format!("{:x}", rand::random::<u128>());
-            let command = self.command(folder.path(), &serde_json::to_vec(&(&proof, pieces))?)?;
-            let verdict = File::options().read(true).append(true).create(true).open(folder.path().join("verdict"))?;
-            on_own_thread(|| self.supervise(command, folder.path(), monitor))?;
-            anyhow::Ok(io::read_to_string(verdict).is_ok_and(|written| written == proof))
+            let (folder, proof) = (folder.path(), format!("{:x}", rand::random::<u128>()));
+            let command = self.command(folder, &serde_json::to_vec(&(&proof, tests, answer))?)?;
+            let verdict = File::options().read(true).append(true).create(true).open(folder.join("verdict"))?;
+            let output = File::open(folder.join("output"))?;
+            let ending = on_own_thread(|| self.supervise(command, folder, monitor))?;
+            if is_full(folder) {
+                return Ok(Some("it wrote too many files".to_owned()));
+            }
+            let passed = io::read_to_string(verdict).is_ok_and(|written| written == proof);
+            let last_line = io::read_to_string(output).unwrap_or_default().lines().last().map(str::to_owned);
+            anyhow::Ok((!passed).then(|| last_line.unwrap_or(ending)))
         };
         run().context("cannot run generated code")
     }
@@ -74,6 +91,7 @@ impl Sandbox {
     fn command(&self, folder: &Path, input: &[u8]) -> Result<Command> {
         let input_path = folder.join("input");
         fs::write(&input_path, input)?;
+        fs::write(folder.join("extract.py"), EXTRACT)?;
         let (input, output) = (File::open(&input_path)?, File::create(folder.join("output"))?);
         fs::remove_file(input_path)?;
         let mut command = Command::new(&self.python);
@@ -83,23 +101,42 @@ impl Sandbox {
         command.env("OPENBLAS_NUM_THREADS", "1");
         command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)));
         command.stdin(input).stdout(output.try_clone()?).stderr(output);
-        let filter = self.filter.clone();
+        let filter = self.filter.as_ref().ok().cloned();
         // SAFETY: `enter` makes only system calls, and allocates nothing.
         unsafe { command.pre_exec(move || confinement::enter(filter.as_deref())) };
         Ok(command)
     }
 
-    fn supervise(&self, mut command: Command, folder: &Path, monitor: &dyn Monitor) -> Result<()> {
-        if self.confines_writes {
+    /// Returns how the program ended.
+    fn supervise(&self, mut command: Command, folder: &Path, monitor: &dyn Monitor) -> Result<String> {
+        if self.confines_writes.is_ok() {
             confinement::confine_writes(folder)?;
         }
         let (mut group, began) = (Group(command.spawn()?), Instant::now());
-        while group.0.try_wait()?.is_none() && began.elapsed() < WALL_TIME {
+        while began.elapsed() < WALL_TIME && !is_full(folder) {
+            if let Some(status) = group.0.try_wait()? {
+                return Ok(status.to_string());
+            }
             monitor.check()?;
             thread::sleep(POLL);
         }
-        Ok(())
+        Ok("it was stopped at a limit".to_owned())
     }
+}
+
+/// No resource limit covers a folder, so its size is watched. A part that cannot be read counts as too large.
+fn is_full(folder: &Path) -> bool {
+    fn size(path: &Path) -> io::Result<u64> {
+        const LEAST: u64 = 4096;
+        let facts = path.symlink_metadata()?;
+        let own = facts.len().max(512 * facts.blocks()).max(LEAST);
+        let mut inside = facts.is_dir().then(|| fs::read_dir(path)).transpose()?.into_iter().flatten();
+        inside.try_fold(own, |sum, entry| match size(&entry?.path()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(sum),
+            size => Ok(sum + size?),
+        })
+    }
+    !size(folder).is_ok_and(|bytes| bytes <= FOLDER_BYTES)
 }
 
 /// A child that leads its process group. The whole group ends when this is dropped.
@@ -113,8 +150,8 @@ impl Drop for Group {
     }
 }
 
-/// Landlock binds a thread and its children for good, so it needs a thread to spare.
-fn on_own_thread(work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+/// Landlock and seccomp bind a thread and its children for good, so they need a thread to spare.
+fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     thread::scope(|scope| {
         let thread = thread::Builder::new().spawn_scoped(scope, work)?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))

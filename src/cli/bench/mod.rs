@@ -87,8 +87,8 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
 
     let mut outcome = Ok(());
     if !work.is_empty() {
-        let (engine, think, sandbox) = (Engine::upload(pair, plan)?, arguments.answer.think, sandbox.as_ref());
-        let mut runner = Runner { engine, request: &request, settings: &settings, think, sandbox };
+        let (engine, sandbox) = (Engine::upload(pair, plan)?, sandbox.as_ref());
+        let mut runner = Runner { engine, request: &request, settings: &settings, sandbox };
         terminal.promise_result();
         let progress = Progress::start(terminal, work.len(), arguments);
         runner.warm_up(&cases, &modes);

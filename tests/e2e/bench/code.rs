@@ -68,13 +68,26 @@ fn code_is_found_in_an_answer_and_run_only_when_asked() {
             "    import threading\n    threading.Thread(target=print).start()\n    open('f', 'w')\n    return 2 * x",
             true,
         ),
+        ("def double(x):\n    return 2 * x\n```\n", true),
+        ("```python\ndef double(x):\n    return 2 * x```", true),
+        ("Here it's:\n\ndef double(x):\n    return 2 * x\n\nIt isn't slow (we hope.", true),
+        ("```\ndef double(x):\n    return 2 * x\n\nassert double(1) == 3\nimport unittest\nunittest.main()\n```", true),
+        ("```\ndef add(x):\n    return x + x\n```\nThen:\n```\ndef double(x):\n    return add(x)\n```", true),
+        ("def double(x):\n    return 2 * x\nIts signature:\n```\ndef double(x):\n```\ndef double(x): ...", true),
+        ("T = [\n0,\n]\nfor i in range(1, 9):\n    T.append(2 * i)\ndef double(x):\n    return T[x]", true),
+        ("import not_installed\ndef double(x):\n    y = 2 * x\n    return y\ny = input()", true),
+        ("import functools\n@functools.cache\ndef double(x):\n    \"\"\"Of\nx.\n\"\"\"\n    return 2 * x", true),
+        ("def double(x):\r\n    return 3 * x\r\nNo, rather:\r\ndef double(x):\r\n    return 2 * x\r\n", true),
+        ("def double(x):\n    return 2 * x\ndef double(x):\n    return 3 * x", false),
+        ("def double(x):\n    return 2 * x\n    if x = 3 then", false),
+        ("def triple(x):\n    return 2 * x", false),
         ("<think>```\ndef double(x): return 2 * x\n```</think>No idea.", false),
         ("    return 3 * x", false),
         ("", false),
     ];
     let mut command = grader(&sandbox, &cases.map(|case| case.0));
     assert_eq!(verdicts(&command.finish().expect_code(0).expect_says(&["not run"])), json!(cases.map(|_| ())));
-    let outcome = command.arg("--run-code").finish().expect_code(0).expect_says(&["temporary folder", "(9/12)"]);
+    let outcome = command.arg("--run-code").finish().expect_code(0).expect_says(&["temporary folder", "(19/25)"]);
     assert_eq!(verdicts(&outcome), json!(cases.map(|case| case.1)));
     command.env("PATH", "/nowhere").finish().expect_refusal(&["needs python3"]);
 }
@@ -93,11 +106,12 @@ fn loops_hogs_and_early_exits_fail_and_leave_nothing_behind() {
         "import os; os._exit(0)",
         "print('x' * (4 << 20), flush=True)",
         "import os, time; exit(0) if os.fork() else time.sleep(60)",
+        "[open(f'f{n}', 'w').write('x' * 1000000) for n in range(3000)]",
         "pass",
     ];
     let outputs = starts.map(|start| format!("    {start}\n{RIGHT}"));
     let outcome = grader(&sandbox, &outputs.each_ref().map(String::as_str)).arg("--run-code").finish().expect_code(0);
-    assert_eq!(verdicts(&outcome), json!([false, false, false, false, false, false, true]));
+    assert_eq!(verdicts(&outcome), json!([false, false, false, false, false, false, false, true]));
     wait_until("no process is left", || !has_processes(&sandbox));
     assert_eq!(fs::read_dir(sandbox.path("tmp")).unwrap().count(), 0);
 }
@@ -156,6 +170,17 @@ fn the_protection_that_is_announced_is_the_one_in_force() {
             skip("this system lacks seccomp or Landlock, so only the notice was checked");
         }
     }
+}
+
+#[test]
+fn a_python_that_fails_in_the_sandbox_is_not_run_without_it() {
+    use std::os::unix::fs::PermissionsExt;
+    let sandbox = Sandbox::new();
+    // It names itself as the interpreter, and then complains.
+    let python = sandbox.write("bin/python3", "#!/bin/sh\n[ $1 = -I ] && echo $0 && exit\necho no libpython >&2\n");
+    fs::set_permissions(python, fs::Permissions::from_mode(0o755)).unwrap();
+    let outcome = grader(&sandbox, &[RIGHT]).arg("--run-code").env("PATH", sandbox.path("bin")).finish();
+    assert!(!outcome.expect_code(1).expect_says(&["no libpython"]).stderr.contains("seccomp"));
 }
 
 #[test]

@@ -78,7 +78,22 @@ fn the_maths_grader_agrees_with_another_and_with_the_sets_own_solutions() {
     assert!(agreement(&folder, "math500", labelled.collect()) >= 0.97);
     for (set, solution) in [("math500", "solution"), ("gsm8k", "answer")] {
         let own = |row: &Value| json!({"output": row[solution], "answer": row["answer"], "label": true});
-        assert!(agreement(&folder, set, parse(&unpacked(&folder, set)).iter().map(own).collect()) >= 0.99, "{set}");
+        assert!(agreement(&folder, set, parse(&unpacked(&folder, set)).iter().map(own).collect()) == 1.0, "{set}");
+    }
+}
+
+#[test]
+fn each_answer_that_an_earlier_grader_misjudged_gets_its_right_verdict() {
+    let Some(folder) = data().filter(|_| is_installed("python3")) else { return };
+    let faults = folder.join("../faults/grading.jsonl");
+    if !faults.exists() {
+        return skip("there is no faults/grading.jsonl beside DRAFTREE_TEST_DATA");
+    }
+    for set in ["gsm8k", "math500", "humaneval"] {
+        let mut rows = rows(&faults);
+        rows.retain(|row| row["set"] == set);
+        rows.iter_mut().for_each(|row| row["label"] = row["expected"].clone());
+        assert_eq!(agreement(&folder, set, rows), 1.0, "{set}");
     }
 }
 

@@ -1,32 +1,43 @@
 //! The shapes that an answer takes, and when two are the same.
 
-use super::expression::{Values, close, evaluate, is_variable};
+use super::expression::{Values, is_variable};
+use super::interval::{Bound, Interval};
+use super::tokens::Spelling;
 use super::tokens::Token::{self, Char};
 
+pub fn same_value(given: &Spelling, expected: &Spelling) -> bool {
+    if given.tokens.is_empty() || given.base.zip(expected.base).is_some_and(|(left, right)| left != right) {
+        return false;
+    }
+    if given.tokens == expected.tokens || given.words().is_some_and(|words| Some(words) == expected.words()) {
+        return true;
+    }
+    let (Some(left), Some(right)) = (Answer::parse(&given.tokens), Answer::parse(&expected.tokens)) else {
+        return false;
+    };
+    left.equals(&right)
+        || given.percent && !expected.percent && left.is_percentage_for(&right)
+        || expected.percent && !given.percent && right.is_percentage_for(&left)
+}
+
 #[derive(Clone)]
-pub enum Answer {
+enum Answer {
     Formula(Values),
-    /// One side less the other.
+    /// One side less the other. Two equations say the same if one is a multiple of the other.
     Equation(Values),
     /// `x = 5`, which also stands for its right side alone.
     Assignment(Token, Box<Answer>, Option<Values>),
     /// In order, with whether each end is a square bracket. Two items may also be an interval.
     Tuple(Vec<Answer>, [bool; 2]),
-    /// In any order.
+    /// In any order. An item that is listed twice counts twice.
     List(Vec<Answer>),
     Reals(Vec<Interval>),
     /// What has no value is compared as it is written.
     Written(Vec<Token>),
 }
 
-#[derive(Clone, Copy)]
-pub struct Interval {
-    ends: [f64; 2],
-    closed: [bool; 2],
-}
-
 impl Answer {
-    pub fn parse(tokens: &[Token]) -> Option<Self> {
+    fn parse(tokens: &[Token]) -> Option<Self> {
         let mut items = Self::items(tokens)?;
         if items.len() == 1 {
             return items.pop();
@@ -54,10 +65,7 @@ impl Answer {
 
     fn item(tokens: &[Token]) -> Option<Self> {
         let sides = split(tokens, |token| *token == Char('=') || token.is("in"));
-        let difference = |left, right| {
-            let (left, right): (Values, Values) = (evaluate(left)?, evaluate(right)?);
-            Some(std::array::from_fn(|point| left[point] - right[point]))
-        };
+        let difference = |left, right| Some(Values::of(left)?.subtract(&Values::of(right)?));
         Some(match sides[..] {
             [[]] => return None,
             [_] => Self::value(tokens).unwrap_or_else(|| Self::Written(tokens.to_vec())),
@@ -72,12 +80,15 @@ impl Answer {
     }
 
     fn value(tokens: &[Token]) -> Option<Self> {
-        if let Some(values) = evaluate(tokens) {
+        if let Some(values) = Values::of(tokens) {
             return Some(Self::Formula(values));
         }
         if let [whole, removed] = split(tokens, |token| token.is("setminus"))[..] {
             let Self::List(points) = Self::value(removed)? else { return None };
-            let without = |reals, point: &Self| Some(without_point(reals, point.real()?));
+            let without = |reals: Vec<Interval>, point: &Self| {
+                let point = point.real()?;
+                Some(reals.into_iter().flat_map(|interval| interval.without(&point)).collect())
+            };
             return points.iter().try_fold(Self::value(whole)?.reals()?, without).map(Self::Reals);
         }
         if let parts @ [_, _, ..] = &split(tokens, |token| token.is("cup"))[..] {
@@ -108,36 +119,33 @@ impl Answer {
         tuple(rows.map(row).collect::<Option<_>>()?)
     }
 
-    fn real(&self) -> Option<f64> {
+    fn real(&self) -> Option<Bound> {
         match self {
-            Self::Formula([first, second, ..]) if first == second && close(*first, first.re.into()) => Some(first.re),
+            Self::Formula(values) => Some(Bound::Finite(Box::new(values.real_constant()?.clone()))),
             Self::Written(tokens) => match &tokens[..] {
-                [last] | [Char('+'), last] if last.is("infty") => Some(f64::INFINITY),
-                [Char('-'), last] if last.is("infty") => Some(f64::NEG_INFINITY),
+                [last] | [Char('+'), last] if last.is("infty") => Some(Bound::Infinity),
+                [Char('-'), last] if last.is("infty") => Some(Bound::MinusInfinity),
                 _ => None,
             },
             _ => None,
         }
     }
 
-    /// As intervals, from left to right.
     fn reals(&self) -> Option<Vec<Interval>> {
-        let point = |item: &Self| Some(Interval { ends: [item.real()?; 2], closed: [true; 2] });
-        let mut intervals = match self {
+        let point = |item: &Self| item.real().map(Interval::point);
+        Some(match self {
             Self::Reals(intervals) => intervals.clone(),
             Self::List(points) => points.iter().map(point).collect::<Option<_>>()?,
             Self::Tuple(ends, closed) if ends.len() == 2 => {
                 vec![Interval { ends: [ends[0].real()?, ends[1].real()?], closed: *closed }]
             }
             _ => return None,
-        };
-        intervals.sort_by(|left, right| left.ends[0].total_cmp(&right.ends[0]));
-        Some(intervals)
+        })
     }
 
-    pub fn equals(&self, other: &Self) -> bool {
+    fn equals(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Formula(left), Self::Formula(right)) => pairwise(left, right, |left, right| close(*left, *right)),
+            (Self::Formula(left), Self::Formula(right)) => left.equals(right),
             (Self::Assignment(left_name, left, _), Self::Assignment(right_name, right, _))
                 if left_name == right_name =>
             {
@@ -146,44 +154,34 @@ impl Answer {
             (
                 Self::Equation(left) | Self::Assignment(_, _, Some(left)),
                 Self::Equation(right) | Self::Assignment(_, _, Some(right)),
-            ) => proportional(left, right),
+            ) => left.is_proportional_to(right),
             (Self::Assignment(..), Self::Assignment(..)) => false,
             (Self::Assignment(_, value, _), plain) | (plain, Self::Assignment(_, value, _)) => value.equals(plain),
             (Self::Tuple(left, left_ends), Self::Tuple(right, right_ends)) => {
-                (left_ends == right_ends || left.len() > 2) && pairwise(left, right, Self::equals)
+                let is_vector = left.len() > 2 && left_ends[0] == left_ends[1] && right_ends[0] == right_ends[1];
+                (left_ends == right_ends || is_vector) && pairwise(left, right, Self::equals)
             }
-            (Self::List(left), Self::List(right)) => {
-                let within =
-                    |some: &[Self], all: &[Self]| some.iter().all(|item| all.iter().any(|known| item.equals(known)));
-                left.len() == right.len() && within(left, right) && within(right, left)
-            }
+            (Self::List(left), Self::List(right)) => in_any_order(left, right, Self::equals),
             (Self::List(list), single) | (single, Self::List(list)) if list.len() == 1 => list[0].equals(single),
-            (Self::Reals(_), _) | (_, Self::Reals(_)) => {
-                self.reals().zip(other.reals()).is_some_and(|(left, right)| pairwise(&left, &right, Interval::equals))
-            }
+            (Self::Reals(_), _) | (_, Self::Reals(_)) => self
+                .reals()
+                .zip(other.reals())
+                .is_some_and(|(left, right)| in_any_order(&left, &right, Interval::equals)),
             (Self::Written(left), Self::Written(right)) => {
-                left == right || self.real().is_some() && self.real() == other.real()
+                left == right || self.real().zip(other.real()).is_some_and(|(left, right)| left.order(&right).is_eq())
             }
             _ => false,
         }
     }
 
     /// Whether this many percent are `share`.
-    pub fn is_percentage_for(&self, share: &Self) -> bool {
-        matches!(self, Self::Formula(values) if Self::Formula(values.map(|value| value / 100.0)).equals(share))
-    }
-}
-
-impl Interval {
-    fn equals(&self, other: &Self) -> bool {
-        let same =
-            |left: &f64, right: &f64| left == right || (left - right).is_finite() && close(left.into(), right.into());
-        self.closed == other.closed && pairwise(&self.ends, &other.ends, same)
+    fn is_percentage_for(&self, share: &Self) -> bool {
+        matches!(self, Self::Formula(values) if Self::Formula(values.divided_by(100)).equals(share))
     }
 }
 
 /// The parts between the separators that no bracket encloses.
-fn split(tokens: &[Token], is_separator: impl Fn(&Token) -> bool) -> Vec<&[Token]> {
+pub fn split(tokens: &[Token], is_separator: impl Fn(&Token) -> bool) -> Vec<&[Token]> {
     let mut depth = 0;
     let parts = tokens.split(|token| {
         depth += token.nesting();
@@ -196,10 +194,11 @@ fn pairwise<T>(left: &[T], right: &[T], same: impl Fn(&T, &T) -> bool) -> bool {
     left.len() == right.len() && left.iter().zip(right).all(|(left, right)| same(left, right))
 }
 
-/// Two equations say the same if one is a multiple of the other.
-fn proportional(left: &Values, right: &Values) -> bool {
-    let agree = |point: usize| (left[0] * right[point] / (right[0] * left[point]) - 1.0).norm() < 1e-9;
-    (1..left.len()).all(agree)
+/// Whether each item of one has an equal of its own in the other.
+fn in_any_order<T>(left: &[T], right: &[T], same: impl Fn(&T, &T) -> bool) -> bool {
+    let mut unmatched: Vec<&T> = right.iter().collect();
+    let take = |item| unmatched.iter().position(|other| same(item, other)).map(|at| unmatched.remove(at)).is_some();
+    left.len() == right.len() && left.iter().all(take)
 }
 
 /// `x > 2`, `2 < x` or `3 < x \le 4`.
@@ -210,7 +209,7 @@ fn inequality(tokens: &[Token]) -> Option<Interval> {
     if !matches!((parts.len(), variable), (2, _) | (3, 1)) || signs.len() + 1 != parts.len() {
         return None;
     }
-    let mut interval = Interval { ends: [f64::NEG_INFINITY, f64::INFINITY], closed: [false; 2] };
+    let mut interval = Interval::ALL;
     for (at, sign) in signs.into_iter().enumerate() {
         let bound_follows = at == variable;
         let end = usize::from(matches!(sign, Char('<' | '≤')) == bound_follows);
@@ -218,16 +217,4 @@ fn inequality(tokens: &[Token]) -> Option<Interval> {
         interval.closed[end] = matches!(sign, Char('≤' | '≥'));
     }
     Some(interval)
-}
-
-fn without_point(intervals: Vec<Interval>, point: f64) -> Vec<Interval> {
-    let pieces = intervals.into_iter().flat_map(|whole @ Interval { ends: [low, high], closed }| {
-        if !(low..=high).contains(&point) {
-            return vec![whole];
-        }
-        let below = Interval { ends: [low, point], closed: [closed[0], false] };
-        let above = Interval { ends: [point, high], closed: [false, closed[1]] };
-        [below, above].into_iter().filter(|piece| piece.ends[0] < piece.ends[1]).collect()
-    });
-    pieces.collect()
 }

@@ -1,77 +1,43 @@
 //! Compares a final answer with the right one by value.
 //!
 //! ```text
-//! output ─► last \boxed{…} ─► tokens, without units and spacing ─► lists, tuples, intervals ─► complex numbers
+//! output ─► final answer ─► tokens, without units and spacing ─► lists, tuples, intervals ─► exact numbers
 //! ```
 
 mod answer;
 mod expression;
+mod find;
+mod interval;
+mod number;
 mod tokens;
 
-use answer::Answer;
-use tokens::Spelling;
-
-/// Bounds the parser's depth and time. No final answer is this long.
-const MAX_ANSWER_BYTES: usize = 600;
+use answer::{same_value, split};
+use tokens::{MAX_ANSWER_BYTES, Spelling, Token};
 
 pub fn is_correct(output: &str, expected: &str, or_last_number: bool) -> bool {
-    let given = last_box(output).or_else(|| last_number(output).filter(|_| or_last_number));
-    given.is_some_and(|given| same_value(given, last_box(expected).unwrap_or(expected)))
-}
-
-/// What the last box holds. One that never closes was cut off, and holds nothing.
-fn last_box(text: &str) -> Option<&str> {
-    let start = ["\\boxed", "\\fbox"].iter().filter_map(|command| Some(text.rfind(command)? + command.len())).max()?;
-    let rest = text[start..].trim_start();
-    let Some(inside) = rest.strip_prefix('{') else { return rest.split(['$', '\n']).next() };
-    let (mut depth, mut characters) = (0, inside.char_indices());
-    while let Some((at, character)) = characters.next() {
-        match character {
-            '\\' => drop(characters.next()),
-            '{' => depth += 1,
-            '}' if depth == 0 => return Some(&inside[..at]),
-            '}' => depth -= 1,
-            _ => {}
-        }
-    }
-    Some("")
-}
-
-fn last_number(text: &str) -> Option<&str> {
-    let text = &text[..=text.rfind(|character: char| character.is_ascii_digit())?];
-    let before = text.trim_end_matches(|character: char| character.is_ascii_digit() || ",./".contains(character));
-    let number = &text[before.len()..];
-    Some(match before.strip_suffix('-') {
-        // After a word or a digit, a dash is no sign.
-        Some(earlier) if !earlier.ends_with(char::is_alphanumeric) => &text[earlier.len()..],
-        _ if before.ends_with(char::is_alphabetic) => number.trim_start_matches([',', '.', '/']),
-        _ => number.trim_start_matches([',', '/']),
-    })
-}
-
-fn same_value(given: &str, expected: &str) -> bool {
+    let Some(given) = find::final_answer(output, or_last_number) else { return false };
+    let expected = find::boxed(expected).unwrap_or_else(|| expected.to_owned());
     if given.len().max(expected.len()) > MAX_ANSWER_BYTES {
         return given == expected;
     }
-    let (given, expected) = (Spelling::read(given), Spelling::read(expected));
-    if given.tokens.is_empty() || given.base.zip(expected.base).is_some_and(|(left, right)| left != right) {
-        return false;
+    let expected = Spelling::read(&expected);
+    readings(Spelling::read(&given), &expected).iter().any(|given| same_value(given, &expected))
+}
+
+/// What an answer may stand for. `\frac13 \approx 0.33` gives both its sides. `a+b = 40+17 = 57` gives its last,
+/// unless an equation was asked for.
+fn readings(given: Spelling, expected: &Spelling) -> Vec<Spelling> {
+    let is_equals = |token: &Token| *token == Token::Char('=');
+    let mut parts = split(&given.tokens, |token| token.is("approx"));
+    let is_list = split(&given.tokens, |token| *token == Token::Char(',')).len() > 1;
+    if is_list {
+        return vec![given];
     }
-    if given.tokens == expected.tokens || given.words().is_some_and(|words| Some(words) == expected.words()) {
-        return true;
+    if !expected.tokens.iter().any(is_equals) {
+        let sides = parts.iter().map(|part| split(part, is_equals)).filter(|sides| sides.len() > 1);
+        parts.extend(Vec::from_iter(sides.filter_map(|mut sides| sides.pop())));
     }
-    // Long whole numbers can differ by less than floating point shows.
-    if let (Some(given), Some(expected)) = (given.digits(), expected.digits())
-        && given.len().min(expected.len()) > 10
-    {
-        return given == expected;
-    }
-    let (Some(left), Some(right)) = (Answer::parse(&given.tokens), Answer::parse(&expected.tokens)) else {
-        return false;
-    };
-    left.equals(&right)
-        || given.percent && !expected.percent && left.is_percentage_for(&right)
-        || expected.percent && !given.percent && right.is_percentage_for(&left)
+    parts.into_iter().map(|part| Spelling { tokens: part.to_vec(), ..given.clone() }).collect()
 }
 
 #[cfg(test)]
@@ -80,11 +46,16 @@ mod tests {
 
     use super::*;
 
+    fn same_value(given: &str, expected: &str) -> bool {
+        super::same_value(&Spelling::read(given), &Spelling::read(expected))
+    }
+
     #[test]
     fn any_text_is_graded_without_a_panic_and_in_either_order_alike() {
         let pieces: Vec<_> =
             r"1 0 25 . , - + / ^ _ ! ( ) [ ] { } \{ \} | = < \le x e é \ \frac \sqrt \pi \infty \cup \pm
-            \setminus \in \text{ cm \% \begin{pmatrix} \end{pmatrix} \\ & \sin \log \binom \boxed"
+            \setminus \in \text{ cm \% \begin{pmatrix} \end{pmatrix} \\ & \sin \log \binom \boxed \overline \approx
+            \lfloor \rfloor #### Answer: $"
                 .split_whitespace()
                 .chain([" "])
                 .collect();
@@ -100,6 +71,19 @@ mod tests {
             let closing = [("(", ")"), ("{", "}")].iter().find(|pair| pair.0 == opening).map_or("", |pair| pair.1);
             let depth = (MAX_ANSWER_BYTES - 1) / (opening.len() + closing.len());
             assert!(!same_value(&format!("{}7{}", opening.repeat(depth), closing.repeat(depth)), "3"));
+        }
+    }
+
+    #[test]
+    fn huge_numbers_equal_their_other_spellings_and_not_their_neighbours() {
+        let mut random = StdRng::seed_from_u64(3);
+        for _ in 0..100 {
+            let (base, half, root) =
+                (random.random_range(2..20), random.random_range(20..300), random.random_range(2..99));
+            let (power, same) = (format!("{base}^{{{}}}", 2 * half), format!("{}^{{{half}}}", base * base));
+            assert!(same_value(&power, &same) && !same_value(&format!("{power}+1"), &same), "{power}");
+            let (left, right) = (format!("{power}+\\sqrt{{{}}}", 4 * root), format!("2\\sqrt{{{root}}}+{same}"));
+            assert!(same_value(&left, &right) && !same_value(&left, &format!("{right}+10^{{-20}}")), "{left}");
         }
     }
 

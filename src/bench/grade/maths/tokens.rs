@@ -1,28 +1,20 @@
 //! LaTeX or plain text as tokens, without what has no bearing on the value: spacing, fonts, units and currency.
 
+/// Bounds the parser's depth and time. No final answer is this long.
+pub const MAX_ANSWER_BYTES: usize = 600;
+
 /// In order: an earlier spelling may contain a later one.
 #[rustfmt::skip]
-const RESPELLINGS: [(&str, &str); 22] = [
+const RESPELLINGS: &[(&str, &str)] = &[
     (",\\! ", ""), (",\\!", ""), ("{,}", ""), ("^{\\circ}", ""), ("^\\circ", ""), ("°", ""), ("\\$", ""), ("$", ""),
     ("\\mathbb{R}", "(-\\infty,\\infty)"), ("−", "-"), ("×", "*"), ("·", "*"), ("π", "\\pi "), ("√", "\\sqrt "),
     ("∞", "\\infty "), ("∪", "\\cup "), ("±", "\\pm "), ("≤", "\\le "), ("≥", "\\ge "), ("<=", "\\le "), (">=", "\\ge "),
-    ("²", "^2"),
+    ("²", "^2"), ("³", "^3"), ("≈", "\\approx "), ("**", "^"),
 ];
-const IGNORED: [&str; 14] = [
-    "left",
-    "right",
-    "big",
-    "Big",
-    "bigl",
-    "bigr",
-    "displaystyle",
-    "quad",
-    "qquad",
-    "degree",
-    "mathbf",
-    "boldsymbol",
-    "(",
-    ")",
+#[rustfmt::skip]
+const IGNORED: &[&str] = &[
+    "left", "right", "big", "Big", "bigl", "bigr", "displaystyle", "quad", "qquad", "degree", "mathbf", "boldsymbol",
+    "(", ")", "[", "]",
 ];
 const TEXT_COMMANDS: [&str; 6] = ["text", "textbf", "textit", "textrm", "mbox", "mathrm"];
 pub const FUNCTIONS: [&str; 12] =
@@ -57,7 +49,7 @@ impl Token {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Spelling {
     pub tokens: Vec<Token>,
     pub percent: bool,
@@ -81,6 +73,14 @@ impl Spelling {
             rest = if letters.is_empty() { &rest[first.len_utf8()..] } else { after_letters };
             let after_digit = self.tokens.last().is_some_and(|last| last.digit().is_some());
             match first {
+                'e' | 'E'
+                    if after_digit
+                        && letters.len() == 1
+                        && let Some((exponent, after)) = split_exponent(rest) =>
+                {
+                    self.scan(&format!("*10^{{{exponent}}}"), false);
+                    rest = after;
+                }
                 _ if !letters.is_empty() => self.letters(letters, in_text),
                 '\\' => rest = self.command(rest),
                 '%' => self.percent = true,
@@ -140,6 +140,11 @@ impl Spelling {
             ("gt", _) => Token::Char('>'),
             ("le" | "leq", _) => Token::Char('≤'),
             ("ge" | "geq", _) => Token::Char('≥'),
+            ("vert" | "lvert" | "rvert", _) => Token::Char('|'),
+            ("lfloor", _) => Token::Char('⌊'),
+            ("rfloor", _) => Token::Char('⌋'),
+            ("lceil", _) => Token::Char('⌈'),
+            ("rceil", _) => Token::Char('⌉'),
             ("langle", _) => Token::Char('('),
             ("rangle", _) => Token::Char(')'),
             ("dfrac" | "tfrac" | "cfrac", _) => Token::Command("frac".to_owned()),
@@ -184,15 +189,17 @@ impl Spelling {
         });
         letters.collect::<Option<String>>().filter(|letters| !letters.is_empty())
     }
-
-    /// The digits, if there is nothing else.
-    pub fn digits(&self) -> Option<String> {
-        self.tokens.iter().map(Token::digit).collect()
-    }
 }
 
 fn split_letters(text: &str) -> (&str, &str) {
     text.split_at(text.find(|character: char| !character.is_ascii_alphabetic()).unwrap_or(text.len()))
+}
+
+/// The `-3` of `2e-3`, from the text after the `e`, and what follows it.
+fn split_exponent(text: &str) -> Option<(&str, &str)> {
+    let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
+    let after = unsigned.trim_start_matches(|next: char| next.is_ascii_digit());
+    (after.len() < unsigned.len()).then(|| text.split_at(text.len() - after.len()))
 }
 
 /// `58,500` is one number. Within brackets, as in `(12,102)`, a comma always parts two.
