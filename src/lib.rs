@@ -17,6 +17,7 @@
 
 mod backend;
 mod bench;
+mod chat;
 mod cli;
 mod decode;
 mod draft;

@@ -4,10 +4,11 @@ use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::backend::{Checks, Defect, FaultInjector, KvType};
+use crate::chat::MAX_TEMPLATE_BYTES;
 use crate::decode::{Budget, Request};
 use crate::engine::{DeviceName, Prompt, Setup};
 use crate::hub::DEFAULT_MODEL;
-use crate::support::Monitor;
+use crate::support::{Monitor, plain_text};
 use crate::tree::Sampling;
 
 pub const KV_TYPES: [(&str, KvType); 2] = [("f16", KvType::F16), ("q8_0", KvType::Q8_0)];
@@ -23,6 +24,9 @@ pub struct ModelFlags {
     /// Replace a value that the draft's file has wrong or lacks, such as rope.freq_base=1e7
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value, help_heading = "Models")]
     draft_set: Vec<(String, String)>,
+    /// A Jinja chat template to use in place of the model's own
+    #[arg(long, value_name = "FILE", value_parser = template_source, help_heading = "Models")]
+    chat_template: Option<String>,
     /// Prompt and new tokens together at most [default: both, within the model's limit]
     #[arg(long, value_name = "TOKENS", help_heading = "Models")]
     pub ctx: Option<usize>,
@@ -82,6 +86,7 @@ impl ModelFlags {
             model: self.model.clone(),
             draft: self.draft.clone(),
             draft_set: self.draft_set.clone(),
+            chat_template: self.chat_template.clone(),
             budget,
             devices: self.device.clone(),
             split: self.split.clone().unwrap_or_default(),
@@ -185,6 +190,10 @@ type List<T> = Vec<T>;
 
 fn list<T: std::str::FromStr<Err: ToString>>(text: &str) -> Result<List<T>, String> {
     text.split(',').map(|item| item.trim().parse().map_err(|error: T::Err| error.to_string())).collect()
+}
+
+fn template_source(path: &str) -> Result<String> {
+    plain_text::read(path.as_ref(), MAX_TEMPLATE_BYTES as u64)
 }
 
 fn key_and_value(text: &str) -> Result<(String, String), &'static str> {

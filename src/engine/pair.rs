@@ -9,6 +9,7 @@ use anyhow::Result;
 use super::placement::Placement;
 use super::{DeviceName, Setup};
 use crate::backend::KvType;
+use crate::chat::{Chat, Conversation};
 use crate::decode::Budget;
 use crate::draft::Draft;
 use crate::format::Gguf;
@@ -32,7 +33,8 @@ pub enum Prompt<'a> {
 
 pub struct Models {
     pub target: Model,
-    pub tokenizer: Tokenizer,
+    pub tokenizer: Arc<Tokenizer>,
+    pub chat: Arc<Chat>,
     pub draft: Option<Draft>,
 }
 
@@ -72,7 +74,7 @@ impl Pair {
         match prompt {
             Prompt::Raw(text) => self.models.tokenizer.encode_raw(text),
             Prompt::Chat { user, system, think } => {
-                let chat = self.models.tokenizer.encode_chat(user, system, think)?;
+                let chat = self.models.chat.prompt(&Conversation::of_one_turn(user, system, think))?;
                 chat.notices.iter().for_each(|notice| self.monitor.notice(notice));
                 Ok(chat.tokens)
             }
@@ -141,7 +143,9 @@ impl Models {
         if matches!(&draft, Some(Draft::Model(model)) if model.pass_bytes() > target.pass_bytes()) {
             monitor.notice("the draft is larger than the target, so it can only slow it down: are they swapped?");
         }
-        let models = Self { tokenizer: Tokenizer::from_gguf(&target_file, monitor)?, target, draft };
+        let tokenizer = Arc::new(Tokenizer::from_gguf(&target_file, monitor)?);
+        let chat = Arc::new(Chat::new(&target_file, tokenizer.clone(), setup.chat_template.as_deref())?);
+        let models = Self { tokenizer, chat, target, draft };
         if let Some(size) = models.head_unfit_for_q8_0().filter(|_| setup.kv_type == KvType::Q8_0) {
             refuse!("--kv-type q8_0 needs heads whose size is a multiple of 32, but these are of {size}");
         }

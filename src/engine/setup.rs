@@ -64,6 +64,8 @@ pub struct Setup {
     pub draft: Option<String>,
     /// Keys and values that replace those in the draft's file.
     pub draft_set: Vec<(String, String)>,
+    /// The source of a Jinja template to use in place of the model's own.
+    pub chat_template: Option<String>,
     /// The largest budget that a request may use.
     pub budget: Budget,
     /// The devices that take the target's layers, in order.
@@ -93,6 +95,7 @@ impl Default for Setup {
             model: DEFAULT_MODEL.to_owned(),
             draft: None,
             draft_set: Vec::new(),
+            chat_template: None,
             budget: Budget::Auto,
             devices: vec![DeviceName::Auto],
             split: Vec::new(),

@@ -22,6 +22,9 @@ const STOP_SPELLINGS: [&str; 13] = [
     "<|file_sep|>",
 ];
 
+/// These divide an answer into reasoning, text and tool calls, so they are printed whatever their type.
+pub(super) const ANSWER_MARKERS: [&str; 5] = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>"];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     /// What merging yields.
@@ -34,6 +37,31 @@ pub(super) enum Kind {
     Unused,
     /// Spelled `<0xXX>`.
     Byte,
+}
+
+impl Kind {
+    /// Converters give wrong types to markers and to padding, so a spelling that leaves no doubt overrules the file.
+    fn corrected(self, spelling: &str) -> Self {
+        if !spelling.starts_with(['<', '[']) || !matches!(self, Self::Normal | Self::UserDefined) {
+            return self;
+        }
+        let between = |open: &str, close: &str, allowed: fn(char) -> bool| {
+            let inner = spelling.strip_prefix(open).and_then(|rest| rest.strip_suffix(close));
+            inner.is_some_and(|inner| !inner.is_empty() && inner.chars().all(allowed))
+        };
+        let digit = |letter: char| letter.is_ascii_digit();
+        if between("[PAD", "]", digit) || between("<dummy", ">", digit) {
+            Self::Unused
+        } else if between("<|", "|>", |letter| letter.is_ascii_alphanumeric() || letter == '_')
+            || spelling != "</s>" && STOP_SPELLINGS.contains(&spelling)
+        {
+            Self::Control
+        } else if ANSWER_MARKERS.contains(&spelling) {
+            Self::UserDefined
+        } else {
+            self
+        }
+    }
 }
 
 pub(super) struct Vocabulary<'a> {
@@ -55,6 +83,15 @@ impl<'a> Vocabulary<'a> {
                 6 => Kind::Byte,
                 _ => refuse!("{}: tokenizer.ggml.token_type has the unknown type {number}", gguf.path().display()),
             });
+        }
+        for (spelling, kind) in vocabulary.spellings.iter().zip(&mut vocabulary.kinds) {
+            *kind = kind.corrected(spelling);
+        }
+        // `<s>` and `</s>` are ordinary text in some vocabularies, so only a role makes them control tokens.
+        for id in [vocabulary.role("bos")?, vocabulary.role("eos")?].into_iter().flatten() {
+            if matches!(vocabulary.spellings[id as usize], "<s>" | "</s>") {
+                vocabulary.kinds[id as usize] = Kind::Control;
+            }
         }
         Ok(vocabulary)
     }
@@ -119,34 +156,22 @@ pub fn vocabulary_difference(target: &Gguf, draft: &Gguf) -> Result<Option<Strin
     }))
 }
 
-/// Many short strings in one allocation: a vocabulary has half a million, and allocating each would slow the launch.
+/// Many short strings in one allocation: a vocabulary has 248,000, and allocating each would slow the launch.
 #[derive(Default)]
-pub(super) struct Packed<Buffer> {
-    buffer: Buffer,
+pub(super) struct Packed {
+    buffer: Vec<u8>,
     ends: Vec<usize>,
 }
 
-impl<Buffer: std::ops::Index<std::ops::Range<usize>> + AsRef<[u8]>> Packed<Buffer> {
+impl Packed {
     /// Adds what `write` appends to the buffer as one item.
-    pub fn push_with(&mut self, write: impl FnOnce(&mut Buffer)) {
+    pub fn push_with(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         write(&mut self.buffer);
-        self.ends.push(self.buffer.as_ref().len());
+        self.ends.push(self.buffer.len());
     }
 
-    pub fn get(&self, index: usize) -> Option<&Buffer::Output> {
+    pub fn get(&self, index: usize) -> Option<&[u8]> {
         let end = *self.ends.get(index)?;
         Some(&self.buffer[index.checked_sub(1).map_or(0, |previous| self.ends[previous])..end])
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &Buffer::Output> {
-        self.ends.iter().scan(0, |start, &end| Some(&self.buffer[std::mem::replace(start, end)..end]))
-    }
-}
-
-impl<'a> FromIterator<&'a str> for Packed<String> {
-    fn from_iter<I: IntoIterator<Item = &'a str>>(items: I) -> Self {
-        let mut packed = Self::default();
-        items.into_iter().for_each(|item| packed.push_with(|buffer| buffer.push_str(item)));
-        packed
     }
 }
