@@ -17,6 +17,7 @@
 
 mod backend;
 mod bench;
+mod budget;
 mod chat;
 mod cli;
 mod decode;
@@ -28,6 +29,7 @@ mod format;
 pub mod fuzzing;
 mod hub;
 mod model;
+mod prefix;
 mod support;
 mod text;
 mod tree;
@@ -35,7 +37,8 @@ mod tree;
 pub use backend::KvType;
 #[doc(hidden)]
 pub use cli::main as command_line;
-pub use decode::{Budget, Finish, Generation, Phases, Request, Stats};
+pub use decode::{Budget, Finish, Generation, Phases, Request, Run, Source, Stats, StepOutput, Token};
 pub use engine::{DeviceName, Engine, Prompt, Setup};
+pub use prefix::Miss;
 pub use support::{Interrupted, Monitor, Refusal, Silent};
 pub use tree::Sampling;

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -94,6 +95,11 @@ pub trait Backend: Any {
 
     /// Waits for all work asked for so far, so that it is charged to the right phase.
     fn synchronize(&mut self) -> Result<()>;
+
+    /// The device's own time for the commits that have ended since the last call, if they return early. It never waits.
+    fn commit_time(&mut self) -> Duration {
+        Duration::ZERO
+    }
 
     /// Counts each allocation and each release.
     fn meter(&self) -> &Meter;

@@ -5,8 +5,8 @@ use serde_json::Value;
 
 use super::report::{aligned, one_line};
 use super::row::Mode;
+use crate::budget::Outcome;
 use crate::decode::Budget;
-use crate::engine::Outcome;
 
 const FORMAT: u64 = 1;
 const BAR_WIDTH: f64 = 40.0;

@@ -16,9 +16,10 @@ use crate::bench::jsonl::spelled;
 use crate::bench::runner::Case;
 use crate::bench::sets::Set;
 use crate::bench::tuning::{Conditions, Report, fastest};
+use crate::budget::{BudgetSweep, room_for};
 use crate::decode::Budget;
 use crate::draft::Shape;
-use crate::engine::{BudgetSweep, Engine, Pair, room_for};
+use crate::engine::{Engine, Pair};
 use crate::support::{Monitor, refuse};
 
 /// The default budgets of trees, and of chains. On a GPU they fill its buckets of rows.
@@ -74,17 +75,19 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let cases = arguments.cases(&sets, &pair)?;
     let plan = pair.plan(arguments.models.ctx.unwrap_or_else(|| context_for(&cases, &request, &pair)))?;
     let prompts = usable_prompts(&cases, &pair, plan.context)?;
-    let shapes = shapes(&asked, pair.is_on_gpu(), request.chain);
+    let shapes = shapes(&asked, pair.placement.is_on_gpu(), request.chain);
     let (model, draft, hardware) = (setup.model, pair.files.draft_name.clone(), pair.hardware());
 
     let mut engine = Engine::upload(pair, plan)?;
-    let mut sweep = BudgetSweep::start(&mut engine, &request, &shapes)?;
+    let file = engine.tuning_file();
+    let mut sweep = engine.sweep(&request, &shapes)?;
     let prompts = arguments.answer_all(&mut sweep, &prompts, terminal)?;
     ensure!(sweep.tokens > 0, "every answer ended with its first token, so there is nothing to compare");
     let outcomes = sweep.conclude()?;
     let seed = request.sampling.map(|sampling| sampling.seed);
     let report = Report::new(Conditions { model, draft, hardware, seed, prompts, tokens: sweep.tokens }, &outcomes);
-    let stored = sweep.store(fastest(&outcomes[1..])).map(|path| path.display().to_string());
+    let stored =
+        file.and_then(|file| sweep.store(fastest(&outcomes[1..]), file)).map(|path| path.display().to_string());
     conclude(&report, stored, arguments.json, terminal)
 }
 

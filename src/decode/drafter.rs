@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 
-use super::auto::{Effort, Policy};
-use super::stats::Clock;
+use super::clock::Clock;
+use super::output::Source;
+use super::sizing::{Effort, Sizing};
 use crate::draft::{Anchor, Candidate, DraftNode, Growth, Proposer, Shape, Trusting, grow};
 use crate::model::{Devices, PREFILL_CHUNK};
 
@@ -12,11 +13,28 @@ pub struct Proposal {
     pub growth: Growth,
     /// `None` in a plain step.
     pub effort: Option<Effort>,
+    /// Whether the draft had any guess at the next token, even one that was not worth a node.
+    pub has_candidates: bool,
+    is_lookup: bool,
 }
 
 impl Proposal {
     pub fn plain(anchor: u32) -> Self {
-        Self { growth: Growth::root(anchor, None), effort: None }
+        Self { growth: Growth::root(anchor, None), effort: None, has_candidates: false, is_lookup: false }
+    }
+
+    /// What the draft proposed after a node. This must be its latest proposal.
+    pub fn candidates<'a>(&self, proposer: &'a dyn Proposer, node: usize) -> &'a [Candidate] {
+        self.growth.draft_nodes[node].map_or(&[], |draft_node| proposer.candidates(draft_node))
+    }
+
+    /// Who guessed a node's token.
+    pub fn source(&self, node: usize) -> Source {
+        match node {
+            0 => Source::Target,
+            _ if self.is_lookup => Source::Lookup,
+            _ => Source::Draft,
+        }
     }
 }
 
@@ -24,20 +42,16 @@ pub struct Drafter<'a> {
     pub proposer: &'a mut dyn Proposer,
     /// The anchors of plain steps. The draft takes them in together, as it does a prompt, which costs far less than a
     /// pass for each.
-    backlog: Vec<u32>,
+    pub backlog: &'a mut Vec<u32>,
 }
 
-impl<'a> Drafter<'a> {
-    pub fn new(proposer: &'a mut dyn Proposer) -> Self {
-        Self { proposer, backlog: Vec::new() }
-    }
-
-    /// Without a policy, the budget is filled.
+impl Drafter<'_> {
+    /// Without a sizing, the budget is filled.
     pub fn propose(
         &mut self,
         devices: &mut Devices,
         anchor: Anchor,
-        policy: Option<&Policy>,
+        sizing: Option<&(dyn Sizing + 'static)>,
         clock: &mut Clock,
     ) -> Result<Proposal> {
         if self.proposer.sits_out() {
@@ -45,11 +59,11 @@ impl<'a> Drafter<'a> {
         }
         if !self.backlog.is_empty() {
             self.catch_up(devices, anchor.start)?;
-            clock.charge(|phases| &mut phases.draft);
+            clock.charge_wait(devices, |phases| &mut phases.draft);
         }
-        let budget = anchor.shape.budget.min(policy.map_or(usize::MAX, Policy::breadth));
+        let budget = anchor.shape.budget.min(sizing.map_or(usize::MAX, Sizing::breadth));
         let root = self.proposer.begin(devices, Anchor { shape: Shape { budget, ..anchor.shape }, ..anchor })?;
-        self.develop(devices, anchor, root, policy, clock)
+        self.develop(devices, anchor, root, sizing, clock)
     }
 
     /// Grows the tree of a step that has been begun.
@@ -58,25 +72,22 @@ impl<'a> Drafter<'a> {
         devices: &mut Devices,
         anchor: Anchor,
         root: DraftNode,
-        policy: Option<&Policy>,
+        sizing: Option<&(dyn Sizing + 'static)>,
         clock: &mut Clock,
     ) -> Result<Proposal> {
-        let (proposer, prices) = (&mut *self.proposer, policy.map(|policy| policy.prices(anchor.shape.budget)));
-        let mut effort = Effort { first: clock.charge(|phases| &mut phases.draft), ..Effort::default() };
+        let proposer = &mut *self.proposer;
+        let judge = sizing.map_or_else(|| Box::new(Trusting) as _, |sizing| sizing.judge(anchor.shape.budget));
+        let mut effort = Effort { first: clock.charge_wait(devices, |phases| &mut phases.draft), ..Effort::default() };
         loop {
-            let mut growth = match &prices {
-                Some(prices) => grow(proposer, anchor.token, root, anchor.shape, prices),
-                None => grow(proposer, anchor.token, root, anchor.shape, &Trusting),
-            };
-            if let Some(prices) = prices.as_ref().filter(|_| proposer.pays_to_explore()) {
-                prices.narrow_frontier(&mut growth, proposer);
+            let mut growth = grow(proposer, anchor.token, root, anchor.shape, &*judge);
+            if proposer.pays_to_explore() {
+                judge.narrow_frontier(&mut growth, proposer);
             }
             effort.first += clock.charge(|phases| &mut phases.tree);
             if !proposer.explore(devices, &growth.frontier)? {
-                if let Some(prices) = &prices {
-                    growth.truncate(prices.best_size(&growth));
-                }
-                return Ok(Proposal { growth, effort: Some(effort) });
+                growth.truncate(judge.best_size(&growth));
+                let (has_candidates, is_lookup) = (!proposer.candidates(root).is_empty(), proposer.is_lookup());
+                return Ok(Proposal { growth, effort: Some(effort), has_candidates, is_lookup });
             }
             let time = clock.charge(|phases| &mut phases.draft);
             if proposer.pays_to_explore() {
@@ -86,11 +97,6 @@ impl<'a> Drafter<'a> {
                 effort.first += time;
             }
         }
-    }
-
-    /// What the draft proposed after a node of its latest proposal.
-    pub fn candidates(&self, proposal: &Proposal, node: usize) -> &[Candidate] {
-        proposal.growth.draft_nodes[node].map_or(&[], |draft_node| self.proposer.candidates(draft_node))
     }
 
     /// The target has kept this path of the proposal that it verified at `start`.
@@ -108,7 +114,7 @@ impl<'a> Drafter<'a> {
     }
 
     fn catch_up(&mut self, devices: &mut Devices, end: usize) -> Result<()> {
-        self.proposer.prefill(devices, end - self.backlog.len(), &self.backlog)?;
+        self.proposer.prefill(devices, end - self.backlog.len(), self.backlog)?;
         self.backlog.clear();
         // Otherwise the next pass would be blamed for this time.
         devices.synchronize()

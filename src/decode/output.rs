@@ -1,14 +1,16 @@
 //! Takes the target's tokens one by one, so that a run ends at the same token however they were grouped into steps.
 
-use anyhow::{Error, Result, ensure};
+use std::sync::Arc;
 
-use super::stats::Clock;
+use anyhow::{Error, Result};
+
+use super::drafter::Proposal;
+use super::request::Request;
+use super::stats::Stats;
 use super::transcript::Transcript;
-use super::{Listener, Request, Stats};
 use crate::backend::Choice;
-use crate::support::Interrupted;
+use crate::support::{Interrupted, RequestFailure};
 use crate::text::Tokenizer;
-use crate::tree::Tree;
 
 /// Why a run ended. When one token meets several rules, the first of these counts.
 #[derive(Debug)]
@@ -22,7 +24,7 @@ pub enum Finish {
     Length,
     /// The context is full.
     Context,
-    /// The monitor or the listener called the run off.
+    /// The monitor or the caller called the run off.
     Interrupted,
     Error(Error),
 }
@@ -38,110 +40,149 @@ pub struct Generation {
     /// If asked for, for each token: the target's best tokens and their log-probabilities, before temperature.
     pub logprobs: Vec<Vec<(u32, f32)>>,
     pub finish: Finish,
+    /// The stop string that ended the text.
+    pub stop: Option<String>,
     pub stats: Stats,
     /// The lowest and highest logit for the first token.
     pub(crate) first_logits: Option<(f32, f32)>,
 }
 
-pub struct Output<'a, 'b> {
-    request: &'a Request,
-    tokenizer: &'a Tokenizer,
+/// Who guessed a token before the target chose it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// Nobody: it is the first token, or the last of its step.
+    Target,
+    Draft,
+    /// N-gram lookup.
+    Lookup,
+}
+
+/// One new token.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Token {
+    pub id: u32,
+    /// The text that became final with it. Half a character, or what may begin a stop string, comes with a later token.
+    pub text: String,
+    /// Its log-probability before temperature, if the request asks for any.
+    pub logprob: Option<f32>,
+    /// The target's best tokens in its place, as many as were asked for.
+    pub top: Vec<(u32, f32)>,
+    pub source: Source,
+}
+
+/// What one step added to the answer.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct StepOutput {
+    pub tokens: Vec<Token>,
+    /// The text of those tokens. If the step failed, what had been held back follows it.
+    pub text: String,
+}
+
+pub struct Output {
+    pub request: Request,
+    tokenizer: Arc<Tokenizer>,
     /// The new tokens that the context has room for.
     room: usize,
-    listener: &'a mut Listener<'b>,
-    listening: bool,
-    transcript: Transcript<'a>,
+    transcript: Transcript,
     tokens: Vec<u32>,
     logprobs: Vec<Vec<(u32, f32)>>,
     first_logits: Option<(f32, f32)>,
+    /// What the caller has yet to hear.
+    unheard: StepOutput,
     finish: Option<Finish>,
     pub stats: Stats,
 }
 
-impl<'a, 'b> Output<'a, 'b> {
-    pub fn new(request: &'a Request, tokenizer: &'a Tokenizer, room: usize, listener: &'a mut Listener<'b>) -> Self {
-        let (tokens, logprobs, first_logits, finish, stats) = Default::default();
-        let (transcript, listening) = (Transcript::new(&request.stop), true);
-        Self {
-            request,
-            tokenizer,
-            room,
-            listener,
-            listening,
-            transcript,
-            tokens,
-            logprobs,
-            first_logits,
-            finish,
-            stats,
-        }
+impl Output {
+    pub fn new(request: Request, tokenizer: Arc<Tokenizer>, room: usize) -> Self {
+        let (tokens, logprobs, first_logits, unheard, finish, stats) = Default::default();
+        let transcript = Transcript::new(request.stop.clone());
+        Self { request, tokenizer, room, transcript, tokens, logprobs, first_logits, unheard, finish, stats }
     }
 
-    pub fn is_finished(&self) -> bool {
-        self.finish.is_some()
+    pub fn finish(&self) -> Option<&Finish> {
+        self.finish.as_ref()
+    }
+
+    pub fn last_token(&self) -> Option<u32> {
+        self.tokens.last().copied()
     }
 
     /// Takes the token that the prefill gave.
     pub fn first(&mut self, choice: &Choice) -> Result<()> {
         self.first_logits = choice.range;
-        self.take(choice)?;
-        self.stream();
-        Ok(())
+        self.take(choice, Source::Target)
     }
 
     /// Takes the choices along a path until a rule ends the run, and records the step whatever happens.
-    pub fn step(&mut self, tree: &Tree, path: &[usize], choices: &[Choice]) -> Result<()> {
+    pub fn step(&mut self, proposal: &Proposal, path: &[usize], choices: &[Choice]) -> Result<()> {
         let before = self.tokens.len();
-        let outcome =
-            path.iter().try_for_each(|&node| if self.is_finished() { Ok(()) } else { self.take(&choices[node]) });
+        // The choice at a node is the token of the next node on the path.
+        let sources = path[1..].iter().map(|&node| proposal.source(node)).chain([Source::Target]);
+        let outcome = path.iter().zip(sources).try_for_each(|(&node, source)| match self.finish {
+            None => self.take(&choices[node], source),
+            Some(_) => Ok(()),
+        });
         let kept = self.tokens.len() - before;
         self.stats.step_tokens.push(kept);
-        self.stats.step_nodes.push(tree.size() - 1);
+        self.stats.step_nodes.push(proposal.growth.tree.size() - 1);
         self.stats.accepted += kept.min(path.len() - 1);
         outcome
     }
 
-    fn take(&mut self, choice: &Choice) -> Result<()> {
-        ensure!(
-            choice.range.is_some(),
-            "the model's logits are not finite at new token {}: its file may be damaged",
-            self.tokens.len() + 1
-        );
-        self.tokens.push(choice.token);
+    fn take(&mut self, choice: &Choice, source: Source) -> Result<()> {
+        if choice.range.is_none() {
+            let number = self.tokens.len() + 1;
+            let cause = format!("the model's logits are not finite at new token {number}: its file may be damaged");
+            return Err(RequestFailure(cause).into());
+        }
+        let id = choice.token;
+        self.tokens.push(id);
         if self.request.logprobs > 0 {
             self.logprobs.push(choice.top.clone());
         }
-        self.finish = if self.tokenizer.is_stop(choice.token) && !self.request.ignore_eos {
+        self.finish = if self.tokenizer.is_stop(id) && !self.request.ignore_eos {
             Some(Finish::Eos)
-        } else if self.transcript.push(self.tokenizer.token_bytes(choice.token)) {
+        } else if self.transcript.push(self.tokenizer.token_bytes(id)) {
             Some(Finish::Stop)
         } else if self.tokens.len() == self.request.max_tokens {
             Some(Finish::Length)
         } else {
             (self.tokens.len() == self.room).then_some(Finish::Context)
         };
+        let logprob = choice.top.iter().find(|listed| listed.0 == id).map(|listed| listed.1);
+        let text = self.release();
+        self.unheard.tokens.push(Token { id, text, logprob, top: choice.top.clone(), source });
         Ok(())
     }
 
-    pub fn stream(&mut self) {
-        let text = self.transcript.release();
-        if self.listening && !text.is_empty() && (self.listener)(text).is_break() {
-            self.listening = false;
-            self.finish.get_or_insert(Finish::Interrupted);
-        }
+    /// Ends the run, unless it has ended already.
+    pub fn fail(&mut self, error: Error) {
+        self.finish.get_or_insert(if error.is::<Interrupted>() { Finish::Interrupted } else { Finish::Error(error) });
+        self.release();
     }
 
-    pub fn close(mut self, outcome: Result<()>, mut clock: Clock) -> Generation {
-        self.transcript.close();
-        self.stream();
-        clock.charge(|phases| &mut phases.other);
-        let finish = match outcome {
-            Ok(()) => self.finish.expect("the loop ends only on a rule or an error"),
-            Err(error) if error.is::<Interrupted>() => Finish::Interrupted,
-            Err(error) => Finish::Error(error),
-        };
-        self.stats.phases = clock.phases;
-        let Self { transcript, tokens, logprobs, stats, first_logits, .. } = self;
-        Generation { text: transcript.into_text(), tokens, logprobs, finish, stats, first_logits }
+    /// Passes on the text that has become final, which at the end of the run is all of it.
+    fn release(&mut self) -> String {
+        if self.finish.is_some() {
+            self.transcript.close();
+        }
+        let text = self.transcript.release();
+        self.unheard.text += text;
+        text.to_owned()
+    }
+
+    /// What has been added since the last call.
+    pub fn drain(&mut self) -> StepOutput {
+        std::mem::take(&mut self.unheard)
+    }
+
+    pub fn into_generation(self) -> Generation {
+        let Self { transcript, tokens, logprobs, stats, first_logits, finish, .. } = self;
+        let (finish, stop) = (finish.expect("the run has ended"), transcript.stop().map(str::to_owned));
+        Generation { text: transcript.into_text(), tokens, logprobs, finish, stop, stats, first_logits }
     }
 }

@@ -5,8 +5,7 @@ use std::str::FromStr;
 
 use anyhow::Result;
 
-use crate::backend::MAX_TOP;
-use crate::draft::Script;
+use crate::backend::{MAX_TOP, Rule, Selection};
 use crate::support::refuse;
 use crate::tree::Sampling;
 
@@ -60,9 +59,8 @@ pub struct Request {
     pub budget: Option<Budget>,
     /// No siblings: the draft's own best sequence.
     pub chain: bool,
-    pub(crate) script: Option<Script>,
-    /// Makes the target's pass fail in this step, counted from one.
-    pub(crate) fail_at_step: Option<usize>,
+    /// Lengths of the prompt that later prompts are likely to share, beside those that the prefix cache finds itself.
+    pub checkpoints: Vec<usize>,
 }
 
 impl Default for Request {
@@ -75,13 +73,22 @@ impl Default for Request {
             logprobs: 0,
             budget: None,
             chain: false,
-            script: None,
-            fail_at_step: None,
+            checkpoints: Vec::new(),
         }
     }
 }
 
 impl Request {
+    /// How the target chooses each token.
+    pub(crate) fn selection(&self) -> Selection {
+        Selection { rule: self.sampling.map_or(Rule::Greedy, Rule::Sample), top: self.logprobs, lead: 1 }
+    }
+
+    /// How a draft guesses at that choice.
+    pub(crate) fn draft_rule(&self) -> Rule {
+        self.sampling.map_or(Rule::Greedy, Rule::SharedNoise)
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         if self.max_tokens == 0 {
             refuse!("--max-tokens must be at least 1");

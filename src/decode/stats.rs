@@ -1,6 +1,8 @@
 //! What a run did, and where its time went.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use crate::prefix::Miss;
 
 /// Totals that add up to the decoding's wall time. A device's work is charged to the phase that asked for it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -16,7 +18,7 @@ pub struct Phases {
     pub accept: Duration,
     /// Moving the accepted path into the target's caches and state.
     pub commit: Duration,
-    /// Streaming the text, and any step that did not finish.
+    /// The caller's time between steps, as for streaming the text, and any step that did not finish.
     pub other: Duration,
 }
 
@@ -37,6 +39,11 @@ pub struct Stats {
     pub step_nodes: Vec<usize>,
     /// The nodes that were kept. The target's own token at the end of a step is not one.
     pub accepted: usize,
+    /// The prompt's tokens that came from the prefix cache, and so were not read again.
+    pub cached_tokens: usize,
+    /// Why there were no more of those, if that needs saying.
+    pub cache_miss: Option<Miss>,
+    /// From the start of the request to its first token.
     pub prefill: Duration,
     pub phases: Phases,
 }
@@ -67,25 +74,5 @@ impl Stats {
 
     fn tokens_per(&self, unit: f64) -> Option<f64> {
         (self.steps() > 0).then(|| self.step_tokens.iter().sum::<usize>() as f64 / unit)
-    }
-}
-
-/// Gives each moment to exactly one phase.
-pub struct Clock {
-    last: Instant,
-    pub phases: Phases,
-}
-
-impl Clock {
-    pub fn start() -> Self {
-        Self { last: Instant::now(), phases: Phases::default() }
-    }
-
-    /// Charges the time since the last charge, and returns it.
-    pub fn charge(&mut self, phase: fn(&mut Phases) -> &mut Duration) -> Duration {
-        let now = Instant::now();
-        let time = now - std::mem::replace(&mut self.last, now);
-        *phase(&mut self.phases) += time;
-        time
     }
 }

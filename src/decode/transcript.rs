@@ -1,7 +1,9 @@
 //! Turns tokens' bytes into text, and holds back what is not final: half a character, or the start of a stop string.
 
-pub struct Transcript<'a> {
-    stops: &'a [String],
+pub struct Transcript {
+    stops: Vec<String>,
+    /// Which of them ended the text.
+    stop: Option<usize>,
     text: String,
     /// The bytes of a character that the next token may complete.
     partial: Vec<u8>,
@@ -10,9 +12,9 @@ pub struct Transcript<'a> {
     closed: bool,
 }
 
-impl<'a> Transcript<'a> {
-    pub fn new(stops: &'a [String]) -> Self {
-        Self { stops, text: String::new(), partial: Vec::new(), released: 0, closed: false }
+impl Transcript {
+    pub fn new(stops: Vec<String>) -> Self {
+        Self { stops, stop: None, text: String::new(), partial: Vec::new(), released: 0, closed: false }
     }
 
     /// True if these bytes complete a stop string. The text then ends before it.
@@ -25,7 +27,9 @@ impl<'a> Transcript<'a> {
         self.partial.drain(..whole);
 
         let open = &self.text[self.released..];
-        let Some(found) = self.stops.iter().filter_map(|stop| open.find(stop)).min() else { return false };
+        let matches = self.stops.iter().zip(0..).filter_map(|(stop, index)| Some((open.find(stop)?, index)));
+        let Some((found, stop)) = matches.min() else { return false };
+        self.stop = Some(stop);
         self.text.truncate(self.released + found);
         self.partial.clear();
         self.closed = true;
@@ -45,6 +49,11 @@ impl<'a> Transcript<'a> {
         let end = open.char_indices().map(|(at, _)| at).find(may_be_stop).unwrap_or(open.len());
         self.released += end;
         &open[..end]
+    }
+
+    /// The stop string that ended the text.
+    pub fn stop(&self) -> Option<&str> {
+        self.stop.map(|index| &*self.stops[index])
     }
 
     pub fn into_text(self) -> String {
@@ -67,7 +76,7 @@ mod tests {
         for _ in 0..3000 {
             let bytes: Vec<u8> = (0..20).flat_map(|_| *pieces.choose(&mut rng).unwrap()).copied().collect();
             let stop = [["aab", "é长", "🙂a🙂", "bab", "never"].choose(&mut rng).unwrap().to_string()];
-            let (mut transcript, mut streamed, mut rest) = (Transcript::new(&stop), String::new(), &bytes[..]);
+            let (mut transcript, mut streamed, mut rest) = (Transcript::new(stop.to_vec()), String::new(), &bytes[..]);
             while !rest.is_empty()
                 && !transcript.push(rest.split_off(..rng.random_range(0..=rest.len().min(4))).unwrap())
             {

@@ -53,6 +53,14 @@ pub trait Judge {
 
     /// The probability that a node needs, to join a tree that has so many besides its root.
     fn price(&self, nodes: usize) -> f32;
+
+    /// How many of a tree's nodes to verify, root included.
+    fn best_size(&self, growth: &Growth) -> usize {
+        growth.tree.size()
+    }
+
+    /// Leaves only the frontier nodes that are worth a pass of the draft.
+    fn narrow_frontier(&self, _growth: &mut Growth, _proposer: &dyn Proposer) {}
 }
 
 /// Believes the draft, and fills the budget.
@@ -147,7 +155,7 @@ impl Eq for Queued {}
 
 /// The best tree over what the proposer knows so far. Taking a node makes candidates of its next sibling and its
 /// first child, since nothing else can be the next best.
-pub fn grow(proposer: &dyn Proposer, anchor: u32, root: DraftNode, shape: Shape, judge: &impl Judge) -> Growth {
+pub fn grow(proposer: &dyn Proposer, anchor: u32, root: DraftNode, shape: Shape, judge: &dyn Judge) -> Growth {
     let queued = |parent, parent_score: f32, draft_node, standing: Standing| {
         let &(_, score) = proposer.candidates(draft_node).get(standing.rank)?;
         Some(Queued { score: parent_score + judge.score(standing, score), parent_score, parent, draft_node, standing })

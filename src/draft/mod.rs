@@ -57,6 +57,11 @@ pub trait Proposer {
         Ok(())
     }
 
+    /// The proposer that this one wraps, if it is a wrapper.
+    fn wrapped(&mut self) -> Option<&mut Option<Box<dyn Proposer>>> {
+        None
+    }
+
     /// Asked before each step. True makes it a plain one.
     fn sits_out(&mut self) -> bool {
         false
@@ -70,6 +75,11 @@ pub trait Proposer {
 
     /// Where the candidate of that rank leads, if the proposer has looked there.
     fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode>;
+
+    /// Whether its guesses come from the text itself, and not from a model.
+    fn is_lookup(&self) -> bool {
+        false
+    }
 
     /// Whether looking deeper takes a pass of a model.
     fn pays_to_explore(&self) -> bool {

@@ -109,6 +109,10 @@ impl Proposer for Lookup {
         self.spots[draft_node.0].children[rank]
     }
 
+    fn is_lookup(&self) -> bool {
+        true
+    }
+
     fn explore(&mut self, _: &mut Devices, frontier: &Frontier) -> Result<bool> {
         frontier.nodes.iter().for_each(|leaf| self.open(leaf.parent, leaf.rank));
         Ok(!frontier.nodes.is_empty())

@@ -1,8 +1,8 @@
 //! A draft for checks. It knows the answer, and is right or wrong on cue, so that any path of any tree can be forced.
 
 use std::iter::{Cycle, Peekable};
-use std::slice;
 use std::str::FromStr;
+use std::vec;
 
 use anyhow::Result;
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -67,40 +67,40 @@ impl FromStr for Script {
     }
 }
 
-pub struct Scripted<'a> {
-    cues: Peekable<Cycle<slice::Iter<'a, Cue>>>,
+pub struct Scripted {
+    cues: Peekable<Cycle<vec::IntoIter<Cue>>>,
     /// The prompt and its plain continuation.
     text: Vec<u32>,
     vocabulary: usize,
     /// Runs as usual and is ignored, so that a scripted step takes the time of a real one.
-    understudy: Option<&'a mut dyn Proposer>,
-    /// Whether this step is the understudy's after all.
+    real_draft: Option<Box<dyn Proposer>>,
+    /// Whether this step is the wrapped draft's after all.
     stands_in: bool,
     /// For each draft node, its candidates and where they lead.
     candidates: Vec<Vec<Candidate>>,
     children: Vec<Vec<DraftNode>>,
 }
 
-impl<'a> Scripted<'a> {
-    pub fn new(
-        script: &'a Script,
-        text: Vec<u32>,
-        vocabulary: usize,
-        understudy: Option<&'a mut dyn Proposer>,
-    ) -> Self {
+impl Scripted {
+    pub fn new(script: &Script, text: Vec<u32>, vocabulary: usize, real_draft: Option<Box<dyn Proposer>>) -> Self {
         Self {
-            cues: script.0.iter().cycle().peekable(),
+            cues: script.0.clone().into_iter().cycle().peekable(),
             text,
             vocabulary,
-            understudy,
+            real_draft,
             stands_in: false,
             candidates: Vec::new(),
             children: Vec::new(),
         }
     }
 
+    /// Takes the script off a proposer, if it has one.
+    pub fn unwrap(mut proposer: Box<dyn Proposer>) -> Option<Box<dyn Proposer>> {
+        proposer.wrapped().map(Option::take).unwrap_or(Some(proposer))
+    }
+
     fn stand_in(&self) -> Option<&dyn Proposer> {
-        self.understudy.as_ref().filter(|_| self.stands_in).map(|real| &**real as &dyn Proposer)
+        self.real_draft.as_deref().filter(|_| self.stands_in)
     }
 
     fn add(&mut self, parent: DraftNode, token: usize, score: f32) -> DraftNode {
@@ -129,17 +129,21 @@ impl<'a> Scripted<'a> {
     }
 }
 
-impl Proposer for Scripted<'_> {
+impl Proposer for Scripted {
     fn reset(&mut self, devices: &mut Devices) -> Result<()> {
-        self.understudy.as_mut().map_or(Ok(()), |real| real.reset(devices))
+        self.real_draft.as_mut().map_or(Ok(()), |real| real.reset(devices))
     }
 
     fn prefill(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
-        self.understudy.as_mut().map_or(Ok(()), |real| real.prefill(devices, start, tokens))
+        self.real_draft.as_mut().map_or(Ok(()), |real| real.prefill(devices, start, tokens))
     }
 
     fn set_aside(&mut self, devices: &mut Devices) -> Result<()> {
-        self.understudy.as_mut().map_or(Ok(()), |real| real.set_aside(devices))
+        self.real_draft.as_mut().map_or(Ok(()), |real| real.set_aside(devices))
+    }
+
+    fn wrapped(&mut self) -> Option<&mut Option<Box<dyn Proposer>>> {
+        Some(&mut self.real_draft)
     }
 
     fn sits_out(&mut self) -> bool {
@@ -148,11 +152,11 @@ impl Proposer for Scripted<'_> {
 
     fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<DraftNode> {
         let mut root = DraftNode(0);
-        if let Some(real) = &mut self.understudy {
+        if let Some(real) = &mut self.real_draft {
             root = real.begin(devices, anchor)?;
-            while real.explore(devices, &grow(*real, anchor.token, root, anchor.shape, &Trusting).frontier)? {}
+            while real.explore(devices, &grow(&**real, anchor.token, root, anchor.shape, &Trusting).frontier)? {}
         }
-        let cue = *self.cues.next().expect("a script has a cue");
+        let cue = self.cues.next().expect("a script has a cue");
         (self.candidates, self.children) = (vec![Vec::new()], vec![Vec::new()]);
         self.stands_in = matches!(cue, Cue::Draft);
         if let Cue::TreeSpec(spec) = cue {
@@ -170,6 +174,6 @@ impl Proposer for Scripted<'_> {
     }
 
     fn commit(&mut self, devices: &mut Devices, start: usize, tree: &Tree, path: &[usize]) -> Result<()> {
-        self.understudy.as_mut().map_or(Ok(()), |real| real.commit(devices, start, tree, path))
+        self.real_draft.as_mut().map_or(Ok(()), |real| real.commit(devices, start, tree, path))
     }
 }

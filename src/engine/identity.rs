@@ -1,4 +1,4 @@
-//! Tells models and machines apart, for figures that hold only for the same ones.
+//! Tells models apart, for figures that hold only for the same one.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -7,19 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-use super::{DeviceName, Pair};
-use crate::support::{disk, system};
-
-impl Pair {
-    /// What each site runs on.
-    pub fn hardware(&self) -> Vec<String> {
-        let described = self.placement.entries.iter().map(|entry| match entry.name {
-            DeviceName::Cpu => format!("{}, {}", system::processor(), entry.description),
-            _ => entry.description.clone(),
-        });
-        described.collect()
-    }
-}
+use crate::support::disk;
 
 /// Identifies a model by its length and by samples from all through it. Hashing it whole could take a minute.
 pub fn fingerprint(path: &Path) -> Result<String> {

@@ -6,37 +6,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use super::models::Models;
 use super::placement::Placement;
-use super::{DeviceName, Setup};
-use crate::backend::KvType;
-use crate::chat::{Chat, Conversation};
+use super::plan::{Plan, Planner, most_nodes};
+use super::prompt::Prompt;
+use super::setup::{DeviceName, Setup};
 use crate::decode::Budget;
-use crate::draft::Draft;
-use crate::format::Gguf;
+use crate::draft::Shape;
 use crate::hub::{LocatedPair, is_built_in_draft, locate, locate_pair};
-use crate::model::{Model, Source, is_target_architecture};
-use crate::support::{Monitor, refuse};
-use crate::text::Tokenizer;
+use crate::support::Monitor;
 
 /// A bad header is refused within this time, and so before a GPU is opened for nothing.
 const HEAD_START: Duration = Duration::from_millis(20);
-
-/// What the model is asked.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub enum Prompt<'a> {
-    /// Text to continue. Spellings of control tokens become those tokens.
-    Raw(&'a str),
-    /// One message, in the model's chat template. Spellings of control tokens stay text.
-    Chat { user: &'a str, system: Option<&'a str>, think: bool },
-}
-
-pub struct Models {
-    pub target: Model,
-    pub tokenizer: Arc<Tokenizer>,
-    pub chat: Arc<Chat>,
-    pub draft: Option<Draft>,
-}
 
 pub struct Pair {
     pub setup: Setup,
@@ -70,33 +51,39 @@ impl Pair {
         Ok(Self { setup: setup.clone(), files, models, placement, monitor, open_time: began.elapsed() })
     }
 
-    pub fn encode(&self, prompt: Prompt<'_>) -> Result<Vec<u32>> {
-        match prompt {
-            Prompt::Raw(text) => self.models.tokenizer.encode_raw(text),
-            Prompt::Chat { user, system, think } => {
-                let chat = self.models.chat.prompt(&Conversation::of_one_turn(user, system, think))?;
-                chat.notices.iter().for_each(|notice| self.monitor.notice(notice));
-                Ok(chat.tokens)
-            }
-        }
+    /// Settles the placement and the kernels. What cannot fit is refused, with the numbers and with what would.
+    pub fn plan(&mut self, context: usize) -> Result<Plan> {
+        self.timed(|planner| planner.plan(context))
     }
 
-    /// Refuses a prompt that leaves no room for a new token in `context`, or that the model cannot take.
+    /// The same, taking each card's own kernels on trust, so that nothing is compiled or run.
+    pub fn dry_plan(&mut self, context: usize) -> Result<Plan> {
+        self.timed(|planner| planner.dry_plan(context))
+    }
+
+    fn timed(&mut self, plan: impl FnOnce(&mut Planner<'_>) -> Result<Plan>) -> Result<Plan> {
+        let (began, Self { setup, models, placement, monitor, .. }) = (Instant::now(), &mut *self);
+        let plan = plan(&mut Planner { setup, models, placement, monitor: &**monitor });
+        self.open_time += began.elapsed();
+        plan
+    }
+
+    pub fn encode(&self, prompt: Prompt<'_>) -> Result<Vec<u32>> {
+        prompt.encode(&self.models, &*self.monitor)
+    }
+
     pub fn check_prompt(&self, prompt: &[u32], context: usize) -> Result<()> {
-        let (length, target) = (prompt.len(), &self.models.target);
-        if length == 0 {
-            refuse!("the prompt has no tokens");
-        }
-        if length >= context {
-            let advice = if length < target.context_limit { "raise --ctx" } else { "it is too long for this model" };
-            refuse!(
-                "the prompt has {length} tokens, which leaves no room for more in a context of {context}: {advice}"
-            );
-        }
-        if let Some(token) = prompt.iter().find(|&&token| token as usize >= target.vocabulary()) {
-            refuse!("the prompt holds token {token}, but the model's embedding has {} rows", target.vocabulary());
-        }
-        Ok(())
+        self.models.check_prompt(prompt, context)
+    }
+
+    /// The largest trees that a budget stands for.
+    pub fn shape(&self, budget: Budget, chain: bool) -> Shape {
+        Shape { budget: most_nodes(budget, &self.setup, &self.models, &self.placement), chain }
+    }
+
+    /// What each site runs on.
+    pub fn hardware(&self) -> Vec<String> {
+        self.placement.hardware()
     }
 }
 
@@ -124,54 +111,4 @@ fn report_idle_settings(setup: &Setup, models: &Models, monitor: &dyn Monitor) {
     for (flag, _) in idle.iter().filter(|(_, given)| *given) {
         monitor.notice(&format!("{flag} has no effect {when}"));
     }
-}
-
-impl Models {
-    fn read(files: &LocatedPair, setup: &Setup, monitor: &dyn Monitor) -> Result<Self> {
-        let target_file = Gguf::open(&files.model)?;
-        let draft_file = files.draft.as_deref().map(Gguf::open).transpose()?;
-        refuse_draft_as_target(&target_file, draft_file.as_ref())?;
-        let target = Model::read(&Source::new(&target_file, &[]))?;
-        let overrides = &setup.draft_set;
-        let draft = match (&draft_file, setup.draft.as_deref()) {
-            (Some(file), _) => Some(Draft::read(file, overrides, (&target, &target_file), monitor)?),
-            _ if setup.is_plain() => None,
-            (None, Some("ngram")) => Some(Draft::Ngram),
-            (None, Some(_)) => Some(Draft::own_head(&target, &target_file, overrides)?),
-            (None, None) => Some(Draft::built_in(&target, &target_file, overrides, monitor)?),
-        };
-        if matches!(&draft, Some(Draft::Model(model)) if model.pass_bytes() > target.pass_bytes()) {
-            monitor.notice("the draft is larger than the target, so it can only slow it down: are they swapped?");
-        }
-        let tokenizer = Arc::new(Tokenizer::from_gguf(&target_file, monitor)?);
-        let chat = Arc::new(Chat::new(&target_file, tokenizer.clone(), setup.chat_template.as_deref())?);
-        let models = Self { tokenizer, chat, target, draft };
-        if let Some(size) = models.head_unfit_for_q8_0().filter(|_| setup.kv_type == KvType::Q8_0) {
-            refuse!("--kv-type q8_0 needs heads whose size is a multiple of 32, but these are of {size}");
-        }
-        Ok(models)
-    }
-
-    pub fn draft_has_weights(&self) -> bool {
-        self.draft.as_ref().is_some_and(Draft::has_weights)
-    }
-
-    /// The size of a head that is not whole blocks, if either model has one.
-    pub fn head_unfit_for_q8_0(&self) -> Option<usize> {
-        let mut sizes = self.draft.iter().filter_map(Draft::head_size).chain([self.target.rotation.head_size]);
-        sizes.find(|size| !size.is_multiple_of(32))
-    }
-}
-
-fn refuse_draft_as_target(target: &Gguf, draft: Option<&Gguf>) -> Result<()> {
-    if !Draft::is_only_a_draft(target) {
-        return Ok(());
-    }
-    let advice = match draft.filter(|draft| is_target_architecture(draft.architecture())) {
-        Some(draft) => {
-            format!("and {} is a {} model: swap --model and --draft", draft.path().display(), draft.architecture())
-        }
-        None => "which cannot run by itself: give it as --draft, and its target as --model".to_owned(),
-    };
-    refuse!("{} is a {} draft, {advice}", target.path().display(), target.architecture())
 }

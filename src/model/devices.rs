@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -49,6 +50,11 @@ impl Devices {
 
     pub fn synchronize(&mut self) -> Result<()> {
         self.backends.iter_mut().try_for_each(|backend| backend.synchronize())
+    }
+
+    /// The devices' own time for the commits that have ended since the last call. It never waits.
+    pub fn commit_time(&mut self) -> Duration {
+        self.backends.iter_mut().map(|backend| backend.commit_time()).max().unwrap_or_default()
     }
 
     /// The most bytes that each site has held.

@@ -13,5 +13,5 @@ pub use forward::{Installed, Linear, RmsNorm};
 pub use layer::{Layer, Mixer, SelfAttention};
 pub use rope::Rotation;
 pub use source::{MAX_LAYERS, Source};
-pub use staged::{PREFILL_CHUNK, StagePlan, Staged, Taps, embed};
+pub use staged::{PREFILL_CHUNK, PassWrapper, StagePlan, Staged, Taps, embed};
 pub use target::{Model, is_lone_mtp_head, is_target_architecture};

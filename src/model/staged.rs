@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{Devices, Installed, Model, Route, Site};
 use crate::backend::{
-    Blueprint, Buffer, BufferId, Choice, MAX_ROWS, MatrixId, Op, Pass, Program, ProgramId, ProgramKind, Rows,
+    Backend, Blueprint, Buffer, BufferId, Choice, MAX_ROWS, MatrixId, Op, Pass, Program, ProgramId, ProgramKind, Rows,
     Selection, Sequence, SequenceId,
 };
 use crate::format::Tensor;
@@ -35,6 +35,11 @@ pub struct Taps {
     pub places: Range<usize>,
 }
 
+/// Stands between a model and its last back end, in each pass that chooses a token of the answer. Only checks use it.
+pub trait PassWrapper {
+    fn run(&mut self, backend: &mut dyn Backend, program: ProgramId, pass: &Pass<'_>) -> Result<Vec<Choice>>;
+}
+
 struct Stage {
     site: Site,
     stream: BufferId,
@@ -48,8 +53,11 @@ pub struct Staged {
     pub taps: Vec<Taps>,
     /// The output matrix, on the last stage's site.
     pub output: (Site, MatrixId),
+    pub wrapper: Option<Box<dyn PassWrapper>>,
     /// Gives the logits of one row of a prompt chunk.
     head: ProgramId,
+    /// The position of the latest chunk's first row.
+    chunk_start: usize,
     embedding: Tensor,
     /// A tree repeats tokens, so each is decoded and sent once, to here, and gathered into the stream.
     distinct_rows: BufferId,
@@ -84,8 +92,20 @@ impl Staged {
         let head = blueprint.add_program(Program { kind: ProgramKind::Block, rows: 1, ops });
 
         let (output, embedding) = ((last.site, matrix), model.embedding.clone());
-        let (distinct_tokens, sources, decoded) = Default::default();
-        Self { stages, taps, output, head, embedding, distinct_rows, distinct_tokens, sources, decoded }
+        let (wrapper, chunk_start, distinct_tokens, sources, decoded) = Default::default();
+        Self {
+            stages,
+            taps,
+            output,
+            wrapper,
+            head,
+            chunk_start,
+            embedding,
+            distinct_rows,
+            distinct_tokens,
+            sources,
+            decoded,
+        }
     }
 
     /// What travels: the stream from each stage to the next, and the taps to a draft at `draft_site`.
@@ -104,15 +124,18 @@ impl Staged {
     pub fn prefill(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
         let first = &self.stages[0];
         devices[first.site].write(first.stream, embed(&self.embedding, tokens, &mut self.decoded))?;
-        self.forward(devices, |stage| stage.prefill, Pass::new(start, Rows::Consecutive(tokens.len())))?;
+        let pass = Pass::new(start, Rows::Consecutive(tokens.len()));
+        let (last, pass) = forward(&self.stages, devices, |stage| stage.prefill, pass)?;
+        devices[last.site].run(last.prefill, &pass)?;
+        self.chunk_start = start;
         Ok(())
     }
 
     /// What follows a prompt of `length` tokens, whose last chunk has just run.
-    pub fn predict(&self, devices: &mut Devices, length: usize, selection: Selection) -> Result<Choice> {
+    pub fn predict(&mut self, devices: &mut Devices, length: usize, selection: Selection) -> Result<Choice> {
         let (start, rows) = (length - 1, Rows::Consecutive(1));
-        let pass = Pass { start, rows, sources: &[start % PREFILL_CHUNK], selection };
-        Ok(devices[self.output.0].run(self.head, &pass)?.remove(0))
+        let pass = Pass { start, rows, sources: &[start - self.chunk_start], selection };
+        Ok(choose(&mut self.wrapper, &mut devices[self.output.0], self.head, &pass)?.remove(0))
     }
 
     /// What follows each node from `first` on, for a tree whose root is at `start`.
@@ -134,21 +157,39 @@ impl Staged {
         let rows = embed(&self.embedding, &self.distinct_tokens, &mut self.decoded);
         devices[self.stages[0].site].write(self.distinct_rows, rows)?;
         let pass = Pass { start, rows: Rows::Nodes { tree, first }, sources: &self.sources, selection };
-        self.forward(devices, |stage| stage.verify, pass)
+        let (last, pass) = forward(&self.stages, devices, |stage| stage.verify, pass)?;
+        choose(&mut self.wrapper, &mut devices[last.site], last.verify, &pass)
     }
 
     pub fn commit(&self, devices: &mut Devices, start: usize, path: &[usize]) -> Result<()> {
         self.stages.iter().try_for_each(|stage| devices[stage.site].commit(stage.sequence, start, path))
     }
+}
 
-    /// Runs each stage in turn, carrying the stream from one to the next.
-    fn forward(&self, devices: &mut Devices, program: fn(&Stage) -> ProgramId, pass: Pass<'_>) -> Result<Vec<Choice>> {
-        let mut choices = devices[self.stages[0].site].run(program(&self.stages[0]), &pass)?;
-        for (before, stage) in self.stages.iter().zip(&self.stages[1..]) {
-            devices.carry((before.site, before.stream), (stage.site, stage.stream), pass.row_count())?;
-            choices = devices[stage.site].run(program(stage), &Pass { sources: &[], ..pass })?;
-        }
-        Ok(choices)
+/// Runs each stage but the last, carrying the stream from one to the next. Returns the last stage and its pass.
+fn forward<'s, 'p>(
+    stages: &'s [Stage],
+    devices: &mut Devices,
+    program: fn(&Stage) -> ProgramId,
+    mut pass: Pass<'p>,
+) -> Result<(&'s Stage, Pass<'p>)> {
+    for (stage, next) in stages.iter().zip(&stages[1..]) {
+        devices[stage.site].run(program(stage), &pass)?;
+        devices.carry((stage.site, stage.stream), (next.site, next.stream), pass.row_count())?;
+        pass.sources = &[];
+    }
+    Ok((&stages[stages.len() - 1], pass))
+}
+
+fn choose(
+    wrapper: &mut Option<Box<dyn PassWrapper>>,
+    backend: &mut dyn Backend,
+    program: ProgramId,
+    pass: &Pass<'_>,
+) -> Result<Vec<Choice>> {
+    match wrapper {
+        Some(wrapper) => wrapper.run(backend, program, pass),
+        None => backend.run(program, pass),
     }
 }
 

@@ -9,5 +9,5 @@ pub mod system;
 pub mod waiting;
 
 pub(crate) use failure::refuse;
-pub use failure::{Interrupted, Refusal};
+pub use failure::{Interrupted, Refusal, RequestFailure};
 pub use monitor::{Monitor, Silent};

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::Job;
 use crate::cli::flags::KV_TYPES;
-use crate::decode::{Budget, Finish, Generation};
+use crate::decode::{Budget, Finish, Generation, StatsDocument};
 use crate::draft::Draft;
 use crate::engine::{Engine, Pair, Plan};
 
@@ -22,7 +22,7 @@ pub struct Answered<'a> {
     logprobs: &'a [Vec<(u32, f32)>],
     #[serde(flatten)]
     planned: Planned<'a>,
-    stats: Stats<'a>,
+    stats: StatsDocument,
 }
 
 /// The part that is known before loading.
@@ -74,29 +74,13 @@ struct Memory {
     work_bytes: u64,
 }
 
-#[derive(Serialize)]
-struct Stats<'a> {
-    generated: usize,
-    steps: usize,
-    drafted: usize,
-    accepted: usize,
-    step_tokens: &'a [usize],
-    step_nodes: &'a [usize],
-    tokens_per_step: Option<f64>,
-    tokens_per_second: Option<f64>,
-    load_ms: f64,
-    prefill_ms: f64,
-    decode_ms: f64,
-    phases_ms: Map<String, Value>,
-}
-
 pub fn milliseconds(time: Duration) -> f64 {
     time.as_nanos() as f64 / 1e6
 }
 
 impl<'a> Answered<'a> {
     pub(super) fn new(engine: &'a Engine, job: &'a Job, prompt: &'a [u32], generation: &'a Generation) -> Self {
-        let Generation { text, tokens, logprobs, finish, stats, .. } = generation;
+        let Generation { text, tokens, logprobs, finish, .. } = generation;
         let (finish_reason, error) = match finish {
             Finish::Eos => ("eos", None),
             Finish::Stop => ("stop", None),
@@ -105,22 +89,7 @@ impl<'a> Answered<'a> {
             Finish::Interrupted => ("interrupted", None),
             Finish::Error(error) => ("error", Some(format!("{error:#}"))),
         };
-        let stats = Stats {
-            generated: tokens.len(),
-            steps: stats.steps(),
-            drafted: stats.drafted(),
-            accepted: stats.accepted,
-            step_tokens: &stats.step_tokens,
-            step_nodes: &stats.step_nodes,
-            tokens_per_step: stats.tokens_per_step(),
-            tokens_per_second: stats.tokens_per_second(),
-            load_ms: milliseconds(engine.load_time),
-            prefill_ms: milliseconds(stats.prefill),
-            decode_ms: milliseconds(stats.decode()),
-            phases_ms: Map::from_iter(
-                stats.phases.named().map(|(name, time)| (name.into(), milliseconds(time).into())),
-            ),
-        };
+        let stats = StatsDocument::new(generation, engine.load_time);
         let planned = Planned::new(&engine.pair, &engine.plan, job, Some(&engine.peak_bytes()));
         Self { text, tokens, prompt_tokens: prompt, finish_reason, error, logprobs, planned, stats }
     }
@@ -149,7 +118,7 @@ impl<'a> Settings<'a> {
         Self {
             model: &setup.model,
             draft: pair.files.draft_name.as_deref(),
-            draft_kind: if request.script.is_some() { "script" } else { draft.map_or("none", Draft::kind) },
+            draft_kind: if arguments.script.is_some() { "script" } else { draft.map_or("none", Draft::kind) },
             draft_set: setup.draft_set.iter().map(|(key, value)| (key.clone(), value.as_str().into())).collect(),
             device: placement.target_entries().iter().map(|entry| entry.name.to_string()).collect(),
             draft_device: draft

@@ -16,9 +16,9 @@ use clap::Parser;
 use super::flags::{AnswerFlags, ModelFlags};
 use super::terminal::printable;
 use super::{Terminal, print_json};
-use crate::decode::{Finish, Generation, Request};
+use crate::decode::{Finish, Generation, Request, Run};
 use crate::draft::Script;
-use crate::engine::{Engine, Pair};
+use crate::engine::{Engine, Overrides, Pair};
 use crate::support::{Monitor, Refusal, refuse};
 
 #[derive(Parser)]
@@ -83,7 +83,7 @@ pub fn run(arguments: Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     };
     let jobs = commands.into_iter().map(|arguments| Job::new(arguments, setup.declines_draft(), &**terminal));
     let jobs = jobs.collect::<Result<Vec<_>>>()?;
-    setup.scripted = jobs.iter().any(|job| job.request.script.is_some());
+    setup.scripted = jobs.iter().any(|job| job.arguments.script.is_some());
 
     let mut pair = Pair::open(&setup, terminal.clone())?;
     if pair.models.draft.is_none() && !setup.scripted && jobs.iter().any(|job| job.request.chain) {
@@ -137,12 +137,10 @@ impl Job {
             stop: arguments.stop.clone(),
             ignore_eos: arguments.ignore_eos,
             logprobs: arguments.logprobs.unwrap_or(0),
-            script: arguments.script.clone(),
-            fail_at_step: arguments.fail_at_step,
             ..arguments.answer.request(monitor)?
         };
         request.check()?;
-        if request.chain && declines_draft && request.script.is_none() {
+        if request.chain && declines_draft && arguments.script.is_none() {
             refuse!("--chain contradicts --draft none: a chain is the draft's best sequence");
         }
         if arguments.logprobs.is_some() && !arguments.json {
@@ -161,12 +159,14 @@ impl Job {
 
     fn run(&self, engine: &mut Engine, prompt: &[u32], terminal: &Terminal) -> Result<()> {
         let Arguments { json, verbose, quiet, .. } = self.arguments;
+        let (script, fail_at_step) = (self.arguments.script.clone(), self.arguments.fail_at_step);
+        let run = engine.start_with(prompt, &self.request, &Overrides { script, fail_at_step, reply: None })?;
         let (generation, printed) = if json {
-            let generation = engine.generate(prompt, &self.request, |_| ControlFlow::Continue(()))?;
+            let generation = engine.complete(run, |_| ControlFlow::Continue(()));
             let printed = print_json(&document::Answered::new(engine, self, prompt, &generation));
             (generation, printed)
         } else {
-            self.stream(engine, prompt)?
+            Self::stream(engine, run)
         };
         if verbose {
             terminal.say(&summary::diagnostics(engine, &generation));
@@ -182,17 +182,17 @@ impl Job {
     }
 
     /// Piped output is exactly the text. A terminal gets no control characters, and a final newline.
-    fn stream(&self, engine: &mut Engine, prompt: &[u32]) -> Result<(Generation, io::Result<()>)> {
+    fn stream(engine: &mut Engine, run: Run) -> (Generation, io::Result<()>) {
         let (mut stdout, mut printed) = (io::stdout(), Ok(()));
         let on_terminal = stdout.is_terminal();
-        let generation = engine.generate(prompt, &self.request, |text| {
+        let generation = engine.complete(run, |text| {
             let shown = if on_terminal { &printable(&text.replace('\r', "")) } else { text };
             printed = stdout.write_all(shown.as_bytes()).and_then(|()| stdout.flush());
             if printed.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        })?;
+        });
         if on_terminal && !generation.text.is_empty() && !generation.text.ends_with('\n') {
             printed = printed.and_then(|()| writeln!(stdout));
         }
-        Ok((generation, printed))
+        (generation, printed)
     }
 }

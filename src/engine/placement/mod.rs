@@ -11,7 +11,7 @@ use anyhow::Result;
 use super::{DeviceName, Setup};
 use crate::backend::{Device, Footprint};
 use crate::model::Site;
-use crate::support::Monitor;
+use crate::support::{Monitor, system};
 
 /// One entry of `--device`, or the draft's own device.
 #[derive(Clone)]
@@ -70,6 +70,20 @@ impl Placement {
 
     pub fn target_entries(&self) -> &[Entry] {
         &self.entries[..self.target_sites]
+    }
+
+    /// Whether every layer of the target is on a GPU.
+    pub fn is_on_gpu(&self) -> bool {
+        self.target_entries().iter().all(|entry| entry.name.is_gpu())
+    }
+
+    /// What each site runs on.
+    pub fn hardware(&self) -> Vec<String> {
+        let described = self.entries.iter().map(|entry| match entry.name {
+            DeviceName::Cpu => format!("{}, {}", system::processor(), entry.description),
+            _ => entry.description.clone(),
+        });
+        described.collect()
     }
 
     /// The lists of devices that the target may have, fastest first.

@@ -4,12 +4,12 @@ use anyhow::Result;
 use indicatif::DecimalBytes;
 
 use super::division::{sums, weight_bytes};
-use super::{Demand, Plan};
+use super::{Demand, Plan, Planner};
 use crate::backend::KvType;
+use crate::engine::DeviceName;
 use crate::engine::placement::Shortage;
-use crate::engine::{DeviceName, Pair};
 
-impl Pair {
+impl Planner<'_> {
     /// The single changes that would make a plan fit. Each flag that it names has been priced.
     pub(super) fn advice(&self, plan: &Plan) -> Result<String> {
         let demand = self.demand(plan.context);

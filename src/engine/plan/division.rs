@@ -7,9 +7,8 @@ use std::iter::repeat;
 
 use anyhow::Result;
 
-use super::{Demand, Plan};
+use super::{Demand, Plan, Planner};
 use crate::backend::{DELTA_HEAD, KvType};
-use crate::engine::Pair;
 use crate::engine::placement::Shortage;
 use crate::model::{Layer, Linear, Mixer, Site};
 
@@ -86,7 +85,7 @@ fn estimate(layer: &Layer, Demand { context, budget, kv_type }: Demand) -> u64 {
     weight_bytes(layer) + memory as u64
 }
 
-impl Pair {
+impl Planner<'_> {
     /// Prices the user's split, or else the one that fills the GPUs to the same share of their room. A CPU listed beside
     /// them takes only what they cannot hold.
     pub(super) fn divide(&self, demand: Demand) -> Result<Plan> {
@@ -119,7 +118,7 @@ struct Priced {
 }
 
 struct Search<'a> {
-    pair: &'a Pair,
+    planner: &'a Planner<'a>,
     demand: Demand,
     layers: Vec<u64>,
     bins: Vec<Bin>,
@@ -128,14 +127,14 @@ struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    fn new(pair: &'a Pair, demand: Demand) -> Self {
-        let layers = pair.models.target.layers.iter().map(|layer| estimate(layer, demand)).collect();
-        let bins = pair.placement.target_entries().iter().enumerate().map(|(site, entry)| Bin {
-            limit: pair.placement.fair_share(Site(site)),
+    fn new(planner: &'a Planner<'a>, demand: Demand) -> Self {
+        let layers = planner.models.target.layers.iter().map(|layer| estimate(layer, demand)).collect();
+        let bins = planner.placement.target_entries().iter().enumerate().map(|(site, entry)| Bin {
+            limit: planner.placement.fair_share(Site(site)),
             is_cpu: !entry.name.is_gpu(),
             overhead: 0,
         });
-        Self { pair, demand, layers, bins: bins.collect(), priced: Vec::new() }
+        Self { planner, demand, layers, bins: bins.collect(), priced: Vec::new() }
     }
 
     /// False if that split has been priced before, or too many have.
@@ -143,14 +142,14 @@ impl<'a> Search<'a> {
         if self.priced.len() == MOST_PRICES || self.priced.iter().any(|known| known.plan.split == split) {
             return Ok(false);
         }
-        let (plan, mut cost) = (self.pair.price(self.demand, split)?, Cost::default());
+        let (plan, mut cost) = (self.planner.price(self.demand, split)?, Cost::default());
         for ((bin, estimated), priced) in
             self.bins.iter_mut().zip(sums(&self.layers, &plan.split)).zip(&plan.footprints)
         {
             bin.overhead = priced.total() as i64 - estimated as i64;
             cost = add(cost, bin.cost(estimated));
         }
-        let lack = self.pair.placement.shortages(&plan.footprints).iter().map(Shortage::bytes).max().unwrap_or(0);
+        let lack = self.planner.placement.shortages(&plan.footprints).iter().map(Shortage::bytes).max().unwrap_or(0);
         self.priced.push(Priced { lack, cost, plan });
         self.priced.sort_by_key(|known| (known.lack, known.cost));
         Ok(true)

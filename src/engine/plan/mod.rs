@@ -3,18 +3,18 @@
 mod advice;
 mod division;
 
-use std::time::Instant;
-
 use anyhow::Result;
 use indicatif::HumanBytes;
 
-use super::placement::Shortage;
-use super::setup::comma_list;
-use super::{DeviceName, Pair};
+use super::models::Models;
+use super::placement::{Placement, Shortage};
+use super::setup::{DeviceName, Setup, comma_list};
 use crate::backend::{Blueprint, DevicePlan, Footprint, KvType, Sequence};
+use crate::budget;
+use crate::decode::Budget;
 use crate::draft::{Proposer, Room};
 use crate::model::{Site, StagePlan, Staged};
-use crate::support::refuse;
+use crate::support::{Monitor, refuse};
 
 /// The settings that decide how much memory is needed.
 #[derive(Clone, Copy)]
@@ -43,7 +43,20 @@ pub struct Plan {
     pub(super) design: Option<Design>,
 }
 
-impl Pair {
+/// The largest trees that a budget stands for.
+pub fn most_nodes(budget: Budget, setup: &Setup, models: &Models, placement: &Placement) -> usize {
+    if models.draft.is_some() || setup.scripted { budget::most_nodes(budget, placement.is_on_gpu()) } else { 0 }
+}
+
+/// Finds a placement that fits, and leaves it arranged.
+pub struct Planner<'a> {
+    pub setup: &'a Setup,
+    pub models: &'a Models,
+    pub placement: &'a mut Placement,
+    pub monitor: &'a dyn Monitor,
+}
+
+impl Planner<'_> {
     /// Settles the placement and the kernels. What cannot fit is refused, with the numbers and with what would.
     pub fn plan(&mut self, context: usize) -> Result<Plan> {
         self.settle(context, Self::replace_failing_kernels)
@@ -55,7 +68,7 @@ impl Pair {
     }
 
     fn settle(&mut self, context: usize, must_replan: fn(&mut Self, &Plan) -> Result<bool>) -> Result<Plan> {
-        let (began, limit) = (Instant::now(), self.models.target.context_limit);
+        let limit = self.models.target.context_limit;
         if !(2..=limit).contains(&context) {
             refuse!("--ctx {context} is out of range: this model takes 2 to {limit}");
         }
@@ -63,8 +76,7 @@ impl Pair {
             let (plan, notice) = self.choose(context)?;
             if !must_replan(self, &plan)? {
                 notice.iter().for_each(|notice| self.monitor.notice(notice));
-                self.placement.settle(&self.setup, &*self.monitor);
-                self.open_time += began.elapsed();
+                self.placement.settle(self.setup, self.monitor);
                 return Ok(plan);
             }
         }
@@ -83,7 +95,7 @@ impl Pair {
 
     /// Arranges the first choice of devices that fits. Returns its plan, and what the user should hear of it.
     fn choose(&mut self, context: usize) -> Result<(Plan, Option<String>)> {
-        let (mut choices, layers) = (self.placement.choices(&self.setup), self.models.target.layers.len());
+        let (mut choices, layers) = (self.placement.choices(self.setup), self.models.target.layers.len());
         self.check_split(choices[0].len())?;
         choices.retain(|names| names.len() <= layers);
         let (mut first_obstacle, mut misses) = (None, Vec::new());
@@ -119,7 +131,8 @@ impl Pair {
 
     /// What a budget of `auto` stands for depends on the devices.
     fn demand(&self, context: usize) -> Demand {
-        Demand { context, budget: self.shape(self.setup.budget, false).budget, kv_type: self.setup.kv_type }
+        let budget = most_nodes(self.setup.budget, self.setup, self.models, self.placement);
+        Demand { context, budget, kv_type: self.setup.kv_type }
     }
 
     fn price(&self, Demand { context, budget, kv_type }: Demand, split: Vec<usize>) -> Result<Plan> {

@@ -91,7 +91,7 @@ impl Timing {
         let is_outlier = squared > 9.0 * usual;
         let was_slow = std::mem::replace(&mut self.was_slow[rung], is_outlier && error > 0.0);
         self.noise = (self.noise + 0.05 * ((0.7 * squared).min(9.0 * self.noise) - self.noise)).clamp(NOISE.0, NOISE.1);
-        // Once is a stall.
+        // A single slow step is taken for a stall of the machine, and ignored.
         if self.was_slow[rung] && !was_slow {
             return;
         }

@@ -1,14 +1,31 @@
-//! Carries out a plan: from blueprints to an engine.
+//! The engine itself: a plan, carried out.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::plan::Design;
-use super::{Engine, Pair, Plan, Setup};
-use crate::model::{Devices, Site};
-use crate::support::Monitor;
+use super::pair::Pair;
+use super::plan::{Design, Plan};
+use super::setup::Setup;
+use crate::budget::Policies;
+use crate::decode::{Budget, Decoder};
+use crate::draft::{Proposer, Shape};
+use crate::model::{Devices, Site, Staged};
+use crate::support::{Monitor, refuse};
+
+/// A target and its draft, loaded on their devices, with all the memory that they will ever need there.
+pub struct Engine {
+    pub(super) devices: Devices,
+    pub(super) target: Staged,
+    pub(super) proposer: Option<Box<dyn Proposer>>,
+    pub(super) policies: Policies,
+    /// When the run began whose text the devices hold.
+    pub(super) current: Option<Instant>,
+    pub(crate) pair: Pair,
+    pub(crate) plan: Plan,
+    pub(crate) load_time: Duration,
+}
 
 impl Engine {
     /// Downloads the models if need be, and loads them. A prompt and its answer may have `context` tokens together.
@@ -33,11 +50,31 @@ impl Engine {
             devices,
             target,
             proposer,
-            auto: Default::default(),
+            policies: Policies::default(),
+            current: None,
             load_time: pair.open_time + began.elapsed(),
             pair,
             plan,
         })
+    }
+
+    pub(super) fn decoder(&mut self) -> Decoder<'_> {
+        Decoder {
+            devices: &mut self.devices,
+            target: &mut self.target,
+            proposer: self.proposer.as_deref_mut(),
+            sizing: self.policies.current().map(|policy| policy as _),
+            monitor: &*self.pair.monitor,
+        }
+    }
+
+    /// The trees of a request. `auto` makes do with the room that there is.
+    pub(super) fn shape(&self, budget: Budget, chain: bool) -> Result<Shape> {
+        let (wanted, room) = (self.pair.shape(budget, chain).budget, self.plan.budget);
+        if budget != Budget::Auto && wanted > room {
+            refuse!("a budget of {wanted} is above the {room} that the engine was loaded with");
+        }
+        Ok(Shape { budget: wanted.min(room), chain })
     }
 
     /// The most bytes that each site has held.

@@ -9,10 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{Pair, Plan, fingerprint};
+use super::auto::{Costs, Experience};
 use crate::decode::Request;
-use crate::decode::auto::{Costs, Experience};
-use crate::draft::Draft;
 use crate::support::{Monitor, dirs, disk, plain_text};
 
 const FORMAT: u64 = 1;
@@ -65,21 +63,7 @@ pub struct TuningFile {
 }
 
 impl TuningFile {
-    pub fn locate(pair: &Pair, plan: &Plan, max_nodes: usize) -> Result<Self> {
-        let conditions = json!({
-            "version": env!("CARGO_PKG_VERSION"),
-            "model_id": fingerprint(&pair.files.model)?,
-            "draft_id": pair.files.draft.as_deref().map(fingerprint).transpose()?,
-            "draft_kind": pair.models.draft.as_ref().map_or("none", Draft::kind),
-            "draft_set": pair.setup.draft_set,
-            // A CPU's entry holds its threads, and every entry its kernels.
-            "hardware": pair.hardware(),
-            "split": plan.split,
-            "draft_site": pair.placement.draft_site.0,
-            "kv_type": format!("{:?}", pair.setup.kv_type).to_lowercase(),
-            "max_nodes": max_nodes,
-            "profile": pair.setup.checks.profile,
-        });
+    pub fn locate(conditions: Value) -> Result<Self> {
         let name = format!("{:.16x}.json", Sha256::digest(conditions.to_string()));
         Ok(Self { path: dirs::cache()?.join("tuning").join(name), conditions })
     }

@@ -5,10 +5,9 @@ use std::time::Duration;
 use anyhow::Result;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
-use super::{Costs, Curve, Effort, Experience, LADDER, Policy};
+use super::{Costs, Curve, Experience, LADDER, Policy};
 use crate::backend::Rule;
-use crate::decode::Drafter;
-use crate::decode::stats::Clock;
+use crate::decode::{Clock, Drafter, Effort, Sizing};
 use crate::draft::{Anchor, Candidate, DraftNode, Frontier, Proposer, Shape};
 use crate::model::Devices;
 
@@ -159,7 +158,8 @@ impl<'a> Trial<'a> {
             Duration::from_secs_f64(milliseconds / 1e3 * stall * (1.0 + self.noise * rng.random_range(-1.7..1.7)))
         };
         let mut guesser = Guesser { text, by_level: machine.further_pass.is_some(), start: 0, draft_nodes: Vec::new() };
-        let (mut drafter, mut devices) = (Drafter::new(&mut guesser), Devices::new(Vec::new(), &[]));
+        let (mut drafter, mut devices) =
+            (Drafter { proposer: &mut guesser, backlog: &mut Vec::new() }, Devices::new(Vec::new(), &[]));
         let (mut run, mut start) = (Run::default(), 0);
         while start < text.0.len() {
             if let Some(policy) = &mut policy
@@ -172,15 +172,17 @@ impl<'a> Trial<'a> {
                 continue;
             }
             let anchor = Anchor { token: 0, start, rule: Rule::Greedy, shape };
-            let proposal = drafter.propose(&mut devices, anchor, policy.as_ref(), &mut Clock::start()).unwrap();
+            let proposal = drafter
+                .propose(&mut devices, anchor, policy.as_ref().map(|own| own as _), &mut Clock::start())
+                .unwrap();
             let (tree, passes) = (&proposal.growth.tree, proposal.effort.clone().unwrap().passes);
             let said = |node: usize| text.0.get(start + tree.depth(node)).map_or(UNFORESEEN, |position| position.1);
             let path: Vec<usize> = std::iter::successors(Some(0), |&node| tree.child(node, said(node))).collect();
             let (verifying, further) = ((machine.step)(tree.size()), machine.further(&passes));
             if let Some(policy) = &mut policy {
                 let effort = Effort { first: seen(machine.first_pass), further: seen(further), passes };
-                let walk = path.iter().map(|&node| (drafter.candidates(&proposal, node), said(node)));
-                policy.learn((tree.size(), seen(verifying)), &effort, walk);
+                let mut walk = path.iter().map(|&node| (proposal.candidates(drafter.proposer, node), said(node)));
+                policy.learn((tree.size(), seen(verifying)), &effort, &mut walk);
             }
             run.milliseconds += verifying + machine.first_pass + further;
             run.steps.push((start, Some(tree.size() - 1)));

@@ -47,11 +47,9 @@ impl Judge for Prices<'_> {
         let each = larger.map(|(&end, price)| (price - self.steps[own]) / (end.min(self.most + 1) - rows) as f32);
         each.fold(f32::INFINITY, f32::min).max(LEAST_PROBABILITY)
     }
-}
 
-impl Prices<'_> {
     /// The number of nodes, root included, whose tokens exceed their price by most.
-    pub fn best_size(&self, growth: &Growth) -> usize {
+    fn best_size(&self, growth: &Growth) -> usize {
         let (mut tokens, mut best) = (0.0, (1, f32::MIN));
         for (size, probability) in (1..).zip(&growth.probabilities) {
             tokens += worth(*probability);
@@ -65,7 +63,7 @@ impl Prices<'_> {
 
     /// Leaves only the frontier nodes that are worth a pass of the draft. Deeper passes bring less than this one, so it need
     /// not look beyond it.
-    pub fn narrow_frontier(&self, growth: &mut Growth, proposer: &dyn Proposer) {
+    fn narrow_frontier(&self, growth: &mut Growth, proposer: &dyn Proposer) {
         let nodes = self.best_size(growth) - 1;
         // A new node takes a new row, or the slot of the least likely.
         let price = self.price(nodes).min(growth.probabilities[nodes]);

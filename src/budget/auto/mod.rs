@@ -21,7 +21,8 @@ pub use costs::{Costs, Curve, LADDER};
 pub use ledger::Yield;
 pub use timing::milliseconds;
 
-use crate::draft::{Candidate, Standing};
+use crate::decode::{Effort, Sizing};
+use crate::draft::{Candidate, Judge, Standing};
 use calibration::{Calibration, Coefficients, FACE_VALUE, RANKS_STUDIED};
 use ledger::Ledger;
 use prices::Prices;
@@ -51,16 +52,6 @@ impl Experience {
         ensure!((1.0..=256.0).contains(&tokens) && (1e-3..=1e6).contains(&plain_steps), "the step is out of range");
         Ok(())
     }
-}
-
-/// What the draft's part of a step took.
-#[derive(Clone, Default)]
-pub struct Effort {
-    /// All but the further passes.
-    pub first: Duration,
-    pub further: Duration,
-    /// The rows of each further pass.
-    pub passes: Vec<usize>,
 }
 
 /// How often the draft's best guess at the next token was right, verified or not.
@@ -108,64 +99,6 @@ impl Policy {
         (self.rest, self.record) = (0, Record::default());
     }
 
-    /// Starts the step at this position. False if it should be a plain one.
-    pub fn start_step(&mut self, position: usize) -> bool {
-        self.timing.move_to(position);
-        self.rested >= self.rest
-    }
-
-    /// The budget for which the draft need list its candidates. Listing takes time, and few of a tree's nodes are siblings.
-    pub fn breadth(&self) -> usize {
-        RANKS_STUDIED.max((0.6 * self.mean_nodes) as usize)
-    }
-
-    /// For trees of at most `budget` nodes, which with the root must not be beyond the ladder.
-    pub fn prices(&self, budget: usize) -> Prices<'_> {
-        let (rate, [_, further_pass]) = (self.ledger.rate(), self.passes());
-        let steps = self.timing.hopeful().map(|cost| rate as f32 * cost);
-        Prices {
-            calibration: &self.calibration,
-            steps,
-            // Rows are taken to weigh on the draft as they do on the target.
-            passes: steps.map(|price| further_pass as f32 * price),
-            least: usize::from(self.drafted_steps < OPENING_STEPS),
-            most: if self.is_proven { budget } else { budget.min(ON_TRIAL) },
-        }
-    }
-
-    /// `time` is for the target's part, as in [`Costs::step`].
-    pub fn learn_plain(&mut self, time: Duration) {
-        self.timing.observe_step(1, time);
-        self.rested += 1;
-    }
-
-    /// `walk` has, for each node of the accepted path, what the draft proposed there and what the target chose.
-    pub fn learn<'a>(
-        &mut self,
-        (rows, time): (usize, Duration),
-        effort: &Effort,
-        walk: impl Iterator<Item = (&'a [Candidate], u32)>,
-    ) {
-        let (mut tokens, mut surprised) = (0, false);
-        self.calibration.age();
-        for (candidates, token) in walk {
-            tokens += 1;
-            if let (1, Some(&(guess, score))) = (tokens, candidates.first()) {
-                self.record.guesses += 1;
-                self.record.right += usize::from(guess == token);
-                surprised = guess == token && self.calibration.score(Standing::first(1), score) < LONG_ODDS.ln();
-            }
-            self.calibration.observe(tokens, candidates, token);
-        }
-        let cost = self.observe_costs(rows, time, effort);
-        self.ledger.record(tokens as f64, cost, self.rested);
-        self.drafted_steps += 1;
-        self.mean_nodes += ((rows - 1) as f64 - self.mean_nodes) / 8.0;
-        self.is_proven |= tokens > 1;
-        let rest = self.ledger.rest().max(self.should_time_plain().into());
-        (self.rest, self.rested) = (if surprised { 0 } else { rest }, 0);
-    }
-
     /// Whether the cost of a plain step is so unsure that drafting may only seem to win.
     fn should_time_plain(&self) -> bool {
         let deviation = self.timing.deviation(0);
@@ -192,5 +125,62 @@ impl Policy {
     /// The draft's first pass and a further one, in plain steps.
     pub fn passes(&self) -> [f64; 2] {
         self.timing.passes()
+    }
+}
+
+impl Sizing for Policy {
+    fn start_step(&mut self, position: usize) -> bool {
+        self.timing.move_to(position);
+        self.rested >= self.rest
+    }
+
+    /// Listing candidates takes time, and few of a tree's nodes are siblings.
+    fn breadth(&self) -> usize {
+        RANKS_STUDIED.max((0.6 * self.mean_nodes) as usize)
+    }
+
+    /// The budget and the root together must not be beyond the ladder.
+    fn judge(&self, budget: usize) -> Box<dyn Judge + '_> {
+        let (rate, [_, further_pass]) = (self.ledger.rate(), self.passes());
+        let steps = self.timing.hopeful().map(|cost| rate as f32 * cost);
+        Box::new(Prices {
+            calibration: &self.calibration,
+            steps,
+            // Rows are taken to weigh on the draft as they do on the target.
+            passes: steps.map(|price| further_pass as f32 * price),
+            least: usize::from(self.drafted_steps < OPENING_STEPS),
+            most: if self.is_proven { budget } else { budget.min(ON_TRIAL) },
+        })
+    }
+
+    fn learn_plain(&mut self, time: Duration) {
+        self.timing.observe_step(1, time);
+        self.rested += 1;
+    }
+
+    fn learn(
+        &mut self,
+        (rows, time): (usize, Duration),
+        effort: &Effort,
+        walk: &mut dyn Iterator<Item = (&[Candidate], u32)>,
+    ) {
+        let (mut tokens, mut surprised) = (0, false);
+        self.calibration.age();
+        for (candidates, token) in walk {
+            tokens += 1;
+            if let (1, Some(&(guess, score))) = (tokens, candidates.first()) {
+                self.record.guesses += 1;
+                self.record.right += usize::from(guess == token);
+                surprised = guess == token && self.calibration.score(Standing::first(1), score) < LONG_ODDS.ln();
+            }
+            self.calibration.observe(tokens, candidates, token);
+        }
+        let cost = self.observe_costs(rows, time, effort);
+        self.ledger.record(tokens as f64, cost, self.rested);
+        self.drafted_steps += 1;
+        self.mean_nodes += ((rows - 1) as f64 - self.mean_nodes) / 8.0;
+        self.is_proven |= tokens > 1;
+        let rest = self.ledger.rest().max(self.should_time_plain().into());
+        (self.rest, self.rested) = (if surprised { 0 } else { rest }, 0);
     }
 }

@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::Engine;
-use super::tuning::{Mode, Tuned, Tuning};
-use crate::decode::auto::{Costs, Curve, Experience, Policy, Yield, milliseconds};
-use crate::decode::{Budget, BudgetRun, Request, Samples, ladder_up_to};
+use super::auto::{Costs, Curve, Experience, Policy, Yield, milliseconds};
+use super::shadow::{BudgetRun, shadow};
+use super::stopwatch::{Samples, ladder_up_to, time_step};
+use super::tuning::{Mode, Tuned, Tuning, TuningFile};
+use crate::decode::{Budget, Decoder, Request, Run};
 use crate::draft::Shape;
 
 /// Each size is timed at least so often, however few the prompts.
@@ -32,9 +33,13 @@ impl Outcome {
     }
 }
 
+/// Starts the answer to a prompt, with room for every shape.
+type NewRun<'a> = Box<dyn Fn(&[u32]) -> Run + 'a>;
+
 pub struct BudgetSweep<'a> {
-    engine: &'a mut Engine,
+    decoder: Decoder<'a>,
     request: &'a Request,
+    new_run: NewRun<'a>,
     /// The last is that of `auto`, which starts from the short measurement as a first run would.
     runs: Vec<BudgetRun>,
     /// For trees and for chains: the sizes to time, and their times.
@@ -47,9 +52,14 @@ pub struct BudgetSweep<'a> {
 }
 
 impl<'a> BudgetSweep<'a> {
-    /// No shape may be empty, or larger than the engine was loaded for.
-    pub fn start(engine: &'a mut Engine, request: &'a Request, shapes: &[Shape]) -> Result<Self> {
-        let (costs, auto) = (engine.measure(request)?, engine.shape(Budget::Auto, request.chain)?);
+    /// `auto` has that shape and starts from those costs.
+    pub fn new(
+        decoder: Decoder<'a>,
+        request: &'a Request,
+        new_run: NewRun<'a>,
+        shapes: &[Shape],
+        (auto, costs): (Shape, Costs),
+    ) -> Self {
         let policy = (Policy::new(&costs, Experience::NONE), costs.step);
         let runs = shapes
             .iter()
@@ -63,13 +73,12 @@ impl<'a> BudgetSweep<'a> {
             sizes.dedup();
             (sizes, Samples::default())
         });
-        Ok(Self { engine, request, runs, timed, rounds: 0, position: 1, tokens: 0 })
+        Self { decoder, request, new_run, runs, timed, rounds: 0, position: 1, tokens: 0 }
     }
 
     /// The prompt must have been checked. The answer is cut at the deadline. Returns its tokens after the first.
     pub fn answer(&mut self, prompt: &[u32], deadline: Instant) -> Result<usize> {
-        let widest = Shape { budget: self.engine.plan.budget, chain: false };
-        let tokens = self.engine.decoder(widest, self.request).sweep(prompt, &mut self.runs, deadline)?;
+        let tokens = shadow(&mut self.decoder, (self.new_run)(prompt), &mut self.runs, deadline)?;
         (self.tokens, self.position) = (self.tokens + tokens, prompt.len() + tokens);
         self.time_sizes()?;
         Ok(tokens)
@@ -77,9 +86,10 @@ impl<'a> BudgetSweep<'a> {
 
     /// At the end of an answer, so that the context is the user's own, and drift hits all sizes alike.
     fn time_sizes(&mut self) -> Result<()> {
-        let mut decoder = self.engine.decoder(Shape { budget: 0, chain: false }, self.request);
         for (chain, (sizes, samples)) in [false, true].into_iter().zip(&mut self.timed) {
-            decoder.time_steps(self.position, sizes, chain, samples)?;
+            for &rows in sizes.iter() {
+                samples.add(rows, time_step(&mut self.decoder, self.request, self.position, rows, chain)?);
+            }
         }
         self.rounds += 1;
         for (_, curve) in self.runs.iter_mut().filter_map(|run| run.policy.as_mut()) {
@@ -114,14 +124,13 @@ impl<'a> BudgetSweep<'a> {
     }
 
     /// Leaves the costs and the calibration for `auto`, which is to expect the steps of the `best` drafted way.
-    pub fn store(&self, best: &Outcome) -> Result<PathBuf> {
+    pub fn store(&self, best: &Outcome, file: TuningFile) -> Result<PathBuf> {
         let (policy, _) = self.runs.iter().find_map(|run| run.policy.as_ref()).expect("one run is auto's");
         let (curve, steps) = (self.timed[0].1.curve(), best.steps as f64);
         let step = Yield { tokens: self.tokens as f64 / steps, plain_steps: best.total_ms() / steps / curve.at(1) };
         let [first_pass, further_pass] = policy.passes().map(|share| share * curve.at(1));
         let experience = Experience { calibration: policy.calibration(), step };
         let tuned = Some(Tuned { mode: Mode::of(self.request), experience });
-        let file = self.engine.tuning_file()?;
         file.write(&Tuning { costs: Costs { step: curve, first_pass, further_pass }, tuned })?;
         Ok(file.path)
     }

@@ -1,0 +1,140 @@
+//! One step of a request. Plain decoding is the same step with a tree that has only its root.
+//!
+//! ```text
+//! anchor ─► draft a tree ─► verify all nodes in one pass ─► accept a path ─► commit it ─► next anchor
+//! ```
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::drafter::{Drafter, Proposal};
+use super::output::StepOutput;
+use super::run::Run;
+use super::sizing::Sizing;
+use crate::backend::Choice;
+use crate::draft::Proposer;
+use crate::model::{Devices, PREFILL_CHUNK, Staged};
+use crate::support::Monitor;
+use crate::tree::Tree;
+
+/// The loaded models, borrowed to advance a [`Run`].
+pub struct Decoder<'a> {
+    pub devices: &'a mut Devices,
+    pub target: &'a mut Staged,
+    pub proposer: Option<&'a mut (dyn Proposer + 'static)>,
+    /// Chooses each step's tree within the run's shape. Without one, the shape is filled.
+    pub sizing: Option<&'a mut (dyn Sizing + 'static)>,
+    pub monitor: &'a dyn Monitor,
+}
+
+impl Decoder<'_> {
+    /// Runs one pass of the prefill, or one step of decoding. A failure ends the run, which keeps its text and figures.
+    pub fn step(&mut self, run: &mut Run) -> StepOutput {
+        if run.finish().is_none() {
+            let outcome = if run.is_prefilling() { self.prefill(run) } else { self.decode(run) };
+            if let Err(error) = outcome {
+                run.fail(error, self.monitor);
+            }
+        }
+        run.output.drain()
+    }
+
+    fn decode(&mut self, run: &mut Run) -> Result<()> {
+        self.monitor.check()?;
+        let proposal = self.draft(run)?;
+        let (choices, verify_time) = self.verify(run, &proposal.growth.tree)?;
+        let path = run.accept(&proposal, &choices)?;
+        if run.finish().is_none() {
+            let intake_time = self.commit(run, &proposal, &path)?;
+            self.learn(run, proposal, &path, &choices, [verify_time, intake_time]);
+        }
+        Ok(())
+    }
+
+    /// Empties both models' sequences.
+    pub fn reset(&mut self) -> Result<()> {
+        self.target.reset(self.devices)?;
+        self.proposer.as_mut().map_or(Ok(()), |proposer| proposer.reset(self.devices))
+    }
+
+    /// Reads the next chunk of the prompt. After the last, the target chooses the first token.
+    fn prefill(&mut self, run: &mut Run) -> Result<()> {
+        let (start, length) = (run.position, run.prompt.len());
+        self.monitor.prompt_progress(start, length);
+        self.monitor.check()?;
+        if start == 0 {
+            self.reset()?;
+        }
+        let end = length.min(start + PREFILL_CHUNK);
+        self.target.prefill(self.devices, start, &run.prompt[start..end])?;
+        if let Some(proposer) = self.proposer.as_mut().filter(|_| run.shape.budget > 0) {
+            proposer.prefill(self.devices, start, &run.prompt[start..end])?;
+        }
+        // Otherwise a long prompt would queue up on a GPU, beyond the reach of an interrupt.
+        self.devices.synchronize()?;
+        run.position = end;
+        if end < length {
+            return Ok(());
+        }
+        self.monitor.prompt_progress(length, length);
+        let first = self.target.predict(self.devices, length, run.request().selection())?;
+        run.accept_first(&first)
+    }
+
+    fn draft(&mut self, run: &mut Run) -> Result<Proposal> {
+        run.clock.charge(|phases| &mut phases.other);
+        let anchor = run.anchor();
+        let is_wanted = anchor.shape.budget > 0 && self.sizing.as_mut().is_none_or(|own| own.start_step(anchor.start));
+        let Some(proposer) = self.proposer.as_deref_mut().filter(|_| is_wanted) else {
+            return Ok(Proposal::plain(anchor.token));
+        };
+        let mut drafter = Drafter { proposer, backlog: &mut run.backlog };
+        drafter.propose(self.devices, anchor, self.sizing.as_deref(), &mut run.clock)
+    }
+
+    /// Returns the target's choice after each node, and the time that the target has taken since its last pass.
+    pub fn verify(&mut self, run: &mut Run, tree: &Tree) -> Result<(Vec<Choice>, Duration)> {
+        // Whatever changes a row's logits before the choice, such as penalties and masks, joins the pass here.
+        let choices = self.target.evaluate(self.devices, run.position, tree, 0, run.request().selection())?;
+        let time = run.clock.charge_wait(self.devices, |phases| &mut phases.verify);
+        Ok((choices, time + run.clock.take_commit_time()))
+    }
+
+    /// Moves both models to the end of the path, and returns the time that the draft took.
+    ///
+    /// Nothing waits for the devices here, so the caller streams the text and prepares the next draft meanwhile.
+    pub fn commit(&mut self, run: &mut Run, proposal: &Proposal, path: &[usize]) -> Result<Duration> {
+        if let Some(proposer) = self.proposer.as_deref_mut().filter(|_| run.shape.budget > 0) {
+            Drafter { proposer, backlog: &mut run.backlog }.commit(self.devices, run.position, proposal, path)?;
+        }
+        let intake_time =
+            run.clock.charge(|phases| if run.shape.budget > 0 { &mut phases.draft } else { &mut phases.commit });
+        self.target.commit(self.devices, run.position, path)?;
+        run.clock.charge(|phases| &mut phases.commit);
+        run.position += path.len();
+        Ok(intake_time)
+    }
+
+    /// Tells the sizing what the step cost, and what the target made of the draft's candidates.
+    fn learn(
+        &mut self,
+        run: &mut Run,
+        mut proposal: Proposal,
+        path: &[usize],
+        choices: &[Choice],
+        times: [Duration; 2],
+    ) {
+        let (Some(sizing), Some(proposer)) = (&mut self.sizing, &self.proposer) else { return };
+        let [target_time, intake_time] = times;
+        match proposal.effort.take() {
+            Some(mut effort) => {
+                effort.first += intake_time;
+                let mut walk = path.iter().map(|&node| (proposal.candidates(&**proposer, node), choices[node].token));
+                sizing.learn((choices.len(), target_time), &effort, &mut walk);
+            }
+            None => sizing.learn_plain(target_time),
+        }
+        run.clock.charge(|phases| &mut phases.tree);
+    }
+}

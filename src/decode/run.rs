@@ -1,0 +1,121 @@
+//! All that the host knows of one request in progress.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Error, Result};
+
+use super::clock::Clock;
+use super::drafter::Proposal;
+use super::output::{Finish, Generation, Output};
+use super::request::Request;
+use super::stats::Stats;
+use crate::backend::Choice;
+use crate::draft::{Anchor, Shape};
+use crate::support::Monitor;
+use crate::text::Tokenizer;
+use crate::tree::Tree;
+
+/// A request in progress. [`Engine::start`](crate::Engine::start) makes it, and
+/// [`Engine::step`](crate::Engine::step) advances it. To stop it, finish it early or drop it.
+pub struct Run {
+    pub(crate) prompt: Vec<u32>,
+    pub(crate) shape: Shape,
+    /// The tokens that the target has committed: first of the prompt, and then of the answer.
+    pub(crate) position: usize,
+    pub(crate) output: Output,
+    /// The anchors of plain steps that the draft has yet to see.
+    pub(super) backlog: Vec<u32>,
+    /// Whether the draft has had a candidate in any step, verified or not.
+    pub(crate) has_guessed: bool,
+    pub(crate) clock: Clock,
+    /// When the request started. An engine also knows its current run by this.
+    pub(crate) began: Instant,
+}
+
+impl Run {
+    /// The prompt must leave room for a token in `context`.
+    pub(crate) fn new(
+        prompt: &[u32],
+        request: &Request,
+        shape: Shape,
+        tokenizer: &Arc<Tokenizer>,
+        context: usize,
+    ) -> Self {
+        Self {
+            prompt: prompt.to_vec(),
+            shape,
+            position: 0,
+            output: Output::new(request.clone(), Arc::clone(tokenizer), context - prompt.len()),
+            backlog: Vec::new(),
+            has_guessed: false,
+            clock: Clock::start(),
+            began: Instant::now(),
+        }
+    }
+
+    /// Why the run ended, once it has.
+    pub fn finish(&self) -> Option<&Finish> {
+        self.output.finish()
+    }
+
+    /// The counts so far. The times are complete only in the [`Generation`].
+    pub fn stats(&self) -> &Stats {
+        &self.output.stats
+    }
+
+    /// Whether the next step reads more of the prompt.
+    pub fn is_prefilling(&self) -> bool {
+        self.finish().is_none() && self.position < self.prompt.len()
+    }
+
+    pub(crate) fn request(&self) -> &Request {
+        &self.output.request
+    }
+
+    /// The latest token, which the target has chosen but not yet read.
+    pub(crate) fn anchor(&self) -> Anchor {
+        let token = self.output.last_token().expect("the prefill gives a token");
+        Anchor { token, start: self.position, rule: self.request().draft_rule(), shape: self.shape }
+    }
+
+    /// Takes the token that the prefill gave, and starts the clock of the steps.
+    pub(super) fn accept_first(&mut self, choice: &Choice) -> Result<()> {
+        (self.output.stats.prefill, self.clock) = (self.began.elapsed(), Clock::start());
+        self.output.first(choice)
+    }
+
+    /// Takes the target's tokens for as long as the tree holds them, and returns that path.
+    pub(crate) fn accept(&mut self, proposal: &Proposal, choices: &[Choice]) -> Result<Vec<usize>> {
+        let path = walk(&proposal.growth.tree, choices);
+        self.has_guessed |= proposal.has_candidates;
+        self.output.step(proposal, &path, choices)?;
+        self.clock.charge(|phases| &mut phases.accept);
+        Ok(path)
+    }
+
+    /// Ends the run with an error, or with [`Interrupted`](crate::Interrupted), unless it has ended already.
+    pub(crate) fn fail(&mut self, error: Error, monitor: &dyn Monitor) {
+        if self.is_prefilling() {
+            monitor.prompt_progress(self.prompt.len(), self.prompt.len());
+        }
+        self.output.fail(error);
+    }
+
+    /// The run must have ended.
+    pub(crate) fn into_generation(mut self) -> Generation {
+        if self.output.stats.prefill.is_zero() {
+            self.output.stats.prefill = self.began.elapsed();
+        } else {
+            self.clock.charge(|phases| &mut phases.other);
+            self.output.stats.phases = self.clock.phases;
+        }
+        self.output.into_generation()
+    }
+}
+
+/// The root, and then each child that holds the token which the target chose at its parent.
+fn walk(tree: &Tree, choices: &[Choice]) -> Vec<usize> {
+    let next = |&node: &usize| choices[node].range.and_then(|_| tree.child(node, choices[node].token));
+    std::iter::successors(Some(0), next).collect()
+}

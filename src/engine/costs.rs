@@ -1,0 +1,75 @@
+//! Gives `auto` and `tune` the costs of this pair on these devices.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::identity::fingerprint;
+use super::loaded::Engine;
+use crate::budget::auto::Costs;
+use crate::budget::{BudgetSweep, Tuning, TuningFile, measure};
+use crate::decode::{Budget, Request, Run};
+use crate::draft::{Draft, Shape};
+use crate::support::Interrupted;
+
+impl Engine {
+    /// Starts a comparison of these shapes and `auto`. No shape may be empty, or larger than the engine was loaded for.
+    pub(crate) fn sweep<'a>(&'a mut self, request: &'a Request, shapes: &[Shape]) -> Result<BudgetSweep<'a>> {
+        let (costs, auto) = (self.measure(request)?, self.shape(Budget::Auto, request.chain)?);
+        let (widest, context) = (Shape { budget: self.plan.budget, chain: false }, self.plan.context);
+        let tokenizer = self.pair.models.tokenizer.clone();
+        let new_run = Box::new(move |prompt: &[u32]| Run::new(prompt, request, widest, &tokenizer, context));
+        Ok(BudgetSweep::new(self.decoder(), request, new_run, shapes, (auto, costs)))
+    }
+
+    /// As stored, or else measured now. That counts as loading, and no failure of it ends the run.
+    pub(super) fn tuning(&mut self) -> Tuning {
+        if let Some(tuning) = &self.policies.tuning {
+            return tuning.clone();
+        }
+        let (began, monitor) = (Instant::now(), self.pair.monitor.clone());
+        let file = self.tuning_file();
+        let tuning = file.as_ref().ok().and_then(|file| file.read(&*monitor)).map(Ok).unwrap_or_else(|| {
+            let tuning = Tuning { costs: self.measure(&Request::default())?, tuned: None };
+            if let Err(cause) = file.and_then(|file| file.write(&tuning)) {
+                monitor.notice(&format!("--budget auto will measure its costs again in the next run: {cause:#}"));
+            }
+            anyhow::Ok(tuning)
+        });
+        self.load_time += began.elapsed();
+        let assumed = Tuning { costs: Costs::assumed(self.pair.placement.is_on_gpu()), tuned: None };
+        match tuning {
+            Ok(tuning) => self.policies.tuning.insert(tuning).clone(),
+            Err(cause) if cause.is::<Interrupted>() => assumed,
+            Err(cause) => {
+                monitor.notice(&format!("--budget auto cannot measure its costs, and starts from a guess: {cause:#}"));
+                self.policies.tuning.insert(assumed).clone()
+            }
+        }
+    }
+
+    pub(crate) fn tuning_file(&self) -> Result<TuningFile> {
+        let pair = &self.pair;
+        TuningFile::locate(json!({
+            "version": env!("CARGO_PKG_VERSION"),
+            "model_id": fingerprint(&pair.files.model)?,
+            "draft_id": pair.files.draft.as_deref().map(fingerprint).transpose()?,
+            "draft_kind": pair.models.draft.as_ref().map_or("none", Draft::kind),
+            "draft_set": pair.setup.draft_set,
+            // A CPU's entry holds its threads, and every entry its kernels.
+            "hardware": pair.hardware(),
+            "split": self.plan.split,
+            "draft_site": pair.placement.draft_site.0,
+            "kv_type": format!("{:?}", pair.setup.kv_type).to_lowercase(),
+            "max_nodes": self.shape(Budget::Auto, false)?.budget,
+            "profile": pair.setup.checks.profile,
+        }))
+    }
+
+    fn measure(&mut self, request: &Request) -> Result<Costs> {
+        ensure!(!self.pair.setup.checks.fail_measurement, "out of memory, as asked");
+        let shape = self.shape(Budget::Auto, false)?;
+        measure(&mut self.decoder(), shape, request)
+    }
+}

@@ -1,0 +1,90 @@
+//! The target, its tokenizer and its draft, as their files describe them.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::setup::Setup;
+use crate::backend::KvType;
+use crate::chat::Chat;
+use crate::draft::Draft;
+use crate::format::Gguf;
+use crate::hub::LocatedPair;
+use crate::model::{Model, Source, is_target_architecture};
+use crate::support::{Monitor, refuse};
+use crate::text::Tokenizer;
+
+pub struct Models {
+    pub target: Model,
+    pub tokenizer: Arc<Tokenizer>,
+    pub chat: Arc<Chat>,
+    pub draft: Option<Draft>,
+}
+
+impl Models {
+    pub fn read(files: &LocatedPair, setup: &Setup, monitor: &dyn Monitor) -> Result<Self> {
+        let target_file = Gguf::open(&files.model)?;
+        let draft_file = files.draft.as_deref().map(Gguf::open).transpose()?;
+        refuse_draft_as_target(&target_file, draft_file.as_ref())?;
+        let target = Model::read(&Source::new(&target_file, &[]))?;
+        let overrides = &setup.draft_set;
+        let draft = match (&draft_file, setup.draft.as_deref()) {
+            (Some(file), _) => Some(Draft::read(file, overrides, (&target, &target_file), monitor)?),
+            _ if setup.is_plain() => None,
+            (None, Some("ngram")) => Some(Draft::Ngram),
+            (None, Some(_)) => Some(Draft::own_head(&target, &target_file, overrides)?),
+            (None, None) => Some(Draft::built_in(&target, &target_file, overrides, monitor)?),
+        };
+        if matches!(&draft, Some(Draft::Model(model)) if model.pass_bytes() > target.pass_bytes()) {
+            monitor.notice("the draft is larger than the target, so it can only slow it down: are they swapped?");
+        }
+        let tokenizer = Arc::new(Tokenizer::from_gguf(&target_file, monitor)?);
+        let chat = Arc::new(Chat::new(&target_file, tokenizer.clone(), setup.chat_template.as_deref())?);
+        let models = Self { tokenizer, chat, target, draft };
+        if let Some(size) = models.head_unfit_for_q8_0().filter(|_| setup.kv_type == KvType::Q8_0) {
+            refuse!("--kv-type q8_0 needs heads whose size is a multiple of 32, but these are of {size}");
+        }
+        Ok(models)
+    }
+
+    /// Refuses a prompt that leaves no room for a new token in `context`, or that the model cannot take.
+    pub fn check_prompt(&self, prompt: &[u32], context: usize) -> Result<()> {
+        let (length, target) = (prompt.len(), &self.target);
+        if length == 0 {
+            refuse!("the prompt has no tokens");
+        }
+        if length >= context {
+            let advice = if length < target.context_limit { "raise --ctx" } else { "it is too long for this model" };
+            refuse!(
+                "the prompt has {length} tokens, which leaves no room for more in a context of {context}: {advice}"
+            );
+        }
+        if let Some(token) = prompt.iter().find(|&&token| token as usize >= target.vocabulary()) {
+            refuse!("the prompt holds token {token}, but the model's embedding has {} rows", target.vocabulary());
+        }
+        Ok(())
+    }
+
+    pub fn draft_has_weights(&self) -> bool {
+        self.draft.as_ref().is_some_and(Draft::has_weights)
+    }
+
+    /// The size of a head that is not whole blocks, if either model has one.
+    pub fn head_unfit_for_q8_0(&self) -> Option<usize> {
+        let mut sizes = self.draft.iter().filter_map(Draft::head_size).chain([self.target.rotation.head_size]);
+        sizes.find(|size| !size.is_multiple_of(32))
+    }
+}
+
+fn refuse_draft_as_target(target: &Gguf, draft: Option<&Gguf>) -> Result<()> {
+    if !Draft::is_only_a_draft(target) {
+        return Ok(());
+    }
+    let advice = match draft.filter(|draft| is_target_architecture(draft.architecture())) {
+        Some(draft) => {
+            format!("and {} is a {} model: swap --model and --draft", draft.path().display(), draft.architecture())
+        }
+        None => "which cannot run by itself: give it as --draft, and its target as --model".to_owned(),
+    };
+    refuse!("{} is a {} draft, {advice}", target.path().display(), target.architecture())
+}
