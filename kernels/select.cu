@@ -2,9 +2,13 @@
 //
 // `survey` reads the logits once, with the whole card, and sums up each of at most 1024 stretches of the vocabulary.
 // `choose` is one block per row with a thread per stretch; it goes back to the logits only in the stretches that matter.
+//
+// With penalties or masks (src/backend/steering.rs), those two first give the model's own log-probabilities. Then
+// `steer` changes the logits in place, `survey` runs again, and `choose_steered` replaces the token.
 #include "common/registers.cuh"
 
 constexpr int THREADS = 1024;
+constexpr float BANNED = -1e30f, LARGEST_PENALISED = 1e29f;
 
 // A value and its token as one integer: a higher rank is a higher value, or the same value and a lower id.
 typedef u64 Rank;
@@ -56,9 +60,9 @@ struct Vocabulary {
 MIRRORED(Vocabulary);
 
 // A warp owns one stretch of one row. The finished logits are left in the product's first slice.
-KERNEL(256, 4) survey(Frame pass, Product product, Vocabulary vocabulary) {
+KERNEL(256, 4) survey(Frame pass, Product product, Vocabulary vocabulary, int first_row) {
   let_next_kernel_start();
-  int row = blockIdx.y, stretch = blockIdx.x * 8 + warp_index();
+  int row = first_row + blockIdx.y, stretch = blockIdx.x * 8 + warp_index();
   if (row >= pass->rows || stretch >= vocabulary.count()) return;
   Rule rule = pass->rule;
   float coldness = 1 / pass->temperature, *logits = product.row_at(row);
@@ -109,6 +113,7 @@ struct Row {
   const float* logits;
   Stretch own;  // zero beyond the vocabulary
   Rank best;
+  Rank least;  // tokens that rank below it are banned
 
   // Calls visit(logit, token) for every stretch whose thread says it is `wanted`.
   template <class Visit>
@@ -125,12 +130,13 @@ struct Row {
   }
 
   // A floor that exactly k tokens reach. If k is at most THREADS, they are left in `sorted`, best first.
+  // If fewer than k are allowed, it is the floor of those, and `sorted` is not written.
   INLINE Rank floor_of_best(int k, Rank* sorted) const {
     __shared__ Rank found[THREADS];
     __shared__ int found_count;
     // The k best stretches hold at least k tokens, which is nearly always a close bound.
-    Rank floor = 1, ceiling = best + 1;
-    if (k <= vocabulary.count())
+    Rank floor = least, ceiling = best + 1;
+    if (k <= __syncthreads_count(own.best >= least))
       for (Rank above = ceiling; above - floor > 1;) {
         Rank middle = floor + (above - floor) / 2;
         int count = __syncthreads_count(own.best >= middle);
@@ -149,6 +155,7 @@ struct Row {
       });
       __syncthreads();
       count = found_count;
+      if (count < k && trial == least) return least;
       (count >= k ? floor : ceiling) = trial;
       if (count == k || (count > k && count <= THREADS)) break;
     }
@@ -186,7 +193,7 @@ struct Row {
   INLINE u32 sample(const Pass* pass, u64 noise, Rank* sorted) const {
     float coldness = 1 / pass->temperature;
     bool has_top_k = pass->top_k > 0 && pass->top_k < vocabulary.size;
-    Rank floor = has_top_k ? floor_of_best(pass->top_k, sorted) : 1;
+    Rank floor = has_top_k ? floor_of_best(pass->top_k, sorted) : least;
     float total = 0;
     if (pass->top_p < 1) {
       float rescaled = own.tempered_weight * quick_exp2((value_of(own.best) - value_of(best)) * coldness * LOG2_E);
@@ -205,17 +212,28 @@ struct Row {
   }
 };
 
-// Each row of `choices`: the token, the lowest and highest logit, ln Σ exp(logit − highest), then `top` × (token, logit).
+// The stretch that this thread of a choosing block stands for.
+INLINE Stretch own_stretch(const Vocabulary& vocabulary, int row) {
+  int stretch = lane_index() * 32 + warp_index();
+  return stretch < vocabulary.count() ? vocabulary.stretches[row * THREADS + stretch] : Stretch{};
+}
+
+INLINE uint2 token_and_logit(u32 token, float logit) { return make_uint2(token, __float_as_uint(logit)); }
+
+// Each row of `choices` holds pairs: the token and its logit; the lowest and highest logit; ln Σ exp(logit − highest)
+// and padding; then `top` × (token, logit). The highest is NaN if any logit is not finite.
+constexpr int CHOICE_HEAD = 3;
+
 KERNEL(THREADS, 1) choose(Frame pass, Product product, Vocabulary vocabulary, uint2* choices) {
   __shared__ Rank sorted[THREADS];
   let_next_kernel_start();
-  int index = blockIdx.x, stretch = lane_index() * 32 + warp_index(), top = pass->top;
+  int index = blockIdx.x, top = pass->top;
   if (index >= pass->rows) return;
   pass.wait_for_inputs();
-  Row row{vocabulary, product.row_at(index), stretch < vocabulary.count() ? vocabulary.stretches[index * THREADS + stretch] : Stretch{}};
-  choices += index * (2 + top);
+  Row row{vocabulary, product.row_at(index), own_stretch(vocabulary, index), 0, 1};
+  choices += index * (CHOICE_HEAD + top);
   if (__syncthreads_count(row.own.lowest != row.own.lowest)) {
-    if (threadIdx.x < 2 + top) choices[threadIdx.x] = make_uint2(0, ~0u);
+    if (threadIdx.x < CHOICE_HEAD + top) choices[threadIdx.x] = make_uint2(0, ~0u);
     return;
   }
 
@@ -226,11 +244,82 @@ KERNEL(THREADS, 1) choose(Frame pass, Product product, Vocabulary vocabulary, ui
   if (top > 1) row.floor_of_best(top, sorted);
   if (threadIdx.x < top) {
     Rank listed = top > 1 ? sorted[threadIdx.x] : row.best;
-    choices[2 + threadIdx.x] = make_uint2(token_of(listed), __float_as_uint(value_of(listed)));
+    choices[CHOICE_HEAD + threadIdx.x] = token_and_logit(token_of(listed), value_of(listed));
   }
-  u32 token = pass->rule == SAMPLE ? row.sample(pass, pass->noise[index], sorted) : token_of(row.best);
   if (threadIdx.x == 0) {
-    choices[0] = make_uint2(token, __float_as_uint(lowest));
-    choices[1] = make_uint2(__float_as_uint(highest), __float_as_uint(logf(weight)));
+    choices[1] = make_uint2(__float_as_uint(lowest), __float_as_uint(highest));
+    choices[2] = make_uint2(__float_as_uint(logf(weight)), 0);
   }
+  u32 token = pass->rule == SAMPLE  ? row.sample(pass, pass->noise[index], sorted)
+              : pass->rule == GIVEN ? (u32)pass->noise[index]
+                                    : token_of(row.best);
+  if (threadIdx.x == 0) choices[0] = token_and_logit(token, row.logits[token]);
+}
+
+struct Occurrences {
+  u32 token, count, window_end;
+};
+static_assert(sizeof(Occurrences) == 12, "the host uploads three words for each token");
+
+struct Steering {
+  const u32* tokens;  // by node
+  const Occurrences* occurrences;
+  const u32 *mask_starts, *masks;  // null without masks
+  float* originals;                // [row − first_row][occurrence]: the logits before their penalties
+  int first_row, occurrence_count, window;
+  float presence, frequency, repeat;
+
+  INLINE float penalised(const Pass* pass, int row, Occurrences entry, float logit) const {
+    bool is_in_window = (u32)pass->position(row) < entry.window_end;
+    // The occurrences already count the root.
+    for (int node = pass->is_tree ? pass->first_node + row : 0, age = 0; node > 0; node = pass->parents[node], age++)
+      if (tokens[node] == entry.token) entry.count++, is_in_window |= age < window;
+    if (is_in_window) logit = logit > 0 ? logit / repeat : logit * repeat;
+    if (entry.count > 0) logit -= entry.count * frequency + presence;
+    return fminf(fmaxf(logit, -LARGEST_PENALISED), LARGEST_PENALISED);
+  }
+};
+MIRRORED(Steering);
+
+// The blocks of one grid row share a row of logits. A logit is either banned or penalised, so it has one writer.
+KERNEL(256, 4) steer(Frame pass, Product product, Vocabulary vocabulary, Steering steering) {
+  let_next_kernel_start();
+  int row = steering.first_row + blockIdx.y, first = blockIdx.x * 256 + threadIdx.x, stride = gridDim.x * 256;
+  pass.wait_for_inputs();
+  float* logits = product.row_at(row);
+  const u32* mask = steering.masks ? steering.masks + steering.mask_starts[row] : nullptr;
+  auto is_banned = [&](int token) { return mask && !(mask[token / 32] >> token % 32 & 1); };
+  for (int index = first; index < steering.occurrence_count; index += stride) {
+    Occurrences entry = steering.occurrences[index];
+    if (is_banned(entry.token)) continue;
+    float logit = steering.originals[blockIdx.y * steering.occurrence_count + index] = logits[entry.token];
+    logits[entry.token] = steering.penalised(pass, row, entry, logit);
+  }
+  if (!mask) return;
+  for (int token = first; token < vocabulary.size; token += stride)
+    if (is_banned(token)) logits[token] = BANNED;
+}
+
+// Replaces the token that `choose` wrote, and gives it the logit that it had before any penalty.
+KERNEL(THREADS, 1) choose_steered(Frame pass, Product product, Vocabulary vocabulary, Steering steering, uint2* choices) {
+  __shared__ Rank sorted[THREADS];
+  let_next_kernel_start();
+  int index = steering.first_row + blockIdx.x;
+  pass.wait_for_inputs();
+  Row row{vocabulary, product.row_at(index), own_stretch(vocabulary, index), 0, rank_of(BANNED, 0) + 1};
+  choices += index * (CHOICE_HEAD + pass->top);
+  row.best = across_block(row.own.best, Highest());
+  if (choices[1].y == ~0u) return;
+  if (row.best < row.least) {
+    __syncthreads();
+    if (threadIdx.x == 0) choices[1].y = ~0u;
+    return;
+  }
+
+  u32 token = pass->rule == SAMPLE ? row.sample(pass, pass->noise[index], sorted) : token_of(row.best);
+  if (threadIdx.x == 0) choices[0] = token_and_logit(token, row.logits[token]);
+  __syncthreads();
+  for (int entry = threadIdx.x; entry < steering.occurrence_count; entry += THREADS)
+    if (steering.occurrences[entry].token == token)
+      choices[0] = token_and_logit(token, steering.originals[blockIdx.x * steering.occurrence_count + entry]);
 }

@@ -20,6 +20,7 @@ mod bench;
 mod budget;
 mod chat;
 mod cli;
+mod constraint;
 mod decode;
 mod draft;
 mod engine;
@@ -37,7 +38,8 @@ mod tree;
 pub use backend::KvType;
 #[doc(hidden)]
 pub use cli::main as command_line;
-pub use decode::{Budget, Finish, Generation, Phases, Request, Run, Source, Stats, StepOutput, Token};
+pub use constraint::{Constraint, Penalties};
+pub use decode::{AcceptedBy, Budget, Finish, Generation, Phases, Request, Run, Source, Stats, StepOutput, Token};
 pub use engine::{DeviceName, Engine, Prompt, Setup};
 pub use prefix::Miss;
 pub use support::{Interrupted, Monitor, Refusal, Silent};

@@ -4,7 +4,7 @@
 
 constexpr int MAX_ROWS = 256;
 
-enum Rule : int { GREEDY, SAMPLE, SHARED_NOISE };
+enum Rule : int { GREEDY, SAMPLE, SHARED_NOISE, GIVEN };
 enum StepFlag : int { RESTORE = 1 << 8, OUTPUT = 1 << 9, ADVANCE = 1 << 10, SAVE = 1 << 11 };
 
 struct Pass {
@@ -15,7 +15,7 @@ struct Pass {
   float temperature, top_p, min_p;
   u8 parents[MAX_ROWS], depths[MAX_ROWS];  // by node
   u8 sources[MAX_ROWS];                    // by row
-  u64 noise[MAX_ROWS];                     // by row
+  u64 noise[MAX_ROWS];                     // by row; under GIVEN, the row's token
 
   // The recurrent layers' route: a node in the low byte, and flags above it.
   INLINE const u16* steps() const { return (const u16*)(this + 1); }

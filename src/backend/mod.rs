@@ -13,6 +13,7 @@ mod ids;
 mod meter;
 mod op;
 mod pass;
+mod steering;
 
 pub use blueprint::*;
 pub use checks::{Checks, Defect, FaultInjector};
@@ -21,3 +22,4 @@ pub use ids::*;
 pub use meter::{Charge, Meter};
 pub use op::*;
 pub use pass::*;
+pub use steering::*;

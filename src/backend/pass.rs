@@ -1,5 +1,6 @@
 //! What changes from one run of a program to the next, and what comes back.
 
+use super::Steering;
 use crate::tree::{Sampling, Tree};
 
 /// The most tokens that a [`Choice`] can list.
@@ -14,6 +15,10 @@ pub struct Pass<'a> {
     pub sources: &'a [usize],
     /// For [`Op::Select`](super::Op::Select).
     pub selection: Selection,
+    /// Empty, or for each row a token that is its [`Choice`] whatever the rule, to learn that token's log-probability.
+    pub given: &'a [u32],
+    /// Penalties and masks. They change which token is picked, and nothing else in a [`Choice`].
+    pub steering: Option<Steering<'a>>,
 }
 
 #[derive(Clone, Copy)]
@@ -27,7 +32,7 @@ pub enum Rows<'a> {
 impl<'a> Pass<'a> {
     /// A pass with no sources and a greedy selection.
     pub fn new(start: usize, rows: Rows<'a>) -> Self {
-        Self { start, rows, sources: &[], selection: Selection::default() }
+        Self { start, rows, sources: &[], selection: Selection::default(), given: &[], steering: None }
     }
 
     /// At least one.
@@ -70,6 +75,8 @@ pub enum Rule {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Choice {
     pub token: u32,
+    /// That token's log-probability, on the same terms as the listed ones. It means nothing unless some are listed.
+    pub logprob: f32,
     /// Tokens and their log-probabilities, best first, the lower id first among equals.
     pub top: Vec<(u32, f32)>,
     /// The lowest and highest logit. `None` if any logit is not finite; the other fields then mean nothing.

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::grade::{Grader, after_reasoning};
 use super::jsonl::{self, Object};
 use super::settings::Settings;
-use crate::decode::{Budget, Request, Stats};
+use crate::decode::{AcceptedBy, Budget, Request, Stats};
 
 pub const FORMAT: u64 = 1;
 
@@ -96,6 +96,9 @@ pub struct Measured {
     pub steps: usize,
     pub drafted: usize,
     pub accepted: usize,
+    /// Older files lack it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accepted_by: Option<AcceptedBy>,
     pub step_tokens: Vec<u16>,
     pub step_nodes: Vec<u16>,
     pub tokens_per_step: Option<f64>,
@@ -116,6 +119,7 @@ impl Measured {
             steps: stats.steps(),
             drafted: stats.drafted(),
             accepted: stats.accepted,
+            accepted_by: Some(stats.accepted_by),
             step_tokens: narrow(&stats.step_tokens),
             step_nodes: narrow(&stats.step_nodes),
             tokens_per_step: stats.tokens_per_step(),

@@ -16,7 +16,8 @@ use super::{Published, Style};
 use crate::support::{Monitor, refuse};
 
 pub const QUICK: &str = "quick";
-const QUICK_PROMPTS: &[u8] = include_bytes!("../../bench/quick.jsonl");
+const BUILT_IN: [(&str, &[u8]); 2] =
+    [(QUICK, include_bytes!("../../bench/quick.jsonl")), ("edit", include_bytes!("../../bench/edit.jsonl"))];
 
 pub struct Problem {
     /// A string or a number: the set's own, else its line among those that are not blank.
@@ -48,8 +49,8 @@ pub struct Sources<'a> {
 impl Set {
     /// `given` is the name of a set, or else the path of a user's file.
     pub fn load(given: &Path, sources: Sources<'_>, monitor: &dyn Monitor) -> Result<Self> {
-        if given == QUICK {
-            return Self::parse(QUICK, QUICK, QUICK_PROMPTS, own_problem);
+        if let Some((name, prompts)) = BUILT_IN.into_iter().find(|(name, _)| given == *name) {
+            return Self::parse(name, name, prompts, own_problem);
         }
         if let Some(set) = published(given) {
             let (file, bytes) = set.read(sources.data_dir, monitor)?;
@@ -58,7 +59,10 @@ impl Set {
             });
         }
         if given != "-" && !given.exists() {
-            refuse!("{} is neither a file nor one of the sets quick, humaneval, math500 and gsm8k", given.display());
+            refuse!(
+                "{} is neither a file nor one of the sets quick, edit, humaneval, math500 and gsm8k",
+                given.display()
+            );
         }
         Self::parse(&name(given), &given.to_string_lossy(), &jsonl::read(given, MAX_PROMPT_BYTES)?, own_problem)
     }

@@ -1,7 +1,9 @@
 //! The conditions that a row was measured under, and which of them must agree for rows to go together.
 
+use std::sync::LazyLock;
+
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::jsonl::{self, Object};
 use super::sets::Shard;
@@ -11,6 +13,11 @@ const NAMES: [&str; 2] = ["model", "draft"];
 /// What differs among the shards of one run.
 const LOCAL: [&str; 8] = ["shard", "device", "draft_device", "split", "hardware", "driver", "threads", "max_memory"];
 
+/// How things were before these settings existed, and so what they are in a file that lacks them.
+static FORMERLY: LazyLock<Value> = LazyLock::new(
+    || json!({"presence_penalty": 0.0, "frequency_penalty": 0.0, "repeat_penalty": 1.0, "repeat_last_n": 64}),
+);
+
 /// Values under the names of their flags.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -18,7 +25,14 @@ pub struct Settings(pub Object);
 
 impl Settings {
     pub fn get(&self, name: &str) -> &Value {
-        self.0.get(name).unwrap_or(&Value::Null)
+        let looked_up =
+            |mode: &str| self.get("draft_kind") == "ngram" && self.list("modes").iter().any(|own| own == mode);
+        self.0.get(name).unwrap_or_else(|| match name {
+            "lookup" if looked_up("tree") => &Value::Bool(true),
+            "chain_lookup" if looked_up("chain") => &Value::Bool(true),
+            "lookup" | "chain_lookup" => &Value::Bool(false),
+            _ => &FORMERLY[name],
+        })
     }
 
     /// The items of an array, as people write them.
@@ -44,9 +58,8 @@ impl Settings {
         let names = self.0.keys().chain(other.0.keys().filter(|name| !self.0.contains_key(*name)));
         let changed = names.filter(|name| matters(name) && self.get(name) != other.get(name)).map(|name| {
             let label = match name.as_str() {
-                "model_id" | "draft_id" | "draft_kind" | "version" | "hardware" | "driver" | "max_nodes" => {
-                    name.clone()
-                }
+                "model_id" | "draft_id" | "draft_kind" | "version" | "hardware" | "driver" | "max_nodes"
+                | "chain_lookup" => name.clone(),
                 flag => format!("--{}", flag.replace('_', "-")),
             };
             format!("{label} ({}, then {})", self.get(name), other.get(name))

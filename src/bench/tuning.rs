@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::report::{aligned, one_line};
 use super::row::Mode;
 use crate::budget::Outcome;
-use crate::decode::Budget;
+use crate::decode::{AcceptedBy, Budget};
 
 const FORMAT: u64 = 1;
 const BAR_WIDTH: f64 = 40.0;
@@ -17,6 +17,8 @@ pub struct Conditions {
     pub model: String,
     pub draft: Option<String>,
     pub hardware: Vec<String>,
+    /// Whether lookup joined the trees, or the chains if there are only those.
+    pub lookup: bool,
     pub seed: Option<u64>,
     pub prompts: usize,
     /// Those after each prompt's first.
@@ -30,6 +32,7 @@ struct Point {
     budget: Value,
     steps: usize,
     drafted: usize,
+    accepted_by: AcceptedBy,
     draft_ms: f64,
     target_ms: f64,
     tokens_per_step: f64,
@@ -65,6 +68,7 @@ impl Report {
             budget: if let Budget::Nodes(nodes) = outcome.budget { nodes.into() } else { "auto".into() },
             steps: outcome.steps,
             drafted: outcome.drafted,
+            accepted_by: outcome.accepted_by,
             draft_ms: outcome.draft_ms,
             target_ms: outcome.target_ms,
             tokens_per_step: conditions.tokens as f64 / outcome.steps as f64,
@@ -76,15 +80,19 @@ impl Report {
     }
 
     pub fn text(&self) -> String {
-        let Conditions { model, draft, hardware, seed, prompts, tokens } = &self.conditions;
+        let Conditions { model, draft, hardware, lookup, seed, prompts, tokens } = &self.conditions;
         let pair = format!("{model} with {} on {}", draft.as_deref().unwrap_or_default(), hardware.join("; "));
         let seed = seed.map(|seed| format!(", seed {seed}")).unwrap_or_default();
-        let work = format!("{tokens} tokens after {prompts} prompt{}{seed}", if *prompts == 1 { "" } else { "s" });
+        let lookup = if *lookup { "on" } else { "off" };
+        let work = format!(
+            "{tokens} tokens after {prompts} prompt{}{seed}, lookup {lookup}",
+            if *prompts == 1 { "" } else { "s" }
+        );
         format!("{}\n{work}\n\n{}\n\n{}", one_line(&pair), self.chart(), self.advice())
     }
 
     fn chart(&self) -> String {
-        let header = ["mode", "budget", "tree size", "tokens/step", "ms/step", "tokens/s", "speed-up"];
+        let header = ["mode", "budget", "tree size", "tokens/step", "by lookup", "ms/step", "tokens/s", "speed-up"];
         let rows = self.curve.iter().map(|point| {
             let steps = point.steps as f64;
             vec![
@@ -92,6 +100,7 @@ impl Report {
                 super::jsonl::spelled(&point.budget),
                 format!("{:.1}", point.drafted as f64 / steps),
                 format!("{:.2}", point.tokens_per_step),
+                format!("{:.2}", point.accepted_by.lookup as f64 / steps),
                 format!("{:.2}", (point.draft_ms + point.target_ms) / steps),
                 format!("{:.1}", point.tokens_per_second),
                 format!("{:.2}", point.speedup),

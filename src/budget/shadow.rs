@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::auto::{Curve, Policy};
-use crate::decode::{Clock, Decoder, Drafter, Effort, Finish, Proposal, Run, Sizing};
-use crate::draft::{Anchor, Candidate, Proposer, Shape};
+use crate::decode::{AcceptedBy, Clock, Decoder, Drafter, Effort, Finish, Proposal, Run, Sizing};
+use crate::draft::{Anchor, Candidate, DraftNode, Odds, Proposer, Shape};
 use crate::support::Interrupted;
 use crate::tree::MAX_NODES;
 
@@ -31,20 +31,26 @@ pub struct BudgetRun {
     pub policy: Option<(Policy, Curve)>,
     /// How many steps had each number of nodes, root excluded.
     pub steps: [usize; MAX_NODES],
+    pub accepted_by: AcceptedBy,
     pub draft_time: Duration,
+    odds: Odds,
     open_step: Option<OpenStep>,
 }
 
 impl BudgetRun {
     pub fn new(shape: Shape, policy: Option<(Policy, Curve)>) -> Self {
-        Self { shape, policy, steps: [0; MAX_NODES], draft_time: Duration::ZERO, open_step: None }
+        Self {
+            shape,
+            policy,
+            steps: [0; MAX_NODES],
+            accepted_by: AcceptedBy::default(),
+            draft_time: Duration::ZERO,
+            odds: Odds::default(),
+            open_step: None,
+        }
     }
 
-    fn wants_draft(&mut self, position: usize) -> bool {
-        self.policy.as_mut().is_none_or(|(policy, _)| policy.start_step(position))
-    }
-
-    fn start_step(&mut self, proposal: Proposal, proposer: &dyn Proposer) {
+    fn start_step(&mut self, proposal: Proposal, proposer: Option<&dyn Proposer>) {
         let size = proposal.growth.tree.size();
         self.steps[size - 1] += 1;
         self.draft_time += proposal.effort.as_ref().map_or(Duration::ZERO, |effort| effort.first + effort.further);
@@ -56,18 +62,21 @@ impl BudgetRun {
     fn follow(&mut self, token: u32) {
         let Some(mut open_step) = self.open_step.take() else { return };
         open_step.walked.push((open_step.node, token));
-        let OpenStep { proposal: Proposal { growth, effort, .. }, candidates, walked, node } = &mut open_step;
-        if let Some(child) = growth.tree.child(*node, token) {
+        let OpenStep { proposal, candidates, walked, node } = &mut open_step;
+        if let Some(child) = proposal.growth.tree.child(*node, token) {
             *node = child;
+            self.accepted_by.count(proposal.source(child));
             self.open_step = Some(open_step);
-        } else if let Some((policy, curve)) = &mut self.policy {
-            let (rows, mut walk) =
-                (growth.tree.size(), walked.iter().map(|&(node, token)| (&candidates[node][..], token)));
-            let time = Duration::from_secs_f64(curve.at(rows) / 1e3);
-            match effort {
-                Some(effort) => policy.learn((rows, time), effort, &mut walk),
-                None => policy.learn_plain(time),
-            }
+            return;
+        }
+        proposal.teach(&mut self.odds, walked.iter().copied());
+        let Some((policy, curve)) = &mut self.policy else { return };
+        let (rows, path): (_, Vec<usize>) = (proposal.growth.tree.size(), walked.iter().map(|step| step.0).collect());
+        let target = (rows, Duration::from_secs_f64(curve.at(rows) / 1e3));
+        let mut walk = walked.iter().map(|&(node, token)| (&candidates[node][..], token));
+        match proposal.take_effort(&path) {
+            Some(effort) => policy.learn(target, &effort, &mut walk),
+            None => policy.learn_undrafted(target, path.len()),
         }
     }
 }
@@ -76,7 +85,7 @@ impl BudgetRun {
 /// caches then reach beyond the prompt. The shape of `answer` must hold that of every run.
 pub fn shadow(decoder: &mut Decoder<'_>, mut answer: Run, runs: &mut [BudgetRun], deadline: Instant) -> Result<usize> {
     for run in runs.iter_mut() {
-        run.open_step = None;
+        (run.open_step, run.odds) = (None, Odds::default());
         run.policy.iter_mut().for_each(|(policy, _)| policy.start_prompt());
     }
     while answer.is_prefilling() {
@@ -85,7 +94,7 @@ pub fn shadow(decoder: &mut Decoder<'_>, mut answer: Run, runs: &mut [BudgetRun]
     let mut intake = Duration::ZERO;
     while answer.finish().is_none() && (answer.stats().steps() == 0 || Instant::now() < deadline) {
         let anchor = answer.anchor();
-        start_steps(decoder, anchor, runs, intake)?;
+        start_steps(decoder, &mut answer, runs, intake)?;
 
         let mut root = Proposal::plain(anchor.token);
         root.effort = Some(Effort::default());
@@ -106,33 +115,48 @@ pub fn shadow(decoder: &mut Decoder<'_>, mut answer: Run, runs: &mut [BudgetRun]
 }
 
 /// Starts a step in each run that has none. `intake` is what the draft took to follow the last token.
-fn start_steps(decoder: &mut Decoder<'_>, anchor: Anchor, runs: &mut [BudgetRun], intake: Duration) -> Result<()> {
-    let proposer = decoder.proposer.as_deref_mut().expect("a sweep has a draft");
-    let mut drafter = Drafter { proposer, backlog: &mut Vec::new() };
-    let mut begun = None;
+fn start_steps(decoder: &mut Decoder<'_>, answer: &mut Run, runs: &mut [BudgetRun], intake: Duration) -> Result<()> {
+    let (anchor, has_draft, backlog) = (answer.anchor(), decoder.proposer.is_some(), &mut Vec::new());
+    // The block that the draft ran last, with its root and its time.
+    let mut begun: Option<(bool, DraftNode, Duration)> = None;
     for run in runs.iter_mut().filter(|run| run.open_step.is_none()) {
         decoder.monitor.check()?;
-        if !run.wants_draft(anchor.start) {
-            run.start_step(Proposal::plain(anchor.token), drafter.proposer);
-            continue;
-        }
-        // What a draft that pays for its passes has seen depends on the budget, so each run starts it over.
-        let (own, pays) = (Anchor { shape: run.shape, ..anchor }, drafter.proposer.pays_to_explore());
-        let (root, time) = match begun.filter(|_| !pays) {
-            Some(shared) => shared,
+        let uses_lookup = answer.request().uses_lookup(run.shape.chain, has_draft);
+        let lookup = answer.lookup.as_ref().filter(|_| uses_lookup).map(|lookup| (lookup, &run.odds));
+        let mut drafter =
+            Drafter { proposer: decoder.proposer.as_deref_mut(), backlog, lookup, rules: &mut answer.rules };
+        let outlook = drafter.outlook(anchor.start);
+        let is_wanted = run.policy.as_mut().is_none_or(|(policy, _)| policy.start_step(outlook));
+        let sizing = run.policy.as_ref().map(|(policy, _)| policy as &dyn Sizing);
+        let long_block = sizing.is_some_and(Sizing::wants_long_block);
+        let (own, clock) = (Anchor { shape: run.shape, long_block, ..anchor }, &mut Clock::start());
+        let proposal = match outlook.draft.filter(|_| is_wanted) {
             None => {
-                let began = Instant::now();
-                let root = drafter.proposer.begin(decoder.devices, if pays { own } else { anchor })?;
-                *begun.insert((root, began.elapsed()))
+                let proposal = drafter.without_draft(own, sizing, clock);
+                run.draft_time += clock.phases.tree;
+                proposal
+            }
+            Some(draft) => {
+                // What a draft that pays for its passes has seen depends on the budget, so each run starts it over.
+                let (_, root, time) =
+                    match begun.filter(|&(was_long, ..)| !draft.pays_to_explore && was_long == long_block) {
+                        Some(shared) => shared,
+                        None => {
+                            let (began, shape) =
+                                (Instant::now(), if draft.pays_to_explore { own.shape } else { anchor.shape });
+                            let root = drafter.begin(decoder.devices, Anchor { shape, ..own })?;
+                            *begun.insert((long_block, root, began.elapsed()))
+                        }
+                    };
+                let mut proposal = drafter.develop(decoder.devices, own, root, sizing, &mut Clock::start())?;
+                proposal.effort.iter_mut().for_each(|effort| effort.first += time + intake);
+                proposal
             }
         };
-        let sizing = run.policy.as_ref().map(|(policy, _)| policy as _);
-        let mut proposal = drafter.develop(decoder.devices, own, root, sizing, &mut Clock::start())?;
-        proposal.effort.iter_mut().for_each(|effort| effort.first += time + intake);
-        run.start_step(proposal, drafter.proposer);
+        run.start_step(proposal, decoder.proposer.as_deref());
     }
-    if begun.is_none() {
-        drafter.proposer.begin(decoder.devices, anchor)?;
+    if let (None, Some(proposer)) = (begun, &mut decoder.proposer) {
+        proposer.begin(decoder.devices, anchor)?;
     }
     Ok(())
 }

@@ -79,7 +79,7 @@ pub fn time_step(decoder: &mut Decoder<'_>, request: &Request, start: usize, row
         tree.push(parent, node as u32);
     }
     let began = Instant::now();
-    decoder.target.evaluate(decoder.devices, start, &tree, 0, request.selection())?;
+    decoder.target.evaluate(decoder.devices, start, &tree, 0, request.selection(), None)?;
     decoder.target.commit(decoder.devices, start, &[0])?;
     decoder.devices.synchronize()?;
     Ok(milliseconds(began.elapsed()))
@@ -89,7 +89,7 @@ pub fn time_step(decoder: &mut Decoder<'_>, request: &Request, start: usize, row
 fn time_draft(decoder: &mut Decoder<'_>, shape: Shape, request: &Request) -> Result<[f64; 2]> {
     decoder.reset()?;
     decoder.target.prefill(decoder.devices, 0, &[0])?;
-    let anchor = Anchor { token: 0, start: 1, rule: request.draft_rule(), shape };
+    let anchor = Anchor { token: 0, start: 1, rule: request.draft_rule(), shape, long_block: false };
     let Some(proposer) = decoder.proposer.as_deref_mut() else { return Ok([0.0; 2]) };
     let (began, mut times) = (Instant::now(), [Vec::new(), Vec::new()]);
     while times[0].len() < DRAFT_ROUNDS && (times[0].is_empty() || began.elapsed() < PATIENCE / 4) {
@@ -107,8 +107,8 @@ fn time_passes(proposer: &mut dyn Proposer, devices: &mut Devices, anchor: Ancho
     let began = Instant::now();
     let root = proposer.begin(devices, anchor)?;
     let first = began.elapsed();
-    if proposer.pays_to_explore() && !proposer.candidates(root).is_empty() {
-        let leaf = FrontierNode { node: 1, parent: root, rank: 0, probability: 1.0 };
+    if let Some(&(token, _)) = proposer.candidates(root).first().filter(|_| proposer.pays_to_explore()) {
+        let leaf = FrontierNode { node: 1, parent: root, token, probability: 1.0 };
         proposer.explore(devices, &Frontier { nodes: vec![leaf], threshold: 0.0 })?;
     }
     let further = began.elapsed() - first;

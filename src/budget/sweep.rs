@@ -9,7 +9,7 @@ use super::auto::{Costs, Curve, Experience, Policy, Yield, milliseconds};
 use super::shadow::{BudgetRun, shadow};
 use super::stopwatch::{Samples, ladder_up_to, time_step};
 use super::tuning::{Mode, Tuned, Tuning, TuningFile};
-use crate::decode::{Budget, Decoder, Request, Run};
+use crate::decode::{AcceptedBy, Budget, Decoder, Request, Run};
 use crate::draft::Shape;
 
 /// Each size is timed at least so often, however few the prompts.
@@ -23,6 +23,7 @@ pub struct Outcome {
     pub chain: bool,
     pub steps: usize,
     pub drafted: usize,
+    pub accepted_by: AcceptedBy,
     pub draft_ms: f64,
     pub target_ms: f64,
 }
@@ -114,12 +115,21 @@ impl<'a> BudgetSweep<'a> {
                 chain,
                 steps: run.steps.iter().sum(),
                 drafted: sizes.clone().map(|(nodes, steps)| nodes * steps).sum(),
+                accepted_by: run.accepted_by,
                 draft_ms: milliseconds(run.draft_time),
                 target_ms: sizes.map(|(nodes, &steps)| steps as f64 * curve.at(nodes + 1)).sum(),
             }
         };
         let (steps, target_ms) = (self.tokens, self.tokens as f64 * trees.at(1));
-        let plain = Outcome { budget: Budget::Nodes(0), chain: false, steps, drafted: 0, draft_ms: 0.0, target_ms };
+        let plain = Outcome {
+            budget: Budget::Nodes(0),
+            chain: false,
+            steps,
+            drafted: 0,
+            accepted_by: AcceptedBy::default(),
+            draft_ms: 0.0,
+            target_ms,
+        };
         Ok([plain].into_iter().chain(self.runs.iter().map(outcome)).collect())
     }
 

@@ -3,13 +3,13 @@
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
+pub use super::sampling_flags::SamplingFlags;
 use crate::backend::{Checks, Defect, FaultInjector, KvType};
 use crate::chat::MAX_TEMPLATE_BYTES;
 use crate::decode::{Budget, Request};
-use crate::engine::{DeviceName, Prompt, Setup};
+use crate::engine::{DeviceName, Pair, Prompt, Setup};
 use crate::hub::DEFAULT_MODEL;
 use crate::support::{Monitor, plain_text};
-use crate::tree::Sampling;
 
 pub const KV_TYPES: [(&str, KvType); 2] = [("f16", KvType::F16), ("q8_0", KvType::Q8_0)];
 
@@ -132,22 +132,13 @@ pub struct AnswerFlags {
     /// No siblings: verify only the draft's own best sequence
     #[arg(long, help_heading = "Decoding")]
     chain: bool,
+    /// Whether guesses from earlier in the text join the draft's tree [default: on; off with --chain]
+    #[arg(long, value_name = "on|off", value_parser = switch(), ignore_case = true, hide_possible_values = true)]
+    #[arg(help_heading = "Decoding")]
+    pub lookup: Option<bool>,
 
-    /// Sample at this temperature; 0 is greedy
-    #[arg(long, value_name = "T", default_value_t = 0.0, help_heading = "Sampling")]
-    temperature: f32,
-    /// Keep the K likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "K", help_heading = "Sampling")]
-    top_k: Option<u32>,
-    /// Keep the likeliest tokens that together have this probability
-    #[arg(long, value_name = "P", help_heading = "Sampling")]
-    top_p: Option<f32>,
-    /// Keep the tokens with at least this share of the best one's probability
-    #[arg(long, value_name = "P", help_heading = "Sampling")]
-    min_p: Option<f32>,
-    /// The same seed gives the same tokens [default: drawn and reported]
-    #[arg(long, value_name = "N", help_heading = "Sampling")]
-    pub seed: Option<u64>,
+    #[command(flatten)]
+    pub sampling: SamplingFlags,
 }
 
 impl AnswerFlags {
@@ -159,30 +150,30 @@ impl AnswerFlags {
         }
     }
 
+    /// All of a request that needs no model. [`complete`](Self::complete) adds the rest.
     pub fn request(&self, monitor: &dyn Monitor) -> Result<Request> {
-        let Self { max_tokens, budget, chain, .. } = *self;
-        Ok(Request { max_tokens, budget: Some(budget), chain, sampling: self.sampling(monitor)?, ..Request::default() })
+        let Self { max_tokens, budget, chain, lookup, .. } = *self;
+        let (sampling, penalties) = (self.sampling.sampling(monitor)?, self.sampling.penalties(monitor));
+        Ok(Request { max_tokens, budget: Some(budget), chain, lookup, sampling, penalties, ..Request::default() })
     }
 
-    fn sampling(&self, monitor: &dyn Monitor) -> Result<Option<Sampling>> {
-        let sampling = Sampling {
-            temperature: self.temperature,
-            top_k: self.top_k.unwrap_or(0) as usize,
-            top_p: self.top_p.unwrap_or(1.0),
-            min_p: self.min_p.unwrap_or(0.0),
-            // Below 2^53, so that every reader of JSON gets it back exactly.
-            seed: self.seed.unwrap_or_else(|| rand::random::<u64>() >> 11),
-        };
-        if self.temperature != 0.0 {
-            return Ok(Some(sampling));
+    pub fn complete(&self, request: &mut Request, pair: &Pair) -> Result<()> {
+        match (self.lookup, &pair.models.draft) {
+            (Some(true), None) => {
+                pair.monitor.notice("--lookup has no effect without a draft; --draft ngram is lookup alone")
+            }
+            (Some(false), Some(draft)) if !draft.has_weights() => pair
+                .monitor
+                .notice("--lookup off has no effect when n-gram lookup is the draft; --draft none decodes plainly"),
+            _ => {}
         }
-        Request::check_sampling(&Sampling { temperature: 1.0, ..sampling })?;
-        let given = [self.top_k.is_some(), self.top_p.is_some(), self.min_p.is_some(), self.seed.is_some()];
-        for (flag, _) in ["--top-k", "--top-p", "--min-p", "--seed"].iter().zip(given).filter(|(_, given)| *given) {
-            monitor.notice(&format!("{flag} has no effect: decoding is greedy unless --temperature is above 0"));
-        }
-        Ok(None)
+        request.constraint = self.sampling.constraint(&pair.models.grammars)?;
+        Ok(())
     }
+}
+
+pub fn switch() -> impl TypedValueParser<Value = bool> {
+    PossibleValuesParser::new(["on", "off"]).map(|word| word.eq_ignore_ascii_case("on"))
 }
 
 /// Under its own name, clap takes a `Vec` for one value, so that a repeated flag replaces the list and does not extend it.

@@ -8,6 +8,7 @@ mod models;
 mod pull;
 mod report;
 mod run;
+mod sampling_flags;
 mod signals;
 mod terminal;
 mod tune;

@@ -64,7 +64,7 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     if setup.declines_draft() {
         refuse!("tune compares the budgets of a draft, so it cannot go with --draft none");
     }
-    let request = arguments.answer.request(&**terminal)?;
+    let mut request = arguments.answer.request(&**terminal)?;
     request.check()?;
     if request.max_tokens < 2 {
         refuse!("tune needs --max-tokens 2 or more, since the first token takes no step");
@@ -72,6 +72,8 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let sets = arguments.sets.load(&**terminal)?;
 
     let mut pair = Pair::open(&setup, Arc::new(EachNoticeOnce::new(terminal)))?;
+    arguments.answer.complete(&mut request, &pair)?;
+    let lookup = pair.uses_lookup(&request, request.chain);
     let cases = arguments.cases(&sets, &pair)?;
     let plan = pair.plan(arguments.models.ctx.unwrap_or_else(|| context_for(&cases, &request, &pair)))?;
     let prompts = usable_prompts(&cases, &pair, plan.context)?;
@@ -85,7 +87,8 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     ensure!(sweep.tokens > 0, "every answer ended with its first token, so there is nothing to compare");
     let outcomes = sweep.conclude()?;
     let seed = request.sampling.map(|sampling| sampling.seed);
-    let report = Report::new(Conditions { model, draft, hardware, seed, prompts, tokens: sweep.tokens }, &outcomes);
+    let report =
+        Report::new(Conditions { model, draft, hardware, lookup, seed, prompts, tokens: sweep.tokens }, &outcomes);
     let stored =
         file.and_then(|file| sweep.store(fastest(&outcomes[1..]), file)).map(|path| path.display().to_string());
     conclude(&report, stored, arguments.json, terminal)

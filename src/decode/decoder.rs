@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::drafter::{Drafter, Proposal};
+use super::drafter::Proposal;
 use super::output::StepOutput;
 use super::run::Run;
 use super::sizing::Sizing;
 use crate::backend::Choice;
-use crate::draft::Proposer;
+use crate::draft::{Lookup, Proposer};
 use crate::model::{Devices, PREFILL_CHUNK, Staged};
 use crate::support::Monitor;
 use crate::tree::Tree;
@@ -78,25 +78,31 @@ impl Decoder<'_> {
             return Ok(());
         }
         self.monitor.prompt_progress(length, length);
-        let first = self.target.predict(self.devices, length, run.request().selection())?;
+        if run.shape.budget > 0 && run.request().uses_lookup(run.shape.chain, self.proposer.is_some()) {
+            run.lookup = Some(Lookup::new(&run.prompt));
+        }
+        let (root, selection) = (Tree::new(run.prompt[length - 1]), run.request().selection());
+        let first =
+            run.rules.steer(&root, |steering| self.target.predict(self.devices, length, selection, steering))?;
         run.accept_first(&first)
     }
 
     fn draft(&mut self, run: &mut Run) -> Result<Proposal> {
         run.clock.charge(|phases| &mut phases.other);
         let anchor = run.anchor();
-        let is_wanted = anchor.shape.budget > 0 && self.sizing.as_mut().is_none_or(|own| own.start_step(anchor.start));
-        let Some(proposer) = self.proposer.as_deref_mut().filter(|_| is_wanted) else {
+        if anchor.shape.budget == 0 {
             return Ok(Proposal::plain(anchor.token));
-        };
-        let mut drafter = Drafter { proposer, backlog: &mut run.backlog };
-        drafter.propose(self.devices, anchor, self.sizing.as_deref(), &mut run.clock)
+        }
+        let (mut drafter, clock) = run.drafter(self.proposer.as_deref_mut());
+        drafter.propose(self.devices, anchor, self.sizing.as_deref_mut(), clock)
     }
 
     /// Returns the target's choice after each node, and the time that the target has taken since its last pass.
     pub fn verify(&mut self, run: &mut Run, tree: &Tree) -> Result<(Vec<Choice>, Duration)> {
-        // Whatever changes a row's logits before the choice, such as penalties and masks, joins the pass here.
-        let choices = self.target.evaluate(self.devices, run.position, tree, 0, run.request().selection())?;
+        let (start, selection) = (run.position, run.request().selection());
+        let choices = run
+            .rules
+            .steer(tree, |steering| self.target.evaluate(self.devices, start, tree, 0, selection, steering))?;
         let time = run.clock.charge_wait(self.devices, |phases| &mut phases.verify);
         Ok((choices, time + run.clock.take_commit_time()))
     }
@@ -105,11 +111,10 @@ impl Decoder<'_> {
     ///
     /// Nothing waits for the devices here, so the caller streams the text and prepares the next draft meanwhile.
     pub fn commit(&mut self, run: &mut Run, proposal: &Proposal, path: &[usize]) -> Result<Duration> {
-        if let Some(proposer) = self.proposer.as_deref_mut().filter(|_| run.shape.budget > 0) {
-            Drafter { proposer, backlog: &mut run.backlog }.commit(self.devices, run.position, proposal, path)?;
-        }
-        let intake_time =
-            run.clock.charge(|phases| if run.shape.budget > 0 { &mut phases.draft } else { &mut phases.commit });
+        let (start, proposer) = (run.position, self.proposer.as_deref_mut().filter(|_| run.shape.budget > 0));
+        let has_draft = proposer.is_some();
+        run.drafter(proposer).0.commit(self.devices, start, proposal, path)?;
+        let intake_time = run.clock.charge(|phases| if has_draft { &mut phases.draft } else { &mut phases.commit });
         self.target.commit(self.devices, run.position, path)?;
         run.clock.charge(|phases| &mut phases.commit);
         run.position += path.len();
@@ -125,15 +130,15 @@ impl Decoder<'_> {
         choices: &[Choice],
         times: [Duration; 2],
     ) {
-        let (Some(sizing), Some(proposer)) = (&mut self.sizing, &self.proposer) else { return };
+        let (Some(sizing), proposer) = (&mut self.sizing, self.proposer.as_deref()) else { return };
         let [target_time, intake_time] = times;
-        match proposal.effort.take() {
+        match proposal.take_effort(path) {
             Some(mut effort) => {
                 effort.first += intake_time;
-                let mut walk = path.iter().map(|&node| (proposal.candidates(&**proposer, node), choices[node].token));
+                let mut walk = path.iter().map(|&node| (proposal.candidates(proposer, node), choices[node].token));
                 sizing.learn((choices.len(), target_time), &effort, &mut walk);
             }
-            None => sizing.learn_plain(target_time),
+            None => sizing.learn_undrafted((choices.len(), target_time), path.len()),
         }
         run.clock.charge(|phases| &mut phases.tree);
     }

@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::output::Generation;
+use super::stats::AcceptedBy;
 
 #[derive(Serialize)]
 pub struct StatsDocument {
@@ -13,6 +14,7 @@ pub struct StatsDocument {
     steps: usize,
     drafted: usize,
     accepted: usize,
+    accepted_by: AcceptedBy,
     step_tokens: Vec<usize>,
     step_nodes: Vec<usize>,
     tokens_per_step: Option<f64>,
@@ -34,6 +36,7 @@ impl StatsDocument {
             steps: stats.steps(),
             drafted: stats.drafted(),
             accepted: stats.accepted,
+            accepted_by: stats.accepted_by,
             step_tokens: stats.step_tokens.clone(),
             step_nodes: stats.step_nodes.clone(),
             tokens_per_step: stats.tokens_per_step(),

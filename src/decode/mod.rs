@@ -15,8 +15,10 @@ pub use clock::Clock;
 pub use decoder::Decoder;
 pub use document::StatsDocument;
 pub use drafter::{Drafter, Proposal};
-pub use output::{Finish, Generation, Source, StepOutput, Token};
+pub use output::{Finish, Generation, StepOutput, Token};
 pub use request::{Budget, Request};
 pub use run::Run;
-pub use sizing::{Effort, Sizing};
-pub use stats::{Phases, Stats};
+pub use sizing::{Effort, Outlook, Sizing};
+pub use stats::{AcceptedBy, Phases, Stats};
+
+pub use crate::draft::Source;

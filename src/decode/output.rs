@@ -9,6 +9,7 @@ use super::request::Request;
 use super::stats::Stats;
 use super::transcript::Transcript;
 use crate::backend::Choice;
+use crate::draft::Source;
 use crate::support::{Interrupted, RequestFailure};
 use crate::text::Tokenizer;
 
@@ -45,17 +46,6 @@ pub struct Generation {
     pub stats: Stats,
     /// The lowest and highest logit for the first token.
     pub(crate) first_logits: Option<(f32, f32)>,
-}
-
-/// Who guessed a token before the target chose it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Source {
-    /// Nobody: it is the first token, or the last of its step.
-    Target,
-    Draft,
-    /// N-gram lookup.
-    Lookup,
 }
 
 /// One new token.
@@ -130,6 +120,7 @@ impl Output {
         self.stats.step_tokens.push(kept);
         self.stats.step_nodes.push(proposal.growth.tree.size() - 1);
         self.stats.accepted += kept.min(path.len() - 1);
+        path[1..].iter().take(kept).for_each(|&node| self.stats.accepted_by.count(proposal.source(node)));
         outcome
     }
 
@@ -153,7 +144,7 @@ impl Output {
         } else {
             (self.tokens.len() == self.room).then_some(Finish::Context)
         };
-        let logprob = choice.top.iter().find(|listed| listed.0 == id).map(|listed| listed.1);
+        let logprob = (self.request.logprobs > 0).then_some(choice.logprob);
         let text = self.release();
         self.unheard.tokens.push(Token { id, text, logprob, top: choice.top.clone(), source });
         Ok(())

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use anyhow::Result;
 
 use crate::backend::{MAX_TOP, Rule, Selection};
+use crate::constraint::{Constraint, Penalties, check_penalties};
 use crate::support::refuse;
 use crate::tree::Sampling;
 
@@ -49,6 +50,10 @@ pub struct Request {
     /// New tokens at most.
     pub max_tokens: usize,
     pub sampling: Option<Sampling>,
+    /// They apply to greedy decoding too.
+    pub penalties: Penalties,
+    /// The form of the answer, after any reasoning. [`Engine::json_schema`](crate::Engine::json_schema) makes one.
+    pub constraint: Option<Constraint>,
     /// The text ends before the first of these.
     pub stop: Vec<String>,
     /// Stop tokens are kept, and do not stop.
@@ -59,6 +64,8 @@ pub struct Request {
     pub budget: Option<Budget>,
     /// No siblings: the draft's own best sequence.
     pub chain: bool,
+    /// Whether n-gram guesses join a model draft's. By default they do, except in a chain.
+    pub lookup: Option<bool>,
     /// Lengths of the prompt that later prompts are likely to share, beside those that the prefix cache finds itself.
     pub checkpoints: Vec<usize>,
 }
@@ -68,11 +75,14 @@ impl Default for Request {
         Self {
             max_tokens: 2048,
             sampling: None,
+            penalties: Penalties::default(),
+            constraint: None,
             stop: Vec::new(),
             ignore_eos: false,
             logprobs: 0,
             budget: None,
             chain: false,
+            lookup: None,
             checkpoints: Vec::new(),
         }
     }
@@ -89,6 +99,11 @@ impl Request {
         self.sampling.map_or(Rule::Greedy, Rule::SharedNoise)
     }
 
+    /// Whether a chain or a tree takes guesses from lookup. Without a model draft, lookup is the draft.
+    pub(crate) fn uses_lookup(&self, chain: bool, has_model_draft: bool) -> bool {
+        !has_model_draft || self.lookup.unwrap_or(!chain)
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         if self.max_tokens == 0 {
             refuse!("--max-tokens must be at least 1");
@@ -102,6 +117,7 @@ impl Request {
         if self.chain && self.budget == Some(Budget::Nodes(0)) {
             refuse!("--chain contradicts --budget 0, which is plain decoding");
         }
+        check_penalties(&self.penalties)?;
         self.sampling.as_ref().map_or(Ok(()), Self::check_sampling)
     }
 

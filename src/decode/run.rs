@@ -6,12 +6,13 @@ use std::time::Instant;
 use anyhow::{Error, Result};
 
 use super::clock::Clock;
-use super::drafter::Proposal;
+use super::drafter::{Drafter, Proposal};
 use super::output::{Finish, Generation, Output};
 use super::request::Request;
 use super::stats::Stats;
 use crate::backend::Choice;
-use crate::draft::{Anchor, Shape};
+use crate::constraint::Rules;
+use crate::draft::{Anchor, Lookup, Odds, Proposer, Shape};
 use crate::support::Monitor;
 use crate::text::Tokenizer;
 use crate::tree::Tree;
@@ -24,7 +25,11 @@ pub struct Run {
     /// The tokens that the target has committed: first of the prompt, and then of the answer.
     pub(crate) position: usize,
     pub(crate) output: Output,
-    /// The anchors of plain steps that the draft has yet to see.
+    pub(crate) rules: Rules,
+    /// Made when the prompt has been read, if the run uses it. Its odds are learnt anew for each request.
+    pub(crate) lookup: Option<Lookup>,
+    pub(super) odds: Odds,
+    /// The tokens that the model draft has yet to see, from the steps that it sat out.
     pub(super) backlog: Vec<u32>,
     /// Whether the draft has had a candidate in any step, verified or not.
     pub(crate) has_guessed: bool,
@@ -47,6 +52,9 @@ impl Run {
             shape,
             position: 0,
             output: Output::new(request.clone(), Arc::clone(tokenizer), context - prompt.len()),
+            rules: Rules::new(request.penalties, request.constraint.as_ref(), prompt),
+            lookup: None,
+            odds: Odds::default(),
             backlog: Vec::new(),
             has_guessed: false,
             clock: Clock::start(),
@@ -76,22 +84,45 @@ impl Run {
     /// The latest token, which the target has chosen but not yet read.
     pub(crate) fn anchor(&self) -> Anchor {
         let token = self.output.last_token().expect("the prefill gives a token");
-        Anchor { token, start: self.position, rule: self.request().draft_rule(), shape: self.shape }
+        Anchor { token, start: self.position, rule: self.request().draft_rule(), shape: self.shape, long_block: false }
+    }
+
+    /// The run's own sources of guesses, beside a model draft, and the clock to charge them to.
+    pub(super) fn drafter<'a, 'p>(
+        &'a mut self,
+        proposer: Option<&'a mut (dyn Proposer + 'p)>,
+    ) -> (Drafter<'a, 'p>, &'a mut Clock) {
+        let lookup = self.lookup.as_ref().map(|lookup| (lookup, &self.odds));
+        (Drafter { proposer, backlog: &mut self.backlog, lookup, rules: &mut self.rules }, &mut self.clock)
     }
 
     /// Takes the token that the prefill gave, and starts the clock of the steps.
     pub(super) fn accept_first(&mut self, choice: &Choice) -> Result<()> {
         (self.output.stats.prefill, self.clock) = (self.began.elapsed(), Clock::start());
-        self.output.first(choice)
+        self.output.first(choice)?;
+        self.follow(choice.token)
     }
 
     /// Takes the target's tokens for as long as the tree holds them, and returns that path.
     pub(crate) fn accept(&mut self, proposal: &Proposal, choices: &[Choice]) -> Result<Vec<usize>> {
-        let path = walk(&proposal.growth.tree, choices);
+        let path = walk(&proposal.growth.tree, choices, &self.rules);
         self.has_guessed |= proposal.has_candidates;
         self.output.step(proposal, &path, choices)?;
+        path.iter().try_for_each(|&node| self.follow(choices[node].token))?;
+        if self.lookup.is_some() {
+            proposal.teach(&mut self.odds, path.iter().map(|&node| (node, choices[node].token)));
+        }
         self.clock.charge(|phases| &mut phases.accept);
         Ok(path)
+    }
+
+    /// Gives a new token to all that follow the text, unless the run has ended.
+    fn follow(&mut self, token: u32) -> Result<()> {
+        if self.finish().is_some() {
+            return Ok(());
+        }
+        self.lookup.iter_mut().for_each(|lookup| lookup.push(token));
+        self.rules.push(token)
     }
 
     /// Ends the run with an error, or with [`Interrupted`](crate::Interrupted), unless it has ended already.
@@ -115,7 +146,7 @@ impl Run {
 }
 
 /// The root, and then each child that holds the token which the target chose at its parent.
-fn walk(tree: &Tree, choices: &[Choice]) -> Vec<usize> {
+fn walk(tree: &Tree, choices: &[Choice], rules: &Rules) -> Vec<usize> {
     let next = |&node: &usize| choices[node].range.and_then(|_| tree.child(node, choices[node].token));
-    std::iter::successors(Some(0), next).collect()
+    std::iter::successors(Some(0), next).take_while(|&node| rules.has_choice(node)).collect()
 }

@@ -4,7 +4,24 @@ use std::time::Duration;
 
 use crate::draft::{Candidate, Judge};
 
-/// What the draft's part of a step took.
+/// What is known of a step before any model has run.
+#[derive(Clone, Copy, Default)]
+pub struct Outlook {
+    pub position: usize,
+    /// The probability that lookup has the next token.
+    pub looked_up: f32,
+    /// `None` without a model draft.
+    pub draft: Option<DraftTraits>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct DraftTraits {
+    pub pays_to_explore: bool,
+    /// The guesses in its usual block, if it can run a longer one.
+    pub block_depth: Option<usize>,
+}
+
+/// What the model draft's part of a step took, and what it brought.
 #[derive(Clone, Default)]
 pub struct Effort {
     /// All but the further passes.
@@ -12,12 +29,19 @@ pub struct Effort {
     pub further: Duration,
     /// The rows of each further pass.
     pub passes: Vec<usize>,
+    /// The accepted nodes that the draft did not offer.
+    pub undrafted: usize,
+    /// The depths of the accepted nodes that only the draft offered.
+    pub own_depths: Vec<usize>,
 }
 
 /// No choice made here can change the output.
 pub trait Sizing {
-    /// Starts the step at this position. False if it should be a plain one.
-    fn start_step(&mut self, position: usize) -> bool;
+    /// Starts a step. False if the model draft should not run in it.
+    fn start_step(&mut self, outlook: Outlook) -> bool;
+
+    /// Whether the draft should run its longer block in this step.
+    fn wants_long_block(&self) -> bool;
 
     /// The budget for which the draft need list its candidates.
     fn breadth(&self) -> usize;
@@ -25,11 +49,11 @@ pub trait Sizing {
     /// What nodes and passes are worth in this step, for trees of at most `budget` nodes.
     fn judge(&self, budget: usize) -> Box<dyn Judge + '_>;
 
-    /// `time` is what the target took to verify and commit one row.
-    fn learn_plain(&mut self, time: Duration);
+    /// In a step without the model draft, the target took that time for so many rows, and gave so many tokens.
+    fn learn_undrafted(&mut self, target: (usize, Duration), tokens: usize);
 
-    /// The target took that time for so many rows. `walk` has, for each node of the accepted path, what the draft
-    /// proposed there and what the target chose.
+    /// The same for a step with it. `walk` has, for each node of the accepted path, what the draft proposed there and
+    /// what the target chose.
     fn learn(
         &mut self,
         target: (usize, Duration),

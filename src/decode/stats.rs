@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
+use crate::draft::Source;
 use crate::prefix::Miss;
 
 /// Totals that add up to the decoding's wall time. A device's work is charged to the phase that asked for it.
@@ -29,6 +32,32 @@ impl Phases {
     }
 }
 
+/// The accepted nodes by who guessed them. One that the draft offered counts for the draft alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct AcceptedBy {
+    pub draft: usize,
+    pub lookup: usize,
+    /// Tokens that a constraint forced, and that neither of the others had.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub grammar: usize,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
+}
+
+impl AcceptedBy {
+    pub(crate) fn count(&mut self, source: Source) {
+        match source {
+            Source::Draft => self.draft += 1,
+            Source::Lookup => self.lookup += 1,
+            Source::Grammar => self.grammar += 1,
+            Source::Target => {}
+        }
+    }
+}
+
 /// The first token comes from the prefill. A *step* is one later pass of the target.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -39,6 +68,7 @@ pub struct Stats {
     pub step_nodes: Vec<usize>,
     /// The nodes that were kept. The target's own token at the end of a step is not one.
     pub accepted: usize,
+    pub accepted_by: AcceptedBy,
     /// The prompt's tokens that came from the prefix cache, and so were not read again.
     pub cached_tokens: usize,
     /// Why there were no more of those, if that needs saying.

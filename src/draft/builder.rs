@@ -3,11 +3,15 @@
 use std::cmp::Ordering;
 use std::collections::BinaryHeap;
 
+use super::expansion::{Expansion, Source, Sources};
+use super::standing::Standing;
 use super::{DraftNode, Proposer};
 use crate::tree::Tree;
 
 /// Siblings beyond this rank almost never earn a node, and listing them costs time.
 const MAX_SIBLINGS: usize = 32;
+/// The fewest candidates from which to tell what a draft thinks of another source's token, or to find an allowed one.
+const FEWEST_TO_MIX: usize = 8;
 
 /// The trees that a step may use.
 #[derive(Clone, Copy, Debug)]
@@ -22,27 +26,10 @@ impl Shape {
     pub fn siblings(&self) -> usize {
         if self.chain { 1 } else { self.budget.min(MAX_SIBLINGS) }
     }
-}
 
-/// Where a candidate stands among its siblings.
-#[derive(Clone, Copy)]
-pub struct Standing {
-    /// One for the root's children.
-    pub depth: usize,
-    pub rank: usize,
-    /// The probability of the candidates before it: as the draft has it, and as it was judged.
-    pub claimed: f32,
-    pub judged: f32,
-}
-
-impl Standing {
-    pub fn first(depth: usize) -> Self {
-        Self { depth, rank: 0, claimed: 0.0, judged: 0.0 }
-    }
-
-    /// That of the next sibling, given this one's log-probabilities.
-    pub fn next(self, claimed: f32, judged: f32) -> Self {
-        Self { rank: self.rank + 1, claimed: self.claimed + claimed.exp(), judged: self.judged + judged.exp(), ..self }
+    /// The shape for which a draft lists its candidates when lookup or a grammar has a say in the tree.
+    pub fn mixed(&self) -> Self {
+        Self { budget: self.siblings().max(FEWEST_TO_MIX), chain: false }
     }
 }
 
@@ -80,8 +67,8 @@ impl Judge for Trusting {
 pub struct FrontierNode {
     pub node: usize,
     pub parent: DraftNode,
-    pub rank: usize,
-    /// Of the whole run from the root.
+    pub token: u32,
+    /// That the target reaches it, and that lookup does not have the token after it.
     pub probability: f32,
 }
 
@@ -98,18 +85,20 @@ pub struct Growth {
     pub tree: Tree,
     /// Of the whole run from the root. Their sum is the tokens that the tree should yield.
     pub probabilities: Vec<f32>,
-    /// Where the node leads, if the proposer has looked there.
-    pub draft_nodes: Vec<Option<DraftNode>>,
+    /// Who guessed each node. The root is the target's.
+    pub sources: Vec<Source>,
+    pub expansions: Vec<Expansion>,
     pub frontier: Frontier,
 }
 
 impl Growth {
     /// The tree of a plain step.
-    pub fn root(anchor: u32, draft_node: Option<DraftNode>) -> Self {
+    pub fn root(anchor: u32) -> Self {
         Self {
             tree: Tree::new(anchor),
             probabilities: vec![1.0],
-            draft_nodes: vec![draft_node],
+            sources: vec![Source::Target],
+            expansions: vec![Expansion::default()],
             frontier: Frontier::default(),
         }
     }
@@ -118,19 +107,20 @@ impl Growth {
     pub fn truncate(&mut self, size: usize) {
         self.tree.truncate(size);
         self.probabilities.truncate(size);
-        self.draft_nodes.truncate(size);
+        self.sources.truncate(size);
+        self.expansions.truncate(size);
         self.frontier.nodes.retain(|leaf| leaf.node < size);
     }
 }
 
-/// A candidate that may become a node.
+/// A guess that may become a node.
 struct Queued {
-    /// The log-probability of the whole run, and of the run up to the parent.
+    /// The log-probability of the whole run.
     score: f32,
-    parent_score: f32,
     parent: usize,
-    draft_node: DraftNode,
-    standing: Standing,
+    token: u32,
+    /// For a candidate of the model draft: where its next sibling stands, and what is added to the judge's scores.
+    siblings: Option<(Standing, f32)>,
 }
 
 impl Ord for Queued {
@@ -153,42 +143,91 @@ impl PartialEq for Queued {
 
 impl Eq for Queued {}
 
-/// The best tree over what the proposer knows so far. Taking a node makes candidates of its next sibling and its
-/// first child, since nothing else can be the next best.
-pub fn grow(proposer: &dyn Proposer, anchor: u32, root: DraftNode, shape: Shape, judge: &dyn Judge) -> Growth {
-    let queued = |parent, parent_score: f32, draft_node, standing: Standing| {
-        let &(_, score) = proposer.candidates(draft_node).get(standing.rank)?;
-        Some(Queued { score: parent_score + judge.score(standing, score), parent_score, parent, draft_node, standing })
-    };
-    let mut growth = Growth::root(anchor, Some(root));
-    let Growth { tree, probabilities, draft_nodes, frontier } = &mut growth;
-    let mut queue = BinaryHeap::with_capacity(shape.budget + 1);
-    probabilities.reserve(shape.budget);
-    draft_nodes.reserve(shape.budget);
-    queue.extend(queued(0, 0.0, root, Standing::first(1)));
-    while tree.size() <= shape.budget {
-        let Some(Queued { score, parent_score, parent, draft_node, standing }) = queue.pop() else { break };
-        let (probability, rank) = (score.exp(), standing.rank);
-        if probability < judge.price(tree.size() - 1) {
-            break;
+/// The best tree over what the sources know so far. Taking a node queues its offers, its first candidate and its next
+/// sibling, since nothing else can be the next best.
+pub fn grow(sources: &mut Sources<'_>, anchor: u32, shape: Shape, judge: &dyn Judge) -> Growth {
+    let mut growth = Growth::root(anchor);
+    growth.expansions.reserve(shape.budget);
+    growth.expansions[0] = sources.root();
+    let mut builder = Builder { sources, shape, judge, growth, queue: BinaryHeap::with_capacity(2 * shape.budget) };
+    builder.expand(0, 0.0);
+    while builder.growth.tree.size() <= shape.budget && builder.take_best() {}
+    builder.growth.frontier.nodes.sort_by(|left, right| right.probability.total_cmp(&left.probability));
+    builder.growth
+}
+
+struct Builder<'a, 'b> {
+    sources: &'a mut Sources<'b>,
+    shape: Shape,
+    judge: &'a dyn Judge,
+    growth: Growth,
+    queue: BinaryHeap<Queued>,
+}
+
+impl Builder<'_, '_> {
+    /// False if no guess is left that is worth a node.
+    fn take_best(&mut self) -> bool {
+        let Some(Queued { score, parent, token, siblings }) = self.queue.pop() else { return false };
+        let (growth, probability) = (&mut self.growth, score.exp());
+        if probability < self.judge.price(growth.tree.size() - 1) {
+            return false;
         }
-        let (token, claimed) = proposer.candidates(draft_node)[rank];
-        let (node, next) = (tree.push(parent, token), proposer.follow(draft_node, rank));
-        probabilities.push(probability);
-        draft_nodes.push(next);
-        if node == shape.budget {
-            frontier.threshold = probability;
-            break;
+        let (expansion, source) = self.sources.child(&growth.expansions[parent], token, self.shape.mixed().siblings());
+        let unexplored = growth.expansions[parent].draft_node.filter(|_| expansion.draft_node.is_none());
+        let node = growth.tree.push(parent, token);
+        growth.probabilities.push(probability);
+        growth.sources.push(source);
+        growth.expansions.push(expansion);
+        if node == self.shape.budget {
+            growth.frontier.threshold = probability;
+            return false;
         }
-        if !shape.chain {
-            queue.extend(queued(parent, parent_score, draft_node, standing.next(claimed, score - parent_score)));
+        if let Some((standing, offset)) = siblings.filter(|_| !self.shape.chain) {
+            self.queue.extend(self.candidate(parent, standing, offset));
         }
-        match next {
-            Some(next) => queue.extend(queued(node, score, next, Standing::first(standing.depth + 1))),
-            None => frontier.nodes.push(FrontierNode { node, parent: draft_node, rank, probability }),
+        self.expand(node, score);
+        if let Some(parent) = unexplored {
+            let probability = probability * (1.0 - self.growth.expansions[node].looked_up());
+            self.growth.frontier.nodes.push(FrontierNode { node, parent, token, probability });
+        }
+        true
+    }
+
+    /// Queues the guesses that may come first after a node, whose run has this log-probability.
+    fn expand(&mut self, node: usize, score: f32) {
+        let Growth { tree, expansions, .. } = &mut self.growth;
+        if self.sources.are_mixed() {
+            let listed = self.shape.mixed().siblings();
+            let judge = |standing, score| self.judge.score(standing, score);
+            self.sources.complete(&mut expansions[node], &tree.guesses(node), score.exp(), listed, &judge);
+        }
+        let expansion = &self.growth.expansions[node];
+        let first = self.candidate(node, Standing::first(self.growth.tree.depth(node) + 1), score + expansion.rescale);
+        let offers = expansion.offers.iter().map(|offer| Queued {
+            score: score + offer.probability.ln(),
+            parent: node,
+            token: offer.token,
+            siblings: None,
+        });
+        if self.shape.chain {
+            self.queue.extend(offers.chain(first).max());
+        } else {
+            self.queue.extend(offers.chain(first));
         }
     }
-    growth
+
+    /// The model draft's next candidate from this standing on. One that is also an offer is queued as that.
+    fn candidate(&self, parent: usize, mut standing: Standing, offset: f32) -> Option<Queued> {
+        let expansion = &self.growth.expansions[parent];
+        for &(token, claimed) in expansion.candidates(self.sources.proposer()).get(standing.rank..)? {
+            let judged = self.judge.score(standing, claimed);
+            standing = standing.next(claimed, judged);
+            if !expansion.is_offered(token) {
+                return Some(Queued { score: offset + judged, parent, token, siblings: Some((standing, offset)) });
+            }
+        }
+        None
+    }
 }
 
 #[cfg(test)]
@@ -243,12 +282,18 @@ mod tests {
             all.truncate(budget);
 
             let shape = Shape { budget, chain: false };
-            let tree = grow(&table, 9, DraftNode(0), shape, &Trusting).tree;
+            let tree = grow(&mut Sources::of(&table, DraftNode(0), &mut Default::default()), 9, shape, &Trusting).tree;
             let step = |node: &usize| table.0[tree.depth(*node) - 1][tree.tokens()[*node] as usize].1;
             let scores: Vec<f32> = (1..tree.size()).map(|node| tree.path(node)[1..].iter().map(step).sum()).collect();
             assert_eq!(scores, all);
 
-            let chain = grow(&table, 9, DraftNode(0), Shape { chain: true, ..shape }, &Trusting).tree;
+            let chain = grow(
+                &mut Sources::of(&table, DraftNode(0), &mut Default::default()),
+                9,
+                Shape { chain: true, ..shape },
+                &Trusting,
+            )
+            .tree;
             assert_eq!(chain.tokens()[1..], vec![0; budget.min(table.0.len())]);
             assert_eq!(chain.depth(chain.size() - 1), chain.size() - 1);
         }

@@ -65,7 +65,11 @@ impl Exploration {
     }
 
     pub fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode> {
-        self.tree.child(draft_node.0, self.candidates[draft_node.0][rank].0).map(DraftNode)
+        self.follow_token(draft_node, self.candidates[draft_node.0][rank].0)
+    }
+
+    pub fn follow_token(&self, draft_node: DraftNode, token: u32) -> Option<DraftNode> {
+        self.tree.child(draft_node.0, token).map(DraftNode)
     }
 
     /// Adds the promising frontier nodes below the nodes from `first_parent` on. False if there are none.
@@ -74,7 +78,7 @@ impl Exploration {
         let nodes = frontier.nodes.iter();
         let nodes = nodes.take_while(|leaf| leaf.probability * LIKELY_BEST >= frontier.threshold);
         for leaf in nodes.filter(|leaf| leaf.parent.0 >= first_parent).take(self.capacity - before) {
-            self.tree.push(leaf.parent.0, self.candidates[leaf.parent.0][leaf.rank].0);
+            self.tree.push(leaf.parent.0, leaf.token);
         }
         self.tree.size() > before
     }

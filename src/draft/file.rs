@@ -5,7 +5,6 @@ use anyhow::Result;
 use super::Proposer;
 use super::dflash::{self, DFlash, Dialect};
 use super::mtp::{Head, Mtp};
-use super::ngram::Lookup;
 use super::small::SmallModel;
 use crate::backend::{Blueprint, KvType};
 use crate::format::{Gguf, quoted};
@@ -134,12 +133,18 @@ impl Draft {
         }
     }
 
-    pub fn install(&self, target: (&Model, &Staged), room: Room, blueprints: &mut [Blueprint]) -> Box<dyn Proposer> {
-        match self {
+    /// N-gram lookup has nothing to install: each request makes its own index.
+    pub fn install(
+        &self,
+        target: (&Model, &Staged),
+        room: Room,
+        blueprints: &mut [Blueprint],
+    ) -> Option<Box<dyn Proposer>> {
+        Some(match self {
             Self::DFlash(weights) => Box::new(DFlash::install(weights, target, room, blueprints)),
             Self::Model(model) => Box::new(SmallModel::install(model, target.0, room, blueprints)),
             Self::Mtp(head) => Box::new(Mtp::install(head, target, room, blueprints)),
-            Self::Ngram => Box::new(Lookup::default()),
-        }
+            Self::Ngram => return None,
+        })
     }
 }

@@ -2,19 +2,24 @@
 
 mod builder;
 mod dflash;
+mod expansion;
 mod exploration;
 mod file;
+mod lookup;
 mod mtp;
-mod ngram;
 mod script;
 mod small;
+mod standing;
 mod taps;
 
 use anyhow::Result;
 
-pub use builder::{Frontier, FrontierNode, Growth, Judge, Shape, Standing, Trusting, grow};
+pub use builder::{Frontier, FrontierNode, Growth, Judge, Shape, Trusting, grow};
+pub use expansion::{Source, Sources};
 pub use file::{Draft, Room};
+pub use lookup::{Lookup, Odds};
 pub use script::{Script, Scripted};
+pub use standing::Standing;
 
 use crate::backend::{Blueprint, Choice, MatrixId, Rule};
 use crate::model::{Devices, Linear, Model, Site, Staged};
@@ -36,6 +41,8 @@ pub struct Anchor {
     pub rule: Rule,
     /// The trees to list candidates for. A larger one may be grown from them.
     pub shape: Shape,
+    /// Whether to run a block beyond [`Proposer::block_depth`].
+    pub long_block: bool,
 }
 
 /// One that keeps nothing of the text needs only [`begin`](Self::begin), [`candidates`](Self::candidates) and
@@ -52,8 +59,8 @@ pub trait Proposer {
         Ok(())
     }
 
-    /// The target has committed an anchor in a step that was not begun here, and still holds its taps.
-    fn set_aside(&mut self, _devices: &mut Devices) -> Result<()> {
+    /// The target has kept this path in a step that was not begun here, and still holds the tree's taps.
+    fn set_aside(&mut self, _devices: &mut Devices, _path: &[usize]) -> Result<()> {
         Ok(())
     }
 
@@ -76,9 +83,19 @@ pub trait Proposer {
     /// Where the candidate of that rank leads, if the proposer has looked there.
     fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode>;
 
-    /// Whether its guesses come from the text itself, and not from a model.
-    fn is_lookup(&self) -> bool {
-        false
+    /// Whether lookup's guesses may join its latest step.
+    fn shares_tree(&self) -> bool {
+        true
+    }
+
+    /// The guesses in its usual block, if it can run a longer one.
+    fn block_depth(&self) -> Option<usize> {
+        None
+    }
+
+    /// The same for a token that is not among the candidates, such as one from lookup.
+    fn follow_unlisted(&self, _draft_node: DraftNode, _token: u32) -> Option<DraftNode> {
+        None
     }
 
     /// Whether looking deeper takes a pass of a model.

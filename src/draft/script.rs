@@ -7,7 +7,8 @@ use std::vec;
 use anyhow::Result;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
-use super::{Anchor, Candidate, DraftNode, Proposer, Trusting, grow};
+use super::{Anchor, Candidate, DraftNode, Proposer, Sources, Trusting, grow};
+use crate::constraint::Rules;
 use crate::model::Devices;
 use crate::tree::{MAX_NODES, Tree};
 
@@ -138,8 +139,8 @@ impl Proposer for Scripted {
         self.real_draft.as_mut().map_or(Ok(()), |real| real.prefill(devices, start, tokens))
     }
 
-    fn set_aside(&mut self, devices: &mut Devices) -> Result<()> {
-        self.real_draft.as_mut().map_or(Ok(()), |real| real.set_aside(devices))
+    fn set_aside(&mut self, devices: &mut Devices, path: &[usize]) -> Result<()> {
+        self.real_draft.as_mut().map_or(Ok(()), |real| real.set_aside(devices, path))
     }
 
     fn wrapped(&mut self) -> Option<&mut Option<Box<dyn Proposer>>> {
@@ -154,7 +155,11 @@ impl Proposer for Scripted {
         let mut root = DraftNode(0);
         if let Some(real) = &mut self.real_draft {
             root = real.begin(devices, anchor)?;
-            while real.explore(devices, &grow(&**real, anchor.token, root, anchor.shape, &Trusting).frontier)? {}
+            let frontier = |real: &dyn Proposer| {
+                grow(&mut Sources::of(real, root, &mut Rules::default()), anchor.token, anchor.shape, &Trusting)
+                    .frontier
+            };
+            while real.explore(devices, &frontier(&**real))? {}
         }
         let cue = self.cues.next().expect("a script has a cue");
         (self.candidates, self.children) = (vec![Vec::new()], vec![Vec::new()]);
@@ -171,6 +176,14 @@ impl Proposer for Scripted {
 
     fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode> {
         self.stand_in().map_or_else(|| Some(self.children[draft_node.0][rank]), |real| real.follow(draft_node, rank))
+    }
+
+    fn follow_unlisted(&self, draft_node: DraftNode, token: u32) -> Option<DraftNode> {
+        self.stand_in()?.follow_unlisted(draft_node, token)
+    }
+
+    fn shares_tree(&self) -> bool {
+        self.stands_in
     }
 
     fn commit(&mut self, devices: &mut Devices, start: usize, tree: &Tree, path: &[usize]) -> Result<()> {

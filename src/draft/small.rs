@@ -28,7 +28,8 @@ impl SmallModel {
     /// Runs the nodes that have no candidates yet.
     fn evaluate(&mut self, devices: &mut Devices) -> Result<()> {
         let Self { model, explored } = self;
-        let choices = model.evaluate(devices, explored.start, &explored.tree, explored.evaluated(), explored.selection);
+        let choices =
+            model.evaluate(devices, explored.start, &explored.tree, explored.evaluated(), explored.selection, None);
         explored.learn(choices?);
         Ok(())
     }
@@ -59,6 +60,10 @@ impl Proposer for SmallModel {
 
     fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode> {
         self.explored.follow(draft_node, rank)
+    }
+
+    fn follow_unlisted(&self, draft_node: DraftNode, token: u32) -> Option<DraftNode> {
+        self.explored.follow_token(draft_node, token)
     }
 
     fn pays_to_explore(&self) -> bool {

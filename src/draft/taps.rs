@@ -84,10 +84,13 @@ impl TapFeed {
         self.aside.clear();
     }
 
-    /// Keeps the taps of the root of the target's latest tree on the host. That is far cheaper than a draft's pass.
-    pub fn set_aside(&mut self, devices: &mut Devices) -> Result<()> {
-        for taps in &self.parts {
-            self.aside.extend(devices[taps.site].read(taps.buffer, 1)?);
+    /// Keeps the taps of a path of the target's latest tree on the host. That is far cheaper than a draft's pass.
+    pub fn set_aside(&mut self, devices: &mut Devices, path: &[usize]) -> Result<()> {
+        let rows = path[path.len() - 1] + 1;
+        let parts: Vec<Vec<f32>> =
+            self.parts.iter().map(|taps| devices[taps.site].read(taps.buffer, rows)).collect::<Result<_>>()?;
+        for &node in path {
+            parts.iter().for_each(|part| self.aside.extend(&part[node * part.len() / rows..][..part.len() / rows]));
         }
         Ok(())
     }

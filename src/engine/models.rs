@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::setup::Setup;
 use crate::backend::KvType;
 use crate::chat::Chat;
+use crate::constraint::GrammarCompiler;
 use crate::draft::Draft;
 use crate::format::Gguf;
 use crate::hub::LocatedPair;
@@ -18,6 +19,7 @@ pub struct Models {
     pub target: Model,
     pub tokenizer: Arc<Tokenizer>,
     pub chat: Arc<Chat>,
+    pub grammars: Arc<GrammarCompiler>,
     pub draft: Option<Draft>,
 }
 
@@ -40,7 +42,8 @@ impl Models {
         }
         let tokenizer = Arc::new(Tokenizer::from_gguf(&target_file, monitor)?);
         let chat = Arc::new(Chat::new(&target_file, tokenizer.clone(), setup.chat_template.as_deref())?);
-        let models = Self { tokenizer, chat, target, draft };
+        let grammars = Arc::new(GrammarCompiler::new(Arc::clone(&tokenizer), target.vocabulary()));
+        let models = Self { tokenizer, chat, grammars, target, draft };
         if let Some(size) = models.head_unfit_for_q8_0().filter(|_| setup.kv_type == KvType::Q8_0) {
             refuse!("--kv-type q8_0 needs heads whose size is a multiple of 32, but these are of {size}");
         }

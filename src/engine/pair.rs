@@ -11,7 +11,7 @@ use super::placement::Placement;
 use super::plan::{Plan, Planner, most_nodes};
 use super::prompt::Prompt;
 use super::setup::{DeviceName, Setup};
-use crate::decode::Budget;
+use crate::decode::{Budget, Request};
 use crate::draft::Shape;
 use crate::hub::{LocatedPair, is_built_in_draft, locate, locate_pair};
 use crate::support::Monitor;
@@ -66,6 +66,11 @@ impl Pair {
         let plan = plan(&mut Planner { setup, models, placement, monitor: &**monitor });
         self.open_time += began.elapsed();
         plan
+    }
+
+    /// Whether a request's chains or trees take guesses from lookup.
+    pub fn uses_lookup(&self, request: &Request, chain: bool) -> bool {
+        self.models.draft.as_ref().is_some_and(|draft| request.uses_lookup(chain, draft.has_weights()))
     }
 
     pub fn encode(&self, prompt: Prompt<'_>) -> Result<Vec<u32>> {

@@ -9,6 +9,7 @@ use super::overrides::Overrides;
 use super::prompt::Prompt;
 use crate::budget::Mode;
 use crate::budget::auto::Record;
+use crate::constraint::{Constraint, parse_schema};
 use crate::decode::{Budget, Generation, Request, Run, StepOutput};
 use crate::draft::Script;
 use crate::support::{Interrupted, Monitor, Refusal};
@@ -20,6 +21,11 @@ impl Engine {
     /// The tokens of a prompt.
     pub fn encode(&self, prompt: Prompt<'_>) -> Result<Vec<u32>> {
         self.pair.encode(prompt)
+    }
+
+    /// Compiles the text of a JSON schema, for [`Request::constraint`]. One that cannot be enforced is refused.
+    pub fn json_schema(&self, schema: &str) -> Result<Constraint> {
+        self.pair.models.grammars.json_schema(&parse_schema(schema)?)
     }
 
     /// Starts to answer a prompt. An engine runs one request at a time, so any earlier [`Run`] cannot go on.
@@ -79,6 +85,7 @@ impl Engine {
 
     pub(crate) fn start_with(&mut self, prompt: &[u32], request: &Request, overrides: &Overrides) -> Result<Run> {
         request.check()?;
+        request.constraint.iter().try_for_each(|constraint| self.pair.models.grammars.check(constraint))?;
         self.pair.check_prompt(prompt, self.plan.context)?;
         let budget = request.budget.unwrap_or(self.pair.setup.budget);
         let shape = self.shape(budget, request.chain)?;
@@ -95,6 +102,11 @@ impl Engine {
         }
         self.apply_overrides(overrides, script, prompt.len());
 
+        // A forced reply need not follow the grammar.
+        let request = &Request {
+            constraint: request.constraint.clone().filter(|_| overrides.reply.is_none()),
+            ..request.clone()
+        };
         let run = Run::new(prompt, request, shape, &self.pair.models.tokenizer, self.plan.context);
         self.current = Some(run.began);
         Ok(run)
@@ -116,7 +128,7 @@ impl Engine {
 
 /// A mistake in a draft raises no error and changes no output, so a poor result is the only sign of one.
 fn judge_draft(run: &Run, record: Option<Record>, monitor: &dyn Monitor) {
-    let (steps, drafted, accepted) = (run.stats().steps(), run.stats().drafted(), run.stats().accepted);
+    let (steps, drafted, accepted) = (run.stats().steps(), run.stats().drafted(), run.stats().accepted_by.draft);
     // `auto` may pass over a draft that is right but slow, so there it is judged by its guesses, verified or not.
     let Record { guesses, right } = record.unwrap_or(Record { guesses: steps, right: accepted });
     if steps == 0 {

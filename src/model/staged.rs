@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{Devices, Installed, Model, Route, Site};
 use crate::backend::{
     Backend, Blueprint, Buffer, BufferId, Choice, MAX_ROWS, MatrixId, Op, Pass, Program, ProgramId, ProgramKind, Rows,
-    Selection, Sequence, SequenceId,
+    Selection, Sequence, SequenceId, Steering,
 };
 use crate::format::Tensor;
 use crate::tree::Tree;
@@ -132,9 +132,15 @@ impl Staged {
     }
 
     /// What follows a prompt of `length` tokens, whose last chunk has just run.
-    pub fn predict(&mut self, devices: &mut Devices, length: usize, selection: Selection) -> Result<Choice> {
+    pub fn predict(
+        &mut self,
+        devices: &mut Devices,
+        length: usize,
+        selection: Selection,
+        steering: Option<Steering<'_>>,
+    ) -> Result<Choice> {
         let (start, rows) = (length - 1, Rows::Consecutive(1));
-        let pass = Pass { start, rows, sources: &[start - self.chunk_start], selection };
+        let pass = Pass { sources: &[start - self.chunk_start], selection, steering, ..Pass::new(start, rows) };
         Ok(choose(&mut self.wrapper, &mut devices[self.output.0], self.head, &pass)?.remove(0))
     }
 
@@ -146,6 +152,7 @@ impl Staged {
         tree: &Tree,
         first: usize,
         selection: Selection,
+        steering: Option<Steering<'_>>,
     ) -> Result<Vec<Choice>> {
         self.distinct_tokens.clear();
         self.sources.clear();
@@ -156,7 +163,8 @@ impl Staged {
         }
         let rows = embed(&self.embedding, &self.distinct_tokens, &mut self.decoded);
         devices[self.stages[0].site].write(self.distinct_rows, rows)?;
-        let pass = Pass { start, rows: Rows::Nodes { tree, first }, sources: &self.sources, selection };
+        let pass =
+            Pass { sources: &self.sources, selection, steering, ..Pass::new(start, Rows::Nodes { tree, first }) };
         let (last, pass) = forward(&self.stages, devices, |stage| stage.verify, pass)?;
         choose(&mut self.wrapper, &mut devices[last.site], last.verify, &pass)
     }

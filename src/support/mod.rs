@@ -3,6 +3,7 @@
 pub mod dirs;
 pub mod disk;
 mod failure;
+mod kalman;
 mod monitor;
 pub mod plain_text;
 pub mod system;
@@ -10,4 +11,5 @@ pub mod waiting;
 
 pub(crate) use failure::refuse;
 pub use failure::{Interrupted, Refusal, RequestFailure};
+pub use kalman::KalmanFilter;
 pub use monitor::{Monitor, Silent};

@@ -69,6 +69,14 @@ impl Tree {
         path
     }
 
+    /// The tokens that lead from the root, which is not one of them, down to `node`.
+    pub fn guesses(&self, node: usize) -> Vec<u32> {
+        let mut guesses = vec![0; self.depths[node]];
+        let ancestors = std::iter::successors(Some(node), |&node| self.parents[node]);
+        guesses.iter_mut().rev().zip(ancestors).for_each(|(guess, node)| *guess = self.tokens[node]);
+        guesses
+    }
+
     /// A tree of `size` nodes, in which a node's parent is one of the `reach` nodes before it.
     pub fn random(size: usize, reach: usize, rng: &mut impl rand::Rng) -> Self {
         let mut tree = Self::new(0);

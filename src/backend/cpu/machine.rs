@@ -203,10 +203,10 @@ fn convolve(context: Context<'_>, convolution: Convolution, store: &mut Store) -
 
 fn choose(context: Context<'_>, store: &mut Store) -> Result<Vec<Choice>> {
     let (pass, vocabulary) = (context.pass, store.product.width);
+    let masks = pass.steering.and_then(|steering| steering.masks).map(|make| make());
     let choices = vec![OnceLock::new(); pass.row_count()];
     context.pool.run_chunks(store.product.rows_mut(choices.len()), vocabulary, |task, logits| {
-        let position = pass.position(task.index) + pass.selection.lead;
-        choices[task.index].get_or_init(|| select::choose(context.variant, logits, &pass.selection, position));
+        choices[task.index].get_or_init(|| select::choose(context.variant, logits, pass, task.index, masks.as_ref()));
     })?;
     Ok(choices.into_iter().filter_map(OnceLock::into_inner).collect())
 }

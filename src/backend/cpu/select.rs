@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use super::math;
 use super::simd::{Simd, Variant, dispatch};
-use crate::backend::{Choice, MAX_TOP, Rule, Selection};
+use crate::backend::{BANNED, Choice, MAX_TOP, Masks, Occurrences, Pass, Rows, Rule, Selection, Steering};
 use crate::tree::{Noise, Sampling};
 
 /// Logits that are weighed, or passed over, together.
@@ -25,26 +25,63 @@ impl Token {
     }
 }
 
-/// `position` is that of the token to be picked.
-pub fn choose(variant: Variant, logits: &mut [f32], selection: &Selection, position: usize) -> Choice {
-    if let Rule::SharedNoise(sampling) = selection.rule {
+/// The choice of one row of a pass. `masks` are those that its steering made.
+pub fn choose(variant: Variant, logits: &mut [f32], pass: &Pass<'_>, row: usize, masks: Option<&Masks>) -> Choice {
+    let Selection { rule, top, lead } = pass.selection;
+    let position = pass.position(row) + lead;
+    if let Rule::SharedNoise(sampling) = rule {
         let noise = Noise::new(sampling.seed, position);
         for (id, logit) in logits.iter_mut().enumerate() {
             *logit = *logit / sampling.temperature + noise.gumbel(id as u32);
         }
     }
-    let Some(row) = Row::new(variant, logits) else {
-        return Choice { token: 0, top: Vec::new(), range: None };
+    let not_finite = Choice { token: 0, logprob: f32::NAN, top: Vec::new(), range: None };
+    let Some(plain) = Row::new(variant, logits) else { return not_finite };
+    let (listed, lowest, highest) = (top.min(MAX_TOP), plain.lowest, plain.highest);
+    let best = plain.best(listed.max(1));
+    let log_total = if listed > 0 { plain.total_weight(1.0).ln() as f32 } else { 0.0 };
+
+    let picked = match (pass.given.get(row), &pass.steering) {
+        (Some(&id), _) => Token { id, logit: logits[id as usize] },
+        (None, None) => plain.pick(rule, position, best[0]),
+        (None, Some(steering)) => {
+            let originals = penalise(steering, pass, row, logits);
+            if let Some(masks) = masks {
+                ban(&masks.words[masks.starts[row] as usize..], logits);
+            }
+            let Some(steered) = Row::new(variant, logits).map(Row::without_banned) else { return not_finite };
+            let Some(&best) = steered.best(1).first() else { return not_finite };
+            let picked = steered.pick(rule, position, best);
+            let penalised = steering.occurrences.iter().position(|entry| entry.token == picked.id);
+            Token { logit: penalised.map_or(picked.logit, |index| originals[index]), ..picked }
+        }
     };
-    let listed = selection.top.min(MAX_TOP);
-    let best = row.best(listed.max(1));
-    let token = match selection.rule {
-        Rule::Sample(sampling) => row.sample(&sampling, Noise::new(sampling.seed, position), best[0]),
-        Rule::Greedy | Rule::SharedNoise(_) => best[0],
+    let logprob = |token: &Token| token.logit - highest - log_total;
+    let top = best.iter().take(listed).map(|token| (token.id, logprob(token))).collect();
+    Choice { token: picked.id, logprob: logprob(&picked), top, range: Some((lowest, highest)) }
+}
+
+/// Applies the penalties to one row. Returns the logits that the tokens of the occurrences had before.
+fn penalise(steering: &Steering<'_>, pass: &Pass<'_>, row: usize, logits: &mut [f32]) -> Vec<f32> {
+    // The occurrences already count the root.
+    let guesses = if let Rows::Nodes { tree, first } = pass.rows { tree.guesses(first + row) } else { Vec::new() };
+    let (position, recent) =
+        (pass.position(row), &guesses[guesses.len().saturating_sub(steering.penalties.window())..]);
+    let penalise = |&Occurrences { token, count, window_end }| {
+        let count = count + guesses.iter().filter(|&&guess| guess == token).count() as u32;
+        let is_in_window = position < window_end as usize || recent.contains(&token);
+        let logit = &mut logits[token as usize];
+        std::mem::replace(logit, steering.penalties.apply(*logit, count, is_in_window))
     };
-    let log_total = if listed > 0 { row.total_weight(1.0).ln() as f32 } else { 0.0 };
-    let top = best.iter().take(listed).map(|token| (token.id, token.logit - row.highest - log_total)).collect();
-    Choice { token: token.id, top, range: Some((row.lowest, row.highest)) }
+    steering.occurrences.iter().map(penalise).collect()
+}
+
+fn ban(mask: &[u32], logits: &mut [f32]) {
+    for (logits, &word) in logits.chunks_mut(32).zip(mask).filter(|(_, word)| **word != u32::MAX) {
+        for (bit, logit) in logits.iter_mut().enumerate() {
+            *logit = if word & 1 << bit == 0 { BANNED } else { *logit };
+        }
+    }
 }
 
 /// Finite logits.
@@ -71,6 +108,19 @@ impl<'a> Row<'a> {
         Some(Self { variant, logits, peaks, lowest, highest })
     }
 
+    /// Tokens below the lowest logit are never looked at.
+    fn without_banned(self) -> Self {
+        Self { lowest: self.lowest.max(BANNED.next_up()), ..self }
+    }
+
+    /// `position` is that of the token to be picked.
+    fn pick(&self, rule: Rule, position: usize, best: Token) -> Token {
+        match rule {
+            Rule::Sample(sampling) => self.sample(&sampling, Noise::new(sampling.seed, position), best),
+            Rule::Greedy | Rule::SharedNoise(_) => best,
+        }
+    }
+
     /// The tokens whose logits pass a test, by id. If a logit passes, so must all higher ones.
     fn tokens(&self, passes: impl Fn(f32) -> bool + Copy) -> impl Iterator<Item = Token> {
         let runs = self.logits.chunks(RUN).zip(&self.peaks).zip((0..).step_by(RUN));
@@ -86,7 +136,7 @@ impl<'a> Row<'a> {
             mut peaks if count <= peaks.len() => *peaks.select_nth_unstable_by(count - 1, |a, b| b.total_cmp(a)).1,
             _ => self.lowest,
         };
-        let mut best: Vec<Token> = self.tokens(|logit| logit >= floor).collect();
+        let mut best: Vec<Token> = self.tokens(|logit| logit >= floor.max(self.lowest)).collect();
         if count < best.len() {
             best.select_nth_unstable_by(count, Token::rank);
             best.truncate(count);

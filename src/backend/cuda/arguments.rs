@@ -65,6 +65,10 @@ mirrored! {
     Reach { window: u32, causal: u32, parts: u32 }
     Partials { sums: Address, scores: Address, rows: u32, heads: u32 }
     Vocabulary { stretches: Address, size: u32, stretch_length: u32 }
+    Steering {
+        tokens: Address, occurrences: Address, mask_starts: Address, masks: Address, originals: Address,
+        first_row: u32, occurrence_count: u32, window: u32, presence: f32, frequency: f32, repeat: f32,
+    }
 }
 
 /// One line of C++ that compiles only if the struct of this name is laid out as ours is.

@@ -11,24 +11,24 @@ use super::driver::{Address, Gpu};
 use super::faults::Faults;
 use super::kernels::Kernels;
 use super::launch::Launch;
-use super::memory_map::{MemoryMap, Scratch, Use};
-use super::pass::{choice_words, decode_choice, encode, encode_commit};
+use super::memory_map::{MemoryMap, Use};
+use super::pass::{encode, encode_commit};
 use super::profile::Profile;
 use super::requirements::{Heap, Requirements};
 use super::routine::Routine;
+use super::selector::Selector;
 use super::translate::{Placed, bucket, buckets};
 use super::upload::upload;
-use crate::backend::{
-    Backend, Blueprint, BufferId, Checks, Choice, Meter, Op, Pass, Program, ProgramId, ProgramKind, SequenceId,
-};
+use crate::backend::{Backend, Blueprint, BufferId, Checks, Choice, Meter, Pass, ProgramId, ProgramKind, SequenceId};
 use crate::support::Monitor;
 
 pub struct Loaded {
     blueprint: Blueprint,
     pub(super) map: MemoryMap,
-    scratch: Scratch,
     /// By program and bucket.
     routines: HashMap<(ProgramId, usize), Box<dyn Routine>>,
+    /// By program.
+    selectors: Vec<Option<Selector>>,
     /// By sequence: the launches that commit its caches, and its states.
     commits: Vec<(Vec<Launch>, Vec<Launch>)>,
     profile: Option<Profile>,
@@ -81,9 +81,10 @@ impl Loaded {
                 routines.insert((ProgramId(index), bucket), faults.wrap(routine));
             }
         }
+        let selectors = blueprint.programs.iter().map(|program| placed.selector(program, &mut scratch)).collect();
         let commits = (0..blueprint.sequences.len()).map(|sequence| placed.commit(SequenceId(sequence))).collect();
         let mut loaded =
-            Self { blueprint, map, scratch, routines, commits, profile, kernels, heap, gpu, checks, monitor };
+            Self { blueprint, map, routines, selectors, commits, profile, kernels, heap, gpu, checks, monitor };
         (0..loaded.commits.len()).try_for_each(|sequence| loaded.reset(SequenceId(sequence)))?;
         loaded.synchronize()?;
         Ok(loaded)
@@ -93,15 +94,6 @@ impl Loaded {
     pub(super) fn rows(&self, buffer: BufferId, rows: usize) -> (Address, usize) {
         assert!(rows <= self.blueprint[buffer].rows);
         (self.map.buffers[buffer.0], 4 * rows * self.blueprint[buffer].width)
-    }
-
-    /// The size of the vocabulary that a program selects from, if it selects.
-    fn vocabulary(&self, program: &Program) -> Option<usize> {
-        let [earlier @ .., Op::Select] = &program.ops[..] else { return None };
-        earlier.iter().rev().find_map(|op| match op {
-            Op::Project { matrix } => Some(self.blueprint[*matrix].outputs()),
-            _ => None,
-        })
     }
 }
 
@@ -132,16 +124,13 @@ impl Backend for Loaded {
         if program.kind == ProgramKind::Prefill {
             self.monitor.check()?;
         }
-        let top = self.vocabulary(program).map(|size| size.min(pass.selection.top));
-        gpu.upload(self.map.pass, &encode(pass, top.unwrap_or(0)))?;
+        let selector = &self.selectors[id.0];
+        gpu.upload(self.map.pass, &selector.as_ref().map_or_else(|| encode(pass, 0), |own| own.encode(pass)))?;
         self.routines[&(id, bucket(rows))].start(&self.kernels)?;
         if let Some(profile) = &mut self.profile {
             profile.record(id, bucket(rows))?;
         }
-        let Some(top) = top else { return Ok(Vec::new()) };
-        let mut words = vec![0; rows * choice_words(top)];
-        self.gpu.download(self.scratch.region(Use::Choices).0, bytemuck::cast_slice_mut(&mut words))?;
-        Ok(words.chunks_exact(choice_words(top)).map(decode_choice).collect())
+        selector.as_ref().map_or(Ok(Vec::new()), |selector| selector.choices(&self.kernels, pass))
     }
 
     fn commit(&mut self, sequence: SequenceId, start: usize, path: &[usize]) -> Result<()> {

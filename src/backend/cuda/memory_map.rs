@@ -193,6 +193,8 @@ pub enum Use {
     /// The delta rule's log, for rows that are committed at once.
     Log,
     Stretches,
+    /// Penalties and masks, and the logits that the penalties replace.
+    Steering,
     Choices,
 }
 

@@ -17,6 +17,7 @@ mod plan;
 mod profile;
 mod requirements;
 mod routine;
+mod selector;
 mod self_test;
 mod sources;
 mod tiling;

@@ -27,6 +27,10 @@ pub fn encode(pass: &Pass<'_>, top: usize) -> Vec<u8> {
             *noise = Noise::new(sampling.seed, pass.position(row) + pass.selection.lead).0;
         }
     }
+    if !pass.given.is_empty() {
+        header.rule = 3;
+        header.noise.iter_mut().zip(pass.given).for_each(|(cell, &token)| *cell = token.into());
+    }
     match pass.rows {
         Rows::Consecutive(_) => {
             for node in 1..rows {
@@ -70,15 +74,16 @@ fn assemble(mut header: Header, steps: &[Step], mask: &[u8]) -> Vec<u8> {
 
 /// Words in one row of what `choose` in `kernels/select.cu` writes.
 pub fn choice_words(top: usize) -> usize {
-    4 + 2 * top
+    6 + 2 * top
 }
 
 pub fn decode_choice(words: &[u32]) -> Choice {
-    let [lowest, highest, log_sum] = [words[1], words[2], words[3]].map(f32::from_bits);
-    let listed = words[4..].as_chunks().0.iter();
+    let [lowest, highest, log_sum] = [words[2], words[3], words[4]].map(f32::from_bits);
+    let logprob = |logit| f32::from_bits(logit) - highest - log_sum;
     Choice {
         token: words[0],
-        top: listed.map(|&[token, logit]| (token, f32::from_bits(logit) - highest - log_sum)).collect(),
-        range: lowest.is_finite().then_some((lowest, highest)),
+        logprob: logprob(words[1]),
+        top: words[6..].as_chunks().0.iter().map(|&[token, logit]| (token, logprob(logit))).collect(),
+        range: highest.is_finite().then_some((lowest, highest)),
     }
 }

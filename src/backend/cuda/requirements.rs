@@ -42,6 +42,9 @@ impl Requirements {
             buckets(program)
                 .flat_map(|bucket| placed.translate(program, bucket, &mut scratch))
                 .for_each(|launch| needs.add(launch));
+            let steered =
+                placed.selector(program, &mut scratch).map(|selector| selector.steered(Default::default(), 1));
+            steered.into_iter().flatten().for_each(|launch| needs.add(launch));
         }
         for (caches, states) in (0..blueprint.sequences.len()).map(|sequence| placed.commit(SequenceId(sequence))) {
             caches.into_iter().chain(states).for_each(|launch| needs.add(launch));

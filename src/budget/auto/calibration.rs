@@ -6,8 +6,8 @@
 
 use std::sync::LazyLock;
 
-use super::kalman::KalmanFilter;
 use crate::draft::{Candidate, Standing};
+use crate::support::KalmanFilter;
 
 pub const FEATURES: usize = 6;
 pub type Coefficients = [f64; FEATURES];
@@ -32,7 +32,7 @@ pub struct Calibration {
 
 impl Calibration {
     pub fn new(weights: Coefficients) -> Self {
-        let prior = KalmanFilter::new(weights, |row, column| if row == column { DEVIATION[row].powi(2) } else { 0.0 });
+        let prior = KalmanFilter::independent(weights, DEVIATION);
         // Evenly from 0.3 to 1, but shuffled, since they are replaced in order.
         let best = |index: usize| 1.0 - 0.7 * (index * 7 % RECENT) as f32 / RECENT as f32;
         let recent = std::array::from_fn(|index| [best(index), 0.3 * (1.0 - best(index))]);
@@ -45,11 +45,7 @@ impl Calibration {
 
     /// The log-probability that the target takes this candidate, once it has reached the parent.
     pub fn score(&self, standing: Standing, score: f32) -> f32 {
-        unconditional(standing, self.chance(&features(standing, score)))
-    }
-
-    fn chance(&self, features: &Coefficients) -> f64 {
-        (1.0 + (-self.filter.predict(features) as f32).exp()).recip().into()
+        unconditional(standing, self.filter.chance(&features(standing, score)))
     }
 
     pub fn age(&mut self) {
@@ -61,12 +57,10 @@ impl Calibration {
         let (mut standing, mut settled, mut best) = (Standing::first(depth), false, [0.0; 2]);
         for &(proposed, score) in candidates.iter().take(RANKS_STUDIED) {
             let features = features(standing, score);
-            let chance = self.chance(&features);
+            let chance = self.filter.chance(&features);
             if !settled {
                 settled = proposed == token;
-                let (error, precision) = (f64::from(settled) - chance, chance * (1.0 - chance));
-                // Far out on the logistic curve it is flat, and Newton's step from there would overshoot.
-                self.filter.observe(&features, error, precision, precision.max(0.25 * error.abs()));
+                self.filter.observe_outcome(&features, chance, settled);
             }
             let judged = unconditional(standing, chance);
             match best.get_mut(standing.rank) {

@@ -1,9 +1,9 @@
 //! `--budget auto`: each step takes the tree that should give the most tokens a second, or none. No choice made here
 //! can change the output.
 
+mod blocks;
 mod calibration;
 mod costs;
-mod kalman;
 mod ledger;
 mod prices;
 #[cfg(test)]
@@ -21,8 +21,9 @@ pub use costs::{Costs, Curve, LADDER};
 pub use ledger::Yield;
 pub use timing::milliseconds;
 
-use crate::decode::{Effort, Sizing};
+use crate::decode::{Effort, Outlook, Sizing};
 use crate::draft::{Candidate, Judge, Standing};
+use blocks::{BlockStep, Blocks};
 use calibration::{Calibration, Coefficients, FACE_VALUE, RANKS_STUDIED};
 use ledger::Ledger;
 use prices::Prices;
@@ -34,6 +35,10 @@ const OPENING_STEPS: usize = 4;
 const ON_TRIAL: usize = 7;
 /// A first guess that is right against these odds may mean that the draft has found its feet.
 const LONG_ODDS: f32 = 0.15;
+/// The text is being copied while lookup is this sure of the next token.
+const COPYING: f32 = 0.85;
+/// What a step is expected to yield at first while the text is being copied.
+const COPYING_YIELD: Yield = Yield { tokens: 4.0, plain_steps: 2.0 };
 
 /// What is known of a draft before a run.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -61,10 +66,23 @@ pub struct Record {
     pub right: usize,
 }
 
+/// What has been decided for the step in progress.
+#[derive(Clone, Copy, Default)]
+struct StepKind {
+    is_copying: bool,
+    is_drafted: bool,
+    is_long: bool,
+}
+
 pub struct Policy {
     timing: Timing,
     calibration: Calibration,
+    /// Of the drafted steps. Those in which the text is being copied yield far more, and have a ledger of their own.
     ledger: Ledger,
+    copying: Ledger,
+    /// `None` unless the draft has a longer block.
+    blocks: Option<Blocks>,
+    step: StepKind,
     drafted_steps: usize,
     /// Whether the target has accepted a node.
     is_proven: bool,
@@ -85,6 +103,9 @@ impl Policy {
             timing: Timing::new(costs),
             calibration,
             ledger,
+            copying: Ledger::new(COPYING_YIELD),
+            blocks: None,
+            step: StepKind::default(),
             drafted_steps,
             is_proven,
             mean_nodes,
@@ -97,6 +118,15 @@ impl Policy {
     /// A new text may suit the draft better, so it starts with a probe.
     pub fn start_prompt(&mut self) {
         (self.rest, self.record) = (0, Record::default());
+    }
+
+    /// The tokens that a plain step's time is worth in this step.
+    fn rate(&self) -> f64 {
+        match self.step {
+            StepKind { is_copying: true, .. } => self.copying.rate(),
+            StepKind { is_drafted: true, .. } => self.ledger.rate(),
+            _ => 1.0,
+        }
     }
 
     /// Whether the cost of a plain step is so unsure that drafting may only seem to win.
@@ -129,9 +159,24 @@ impl Policy {
 }
 
 impl Sizing for Policy {
-    fn start_step(&mut self, position: usize) -> bool {
+    /// While the text is being copied, a draft that is dear or poor has too little to add.
+    fn start_step(&mut self, Outlook { position, looked_up, draft }: Outlook) -> bool {
         self.timing.move_to(position);
-        self.rested >= self.rest
+        let is_copying = looked_up >= COPYING;
+        let is_drafted = draft.is_some_and(|draft| match is_copying {
+            true => !draft.pays_to_explore && self.ledger.rest() == 0,
+            false => self.rested >= self.rest,
+        });
+        if self.blocks.is_none() {
+            self.blocks = draft.and_then(|draft| draft.block_depth).map(Blocks::new);
+        }
+        self.step = StepKind { is_copying, is_drafted, is_long: false };
+        self.step.is_long = self.blocks.as_ref().is_some_and(|blocks| blocks.prefers_long(self.rate()));
+        is_drafted
+    }
+
+    fn wants_long_block(&self) -> bool {
+        self.step.is_long
     }
 
     /// Listing candidates takes time, and few of a tree's nodes are siblings.
@@ -141,21 +186,26 @@ impl Sizing for Policy {
 
     /// The budget and the root together must not be beyond the ladder.
     fn judge(&self, budget: usize) -> Box<dyn Judge + '_> {
-        let (rate, [_, further_pass]) = (self.ledger.rate(), self.passes());
+        let (rate, [_, further_pass]) = (self.rate(), self.passes());
         let steps = self.timing.hopeful().map(|cost| rate as f32 * cost);
         Box::new(Prices {
             calibration: &self.calibration,
             steps,
             // Rows are taken to weigh on the draft as they do on the target.
             passes: steps.map(|price| further_pass as f32 * price),
-            least: usize::from(self.drafted_steps < OPENING_STEPS),
+            least: usize::from(self.step.is_drafted && self.drafted_steps < OPENING_STEPS),
             most: if self.is_proven { budget } else { budget.min(ON_TRIAL) },
         })
     }
 
-    fn learn_plain(&mut self, time: Duration) {
-        self.timing.observe_step(1, time);
-        self.rested += 1;
+    fn learn_undrafted(&mut self, (rows, time): (usize, Duration), tokens: usize) {
+        self.timing.observe_step(rows, time);
+        self.is_proven |= tokens > 1;
+        if self.step.is_copying {
+            self.copying.record(tokens as f64, self.timing.expected(rows), 0);
+        } else {
+            self.rested += tokens;
+        }
     }
 
     fn learn(
@@ -176,10 +226,19 @@ impl Sizing for Policy {
             self.calibration.observe(tokens, candidates, token);
         }
         let cost = self.observe_costs(rows, time, effort);
-        self.ledger.record(tokens as f64, cost, self.rested);
+        if let Some(blocks) = &mut self.blocks {
+            let beyond = effort.own_depths.iter().filter(|&&depth| depth > blocks.depth).count();
+            let (is_long, cost) = (self.step.is_long, self.timing.in_plain_steps(effort.first));
+            blocks.learn(BlockStep { is_long, accepted: tokens - 1, beyond, cost });
+        }
         self.drafted_steps += 1;
         self.mean_nodes += ((rows - 1) as f64 - self.mean_nodes) / 8.0;
         self.is_proven |= tokens > 1;
+        if self.step.is_copying {
+            return self.copying.record(tokens as f64, cost, 0);
+        }
+        // Lookup would have had its own tokens without the draft, so they are no reason to keep the draft running.
+        self.ledger.record((tokens - effort.undrafted) as f64, cost, self.rested);
         let rest = self.ledger.rest().max(self.should_time_plain().into());
         (self.rest, self.rested) = (if surprised { 0 } else { rest }, 0);
     }

@@ -71,6 +71,7 @@ impl Machine {
 
 struct Guesser<'a> {
     text: &'a Text,
+    context: usize,
     by_level: bool,
     start: usize,
     /// For each draft node that has been looked at, its depth and where its candidates lead.
@@ -81,7 +82,7 @@ impl Proposer for Guesser<'_> {
     fn begin(&mut self, _: &mut Devices, anchor: Anchor) -> Result<DraftNode> {
         let known = if self.by_level { 1 } else { BLOCK };
         let draft_node = |depth: usize| (depth, [Some(DraftNode(depth + 1)).filter(|_| !self.by_level); SIBLINGS]);
-        (self.start, self.draft_nodes) = (anchor.start, (0..known).map(draft_node).collect());
+        (self.start, self.draft_nodes) = (anchor.start - self.context, (0..known).map(draft_node).collect());
         Ok(DraftNode(0))
     }
 
@@ -101,7 +102,7 @@ impl Proposer for Guesser<'_> {
     fn explore(&mut self, _: &mut Devices, frontier: &Frontier) -> Result<bool> {
         let before = self.draft_nodes.len();
         for leaf in frontier.nodes.iter().filter(|leaf| 0.8 * leaf.probability >= frontier.threshold) {
-            self.draft_nodes[leaf.parent.0].1[leaf.rank] = Some(DraftNode(self.draft_nodes.len()));
+            self.draft_nodes[leaf.parent.0].1[leaf.token as usize] = Some(DraftNode(self.draft_nodes.len()));
             self.draft_nodes.push((self.draft_nodes[leaf.parent.0].0 + 1, [None; SIBLINGS]));
         }
         Ok(self.draft_nodes.len() > before)
@@ -157,31 +158,37 @@ impl<'a> Trial<'a> {
             let stall = if rng.random_bool(0.02) { 3.0 } else { 1.0 };
             Duration::from_secs_f64(milliseconds / 1e3 * stall * (1.0 + self.noise * rng.random_range(-1.7..1.7)))
         };
-        let mut guesser = Guesser { text, by_level: machine.further_pass.is_some(), start: 0, draft_nodes: Vec::new() };
-        let (mut drafter, mut devices) =
-            (Drafter { proposer: &mut guesser, backlog: &mut Vec::new() }, Devices::new(Vec::new(), &[]));
+        let mut guesser = Guesser {
+            text,
+            context: self.context,
+            by_level: machine.further_pass.is_some(),
+            start: 0,
+            draft_nodes: Vec::new(),
+        };
+        let (backlog, rules, mut devices) = (&mut Vec::new(), &mut Default::default(), Devices::new(Vec::new(), &[]));
+        let mut drafter = Drafter { proposer: Some(&mut guesser), backlog, lookup: None, rules };
         let (mut run, mut start) = (Run::default(), 0);
         while start < text.0.len() {
-            if let Some(policy) = &mut policy
-                && !policy.start_step(self.context + start)
-            {
-                policy.learn_plain(seen((machine.step)(1)));
+            let anchor = Anchor { token: 0, start: self.context + start, rule: Rule::Greedy, shape, long_block: false };
+            let sizing = policy.as_mut().map(|own| own as _);
+            let proposal = drafter.propose(&mut devices, anchor, sizing, &mut Clock::start()).unwrap();
+            if let (Some(policy), None) = (&mut policy, &proposal.effort) {
+                policy.learn_undrafted((1, seen((machine.step)(1))), 1);
                 run.milliseconds += (machine.step)(1);
                 run.steps.push((start, None));
                 start += 1;
                 continue;
             }
-            let anchor = Anchor { token: 0, start, rule: Rule::Greedy, shape };
-            let proposal = drafter
-                .propose(&mut devices, anchor, policy.as_ref().map(|own| own as _), &mut Clock::start())
-                .unwrap();
             let (tree, passes) = (&proposal.growth.tree, proposal.effort.clone().unwrap().passes);
             let said = |node: usize| text.0.get(start + tree.depth(node)).map_or(UNFORESEEN, |position| position.1);
             let path: Vec<usize> = std::iter::successors(Some(0), |&node| tree.child(node, said(node))).collect();
             let (verifying, further) = ((machine.step)(tree.size()), machine.further(&passes));
             if let Some(policy) = &mut policy {
-                let effort = Effort { first: seen(machine.first_pass), further: seen(further), passes };
-                let mut walk = path.iter().map(|&node| (proposal.candidates(drafter.proposer, node), said(node)));
+                let effort =
+                    Effort { first: seen(machine.first_pass), further: seen(further), passes, ..Effort::default() };
+                let mut walk = path.iter().map(|&node| {
+                    (proposal.candidates(drafter.proposer.as_deref().map(|own| own as _), node), said(node))
+                });
                 policy.learn((tree.size(), seen(verifying)), &effort, &mut walk);
             }
             run.milliseconds += verifying + machine.first_pass + further;

@@ -7,7 +7,7 @@ use std::array::from_fn;
 use std::time::Duration;
 
 use super::costs::{Costs, LADDER};
-use super::kalman::KalmanFilter;
+use crate::support::KalmanFilter;
 
 pub const RUNGS: usize = LADDER.len();
 
@@ -118,7 +118,7 @@ impl Timing {
         [self.first_pass.mean, self.further_pass.mean.min(self.first_pass.mean)]
     }
 
-    fn in_plain_steps(&self, time: Duration) -> f64 {
+    pub fn in_plain_steps(&self, time: Duration) -> f64 {
         milliseconds(time) / self.filter.mean[0].exp()
     }
 }

@@ -68,10 +68,11 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let sandbox = arguments.sandbox(&sets, &**terminal)?;
     let (mut writer, mut rows) = arguments.open_results(&**terminal)?;
     if let Some(stored) = rows.first() {
-        settings::restore(&stored.settings, &mut setup, &mut request, arguments.answer.seed.is_some());
+        settings::restore(&stored.settings, &mut setup, &mut request, arguments.answer.sampling.seed.is_some());
     }
 
     let mut pair = Pair::open(&setup, Arc::new(EachNoticeOnce::new(terminal)))?;
+    arguments.answer.complete(&mut request, &pair)?;
     let cases = arguments.cases(&sets, &pair)?;
     let plan = pair.plan(arguments.models.ctx.unwrap_or_else(|| context_for(&cases, &request, &pair)))?;
     let modes = arguments.modes(&request, plan.budget > 0)?;
@@ -139,7 +140,10 @@ impl Arguments {
         let request = self.answer.request(monitor)?;
         request.check()?;
         self.modes(&request, !declines_draft && self.answer.budget != Budget::Nodes(0))?;
-        if request.sampling.is_some() && self.answer.seed.is_none() && self.shard.is_some_and(|shard| shard.count > 1) {
+        if request.sampling.is_some()
+            && self.answer.sampling.seed.is_none()
+            && self.shard.is_some_and(|shard| shard.count > 1)
+        {
             refuse!("--shard with --temperature needs --seed, or each shard would draw its own");
         }
         Ok(request)

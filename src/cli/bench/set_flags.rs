@@ -11,7 +11,7 @@ use crate::support::{Monitor, refuse};
 
 #[derive(clap::Args)]
 pub struct SetFlags {
-    /// quick, humaneval, math500, gsm8k, or a JSON Lines file with a prompt field
+    /// quick, edit, humaneval, math500, gsm8k, or a JSON Lines file with a prompt field
     #[arg(value_name = "SET", default_value = QUICK)]
     sets: Vec<PathBuf>,
     /// A folder that holds SET.jsonl or SET.jsonl.gz, in place of a download

@@ -47,12 +47,19 @@ pub fn describe(
     let work = json!({
         "budget": answer.budget.to_string().parse::<u8>().map_or(json!("auto"), Into::into),
         "max_nodes": plan.budget,
+        "lookup": pair.uses_lookup(request, false) && modes.contains(&Mode::Tree),
+        "chain_lookup": pair.uses_lookup(request, true) && modes.contains(&Mode::Chain),
         "max_tokens": request.max_tokens,
         "temperature": sampling.map_or(Some(0.0), |sampling| short(sampling.temperature)),
         "top_k": sampling.map_or(0, |sampling| sampling.top_k),
         "top_p": sampling.map_or(Some(1.0), |sampling| short(sampling.top_p)),
         "min_p": sampling.map_or(Some(0.0), |sampling| short(sampling.min_p)),
         "seed": sampling.map(|sampling| sampling.seed),
+        "presence_penalty": short(request.penalties.presence),
+        "frequency_penalty": short(request.penalties.frequency),
+        "repeat_penalty": short(request.penalties.repeat),
+        "repeat_last_n": request.penalties.repeat_last_n,
+        "json_schema": answer.sampling.json_schema,
         "raw": answer.raw,
         "system": answer.system,
         "think": answer.think,
@@ -70,6 +77,10 @@ pub fn describe(
 pub fn restore(stored: &Settings, setup: &mut Setup, request: &mut Request, seed_is_given: bool) {
     if let (Some(sampling), Some(seed), false) = (&mut request.sampling, stored.get("seed").as_u64(), seed_is_given) {
         sampling.seed = seed;
+    }
+    // A file from before there was the choice goes on as it began.
+    if !stored.0.contains_key("lookup") {
+        request.lookup = request.lookup.or(Some(false));
     }
     let devices: Vec<DeviceName> = stored.list("device").iter().filter_map(|name| name.parse().ok()).collect();
     if setup.devices == [DeviceName::Auto] && !devices.is_empty() {

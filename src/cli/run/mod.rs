@@ -82,10 +82,11 @@ pub fn run(arguments: Arguments, terminal: &Arc<Terminal>) -> Result<()> {
         None => vec![arguments],
     };
     let jobs = commands.into_iter().map(|arguments| Job::new(arguments, setup.declines_draft(), &**terminal));
-    let jobs = jobs.collect::<Result<Vec<_>>>()?;
+    let mut jobs = jobs.collect::<Result<Vec<_>>>()?;
     setup.scripted = jobs.iter().any(|job| job.arguments.script.is_some());
 
     let mut pair = Pair::open(&setup, terminal.clone())?;
+    jobs.iter_mut().try_for_each(|job| job.arguments.answer.complete(&mut job.request, &pair))?;
     if pair.models.draft.is_none() && !setup.scripted && jobs.iter().any(|job| job.request.chain) {
         terminal.notice("--chain has no effect without a draft");
     }

@@ -25,6 +25,9 @@ use crate::format::Tensor;
 use crate::model::{Devices, Installed, Model, PREFILL_CHUNK, Site, Staged, embed};
 use crate::tree::Tree;
 
+/// Blocks up to this length may be run at twice their length. Drafts guess well some way beyond what they were trained on.
+const LONGEST_TO_DOUBLE: usize = 16;
+
 pub struct DFlash {
     site: Site,
     sequence: SequenceId,
@@ -35,7 +38,9 @@ pub struct DFlash {
     block: ProgramId,
     /// Two rows: the anchor's embedding, and the mask token's, which is sent once.
     inputs: BufferId,
-    /// For each row of a block, its row of `inputs`.
+    /// The rows of the file's block.
+    block_size: usize,
+    /// For each row of the longest block, its row of `inputs`.
     block_sources: Vec<usize>,
     embedding: Tensor,
     embedding_scale: f32,
@@ -54,7 +59,9 @@ impl DFlash {
         room: Room,
         blueprints: &mut [Blueprint],
     ) -> Self {
-        let ((model, staged), site, rows) = (target, room.site, weights.block_size);
+        let ((model, staged), site, block_size) = (target, room.site, weights.block_size);
+        let may_double = !weights.is_block_given && block_size <= LONGEST_TO_DOUBLE.min(room.budget);
+        let rows = if may_double { 2 * block_size } else { block_size };
         let width = model.width;
         let feed = TapFeed::install(&staged.taps, width, rows, site, blueprints);
         let blueprint = &mut blueprints[site.0];
@@ -85,6 +92,7 @@ impl DFlash {
             store_kv_chunk: program(ProgramKind::Prefill, PREFILL_CHUNK, from_chunk),
             store_kv_nodes: program(ProgramKind::Block, rows, [&from_nodes, &store_kv[..]].concat()),
             block: program(ProgramKind::Block, rows, ops),
+            block_size,
             block_sources: (0..rows).map(|row| row.min(1)).collect(),
             embedding: weights.embedding.clone(),
             embedding_scale: weights.embedding_scale,
@@ -144,8 +152,8 @@ impl Proposer for DFlash {
         Ok(())
     }
 
-    fn set_aside(&mut self, devices: &mut Devices) -> Result<()> {
-        self.feed.set_aside(devices)
+    fn set_aside(&mut self, devices: &mut Devices, path: &[usize]) -> Result<()> {
+        self.feed.set_aside(devices, path)
     }
 
     fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<DraftNode> {
@@ -153,9 +161,10 @@ impl Proposer for DFlash {
         // Noise goes by the output matrix's row, so it is the target's only where the rows are its tokens.
         let rule = if self.output_tokens.is_some() { Rule::Greedy } else { anchor.rule };
         let top = self.lattice.as_ref().map_or(anchor.shape.siblings(), |(lattice, _)| lattice.selector.top);
-        let (rows, sources) = (self.block_sources.len(), &self.block_sources);
+        let rows = if anchor.long_block { self.block_sources.len() } else { self.block_size };
+        let sources = &self.block_sources[..rows];
         let selection = Selection { rule, top, lead: 0 };
-        let pass = Pass { start: anchor.start, rows: Rows::Consecutive(rows), sources, selection };
+        let pass = Pass { sources, selection, ..Pass::new(anchor.start, Rows::Consecutive(rows)) };
         let choices = devices[self.site].run(self.block, &pass)?;
         self.candidates.clear();
         self.candidates.extend(choices.into_iter().skip(1).map(|choice| candidates_of(choice, self.embedding.rows)));
@@ -181,8 +190,17 @@ impl Proposer for DFlash {
         self.lattice.as_ref().map_or(Some(DraftNode(draft_node.0 + 1)), |(lattice, _)| lattice.follow(draft_node, rank))
     }
 
+    /// DFlash2's selector scores only what follows a listed token.
+    fn follow_unlisted(&self, draft_node: DraftNode, _: u32) -> Option<DraftNode> {
+        self.lattice.is_none().then_some(DraftNode(draft_node.0 + 1))
+    }
+
+    fn block_depth(&self) -> Option<usize> {
+        (self.block_sources.len() > self.block_size).then_some(self.block_size - 1)
+    }
+
     fn commit(&mut self, devices: &mut Devices, start: usize, _tree: &Tree, path: &[usize]) -> Result<()> {
-        // Only a script can get a path accepted that is longer than a block.
+        // With lookup, a path may be longer than a block.
         let rows = self.block_sources.len();
         for (start, nodes) in (start..).step_by(rows).zip(path.chunks(rows)) {
             let sources = &self.feed.fetch_nodes(devices, nodes)?;

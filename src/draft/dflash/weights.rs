@@ -17,6 +17,8 @@ pub struct DflashWeights {
     /// The target's layers whose outgoing stream is joined, counted from zero.
     pub taps: Vec<usize>,
     pub block_size: usize,
+    /// Whether the user has set the block's size, which `auto` then leaves alone.
+    pub is_block_given: bool,
     pub mask_token: u32,
     /// From the joined taps to the context.
     pub fuse: Linear,
@@ -65,6 +67,7 @@ impl DflashWeights {
         let weights = Self {
             layers: layers.collect::<Result<_>>()?,
             block_size: source.count("block_size", Some(16), 2..=MAX_ROWS)?,
+            is_block_given: source.is_overridden("block_size"),
             mask_token: source.count("mask_token_id", None, 0..=vocabulary - 1)? as u32,
             fuse: source.linear(taps.len() * width, &[(fuse, width)])?,
             context_norm: source.rms_norm(context_norm, width)?,

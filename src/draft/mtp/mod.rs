@@ -116,7 +116,7 @@ impl Mtp {
     fn evaluate(&mut self, devices: &mut Devices, sources: &[usize]) -> Result<()> {
         let (Exploration { start, tree, selection, .. }, first) = (&self.explored, self.explored.evaluated());
         devices[self.site].write(self.embedded, embed(&self.embedding, &tree.tokens()[first..], &mut self.decoded))?;
-        let pass = Pass { start: *start, rows: Rows::Nodes { tree, first }, sources, selection: *selection };
+        let pass = Pass { sources, selection: *selection, ..Pass::new(*start, Rows::Nodes { tree, first }) };
         let choices = devices[self.site].run(self.guess, &pass)?;
         self.explored.learn(choices);
         (self.latest_pass, self.has_guessed) = (first, true);
@@ -146,8 +146,8 @@ impl Proposer for Mtp {
         self.adopt(devices, vec![last])
     }
 
-    fn set_aside(&mut self, devices: &mut Devices) -> Result<()> {
-        self.feed.set_aside(devices)
+    fn set_aside(&mut self, devices: &mut Devices, path: &[usize]) -> Result<()> {
+        self.feed.set_aside(devices, path)
     }
 
     fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<DraftNode> {
@@ -165,6 +165,10 @@ impl Proposer for Mtp {
 
     fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode> {
         self.explored.follow(draft_node, rank)
+    }
+
+    fn follow_unlisted(&self, draft_node: DraftNode, token: u32) -> Option<DraftNode> {
+        self.explored.follow_token(draft_node, token)
     }
 
     fn pays_to_explore(&self) -> bool {

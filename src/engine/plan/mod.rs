@@ -147,7 +147,7 @@ impl Planner<'_> {
         };
         let target = Staged::install(model, &layout, &mut blueprints);
         let room = Room { site: self.placement.draft_site, context, budget, kv_type };
-        let proposer = draft.map(|draft| draft.install((model, &target), room, &mut blueprints));
+        let proposer = draft.and_then(|draft| draft.install((model, &target), room, &mut blueprints));
 
         let device_plans =
             self.placement.entries.iter().zip(blueprints).map(|(entry, blueprint)| entry.device.plan(blueprint));

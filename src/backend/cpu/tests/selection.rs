@@ -56,7 +56,13 @@ fn choices_follow_the_rule() {
         let log_total = listed.iter().map(|token| f64::from(token.1).exp()).sum::<f64>().ln() as f32;
         let selection = Selection { rule, top: *[0, 1, 8, MAX_TOP].choose(rng).unwrap(), lead: 0 };
         for variant in Variant::available() {
-            let choice = choose(variant, &mut logits.clone(), &selection, case);
+            let choice = choose(
+                variant,
+                &mut logits.clone(),
+                &Pass { selection, ..Pass::new(case, Rows::Consecutive(1)) },
+                0,
+                None,
+            );
             assert_eq!((choice.token, choice.top.len()), (token, selection.top.min(logits.len())), "case {case}");
             assert_eq!(choice.range, Some((listed[listed.len() - 1].1, listed[0].1)));
             for (found, expected) in choice.top.iter().zip(&listed) {

@@ -14,6 +14,7 @@ use self::translator::Translator;
 use super::arguments::{Operand, Product};
 use super::launch::Launch;
 use super::memory_map::Scratch;
+use super::selector::Selector;
 use crate::backend::{Op, Program};
 
 /// A pass is launched as if it had this many rows; kernels read the true number from the card.
@@ -25,8 +26,17 @@ pub fn buckets(program: &Program) -> impl Iterator<Item = usize> {
     (bucket(1).ilog2()..=bucket(program.rows).ilog2()).map(|power| 1 << power)
 }
 
-impl Placed<'_> {
+impl<'a> Placed<'a> {
     pub fn translate(self, program: &Program, bucket: usize, scratch: &mut Scratch) -> Vec<Launch> {
+        self.translated(program, bucket, scratch).launches
+    }
+
+    /// Where a program leaves its logits, if it selects. That is the same for every bucket.
+    pub fn selector(self, program: &Program, scratch: &mut Scratch) -> Option<Selector> {
+        self.translated(program, bucket(1), scratch).selector
+    }
+
+    fn translated(self, program: &Program, bucket: usize, scratch: &'a mut Scratch) -> Translator<'a> {
         let mut translator = Translator {
             placed: self,
             scratch,
@@ -37,12 +47,13 @@ impl Placed<'_> {
             product: Product::default(),
             product_width: 0,
             launches: Vec::new(),
+            selector: None,
         };
         let mut ops = &program.ops[..];
         while !ops.is_empty() {
             ops = translator.next(ops);
         }
-        translator.launches
+        translator
     }
 }
 

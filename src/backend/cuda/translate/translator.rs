@@ -4,6 +4,7 @@ use crate::backend::cuda::arguments::{Frame, Operand, Product};
 use crate::backend::cuda::driver::Address;
 use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::memory_map::{Hardware, MemoryMap, Scratch, Use};
+use crate::backend::cuda::selector::Selector;
 use crate::backend::cuda::sources::ModuleKind;
 use crate::backend::cuda::tiling::{CHUNK, operand_chunk_bytes};
 use crate::backend::{Blueprint, MAX_ROWS, Norm, ProgramKind};
@@ -41,6 +42,7 @@ pub struct Translator<'a> {
     pub product: Product,
     pub product_width: usize,
     pub launches: Vec<Launch>,
+    pub selector: Option<Selector>,
 }
 
 impl Translator<'_> {

@@ -13,6 +13,11 @@ impl<const N: usize> KalmanFilter<N> {
         Self { mean, covariance: from_fn(|row| from_fn(|column| covariance(row, column))) }
     }
 
+    /// Numbers that are unrelated, each with its standard deviation.
+    pub fn independent(mean: [f64; N], deviations: [f64; N]) -> Self {
+        Self::new(mean, |row, column| if row == column { deviations[row].powi(2) } else { 0.0 })
+    }
+
     pub fn predict(&self, weights: &[f64; N]) -> f64 {
         dot(&self.mean, weights)
     }
@@ -27,6 +32,18 @@ impl<const N: usize> KalmanFilter<N> {
             *mean += step * own;
             row.iter_mut().zip(spread).for_each(|(cell, other)| *cell -= narrowing * (own * other));
         }
+    }
+
+    /// Takes the numbers as the weights of a logistic regression, and gives the probability of an event.
+    pub fn chance(&self, features: &[f64; N]) -> f64 {
+        (1.0 + (-self.predict(features) as f32).exp()).recip().into()
+    }
+
+    /// Takes in whether an event happened, which had that [`chance`](Self::chance).
+    pub fn observe_outcome(&mut self, features: &[f64; N], chance: f64, happened: bool) {
+        let (error, precision) = (f64::from(happened) - chance, chance * (1.0 - chance));
+        // Far out on the logistic curve it is flat, and Newton's step from there would overshoot.
+        self.observe(features, error, precision, precision.max(0.25 * error.abs()));
     }
 
     /// Moves by `share` towards a prior, since what was learnt goes stale.
