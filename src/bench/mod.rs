@@ -2,9 +2,11 @@
 
 pub mod grade;
 pub mod jsonl;
+pub mod merge;
 mod published;
 pub mod report;
 pub mod results;
+pub mod resume;
 pub mod row;
 pub mod runner;
 pub mod sets;

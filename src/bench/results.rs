@@ -2,9 +2,10 @@
 
 use std::fs::{File, TryLockError};
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use encoding_rs::{Encoding, UTF_8};
 use serde::de::IgnoredAny;
 
@@ -14,14 +15,14 @@ use crate::support::{Monitor, Refusal, disk, plain_text, refuse};
 
 const ROW_START: &[u8] = br#"{"format":"#;
 
-/// The rows of a file, which a run may still be writing.
-pub fn read(path: &Path, monitor: &dyn Monitor) -> Result<Vec<Row>> {
-    parse(path, &jsonl::read(path, MAX_RESULT_BYTES)?, monitor)
+/// Hands each row of a file, which a run may still be writing, to `take`. Returns their number.
+pub fn read(path: &Path, take: impl FnMut(Row) -> Result<()>, monitor: &dyn Monitor) -> Result<usize> {
+    parse(path, &jsonl::read(path, MAX_RESULT_BYTES)?, take, monitor)
 }
 
-fn parse(path: &Path, bytes: &[u8], monitor: &dyn Monitor) -> Result<Vec<Row>> {
+fn parse(path: &Path, bytes: &[u8], mut take: impl FnMut(Row) -> Result<()>, monitor: &dyn Monitor) -> Result<usize> {
     let whole = without_torn_row(bytes);
-    let rows = jsonl::parse(&path.to_string_lossy(), whole, Row::from_object)?;
+    let rows = jsonl::parse(&path.to_string_lossy(), whole, |object| take(Row::from_object(object)?))?.len();
     if whole.len() < bytes.len() {
         monitor.notice(&format!("{} ends in an unfinished row, which is left out", path.display()));
     }
@@ -45,12 +46,14 @@ pub struct Writer {
     file: File,
     /// The bytes that hold whole rows. `None` for a pipe or a device, which can be neither read back nor cut.
     length: Option<u64>,
+    /// The bytes after those, of a row that an earlier run left unfinished.
+    torn_bytes: u64,
     lacks_newline: bool,
 }
 
 impl Writer {
-    /// Locks the file, and returns the rows that it has. Nothing in it changes until a row is appended.
-    pub fn open(path: &Path, monitor: &dyn Monitor) -> Result<(Self, Vec<Row>)> {
+    /// Locks the file, and hands the rows that it has to `take`. Nothing in it changes until a row is appended.
+    pub fn open(path: &Path, take: impl FnMut(Row) -> Result<()>, monitor: &dyn Monitor) -> Result<Self> {
         let name = path.display();
         if path == "-" || path.extension().is_some_and(|extension| extension == "gz") {
             refuse!("--out takes a plain file, such as results.jsonl, and not {name}");
@@ -59,9 +62,9 @@ impl Writer {
         let file =
             disk::create_parent(path).and_then(|_| File::options().read(is_file).append(true).create(true).open(path));
         let file = file.map_err(|error| Refusal(format!("cannot write {name}: {error}")))?;
-        let mut writer = Self { path: path.to_owned(), file, length: None, lacks_newline: false };
+        let mut writer = Self { path: path.to_owned(), file, length: None, torn_bytes: 0, lacks_newline: false };
         if !is_file {
-            return Ok((writer, Vec::new()));
+            return Ok(writer);
         }
         match writer.file.try_lock() {
             Ok(()) => {}
@@ -77,9 +80,9 @@ impl Writer {
             refuse!("{name} is UTF-16, so rows cannot be added to it; save it as UTF-8");
         }
         let whole = without_torn_row(&bytes);
-        writer.length = Some(whole.len() as u64);
+        (writer.length, writer.torn_bytes) = (Some(whole.len() as u64), (bytes.len() - whole.len()) as u64);
         writer.lacks_newline = whole.last().is_some_and(|&byte| byte != b'\n');
-        Ok((writer, parse(path, &bytes, monitor)?))
+        parse(path, &bytes, take, monitor).map(|_| writer)
     }
 
     /// The row is on the disk when this returns.
@@ -91,6 +94,7 @@ impl Writer {
                 .write_all(line.as_bytes())
                 .with_context(|| format!("cannot write {}", self.path.display()));
         };
+        self.ensure_untouched(length + self.torn_bytes)?;
         let written = self.file.set_len(length).and_then(|()| self.file.write_all(line.as_bytes()));
         if let Err(error) = written.and_then(|()| self.file.sync_data()) {
             // If this fails too, the next run drops the torn row.
@@ -99,8 +103,21 @@ impl Writer {
             return Err(error)
                 .context(format!("cannot write {path} (its rows are kept, and the same command resumes)"));
         }
-        (self.length, self.lacks_newline) = (Some(length + line.len() as u64), false);
-        Ok(())
+        let length = length + line.len() as u64;
+        (self.length, self.torn_bytes, self.lacks_newline) = (Some(length), 0, false);
+        self.ensure_untouched(length)
+    }
+
+    /// Editors and `sed -i` put a new file at the path, and would leave us writing to one that nobody can read.
+    fn ensure_untouched(&self, length: u64) -> Result<()> {
+        let (name, ours) = (self.path.display(), self.file.metadata()?);
+        let change = match self.path.metadata() {
+            Err(_) => "moved or removed",
+            Ok(now) if (now.dev(), now.ino()) != (ours.dev(), ours.ino()) => "replaced",
+            Ok(_) if ours.len() != length => "changed",
+            Ok(_) => return Ok(()),
+        };
+        bail!("{name} was {change} by another program during the run; the same command resumes from what it now holds")
     }
 }
 

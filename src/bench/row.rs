@@ -23,6 +23,8 @@ pub enum Mode {
 }
 
 impl Mode {
+    pub const ALL: [Self; 3] = [Self::Plain, Self::Chain, Self::Tree];
+
     pub fn request(self, common: &Request) -> Request {
         let budget = if self == Self::Plain { Some(Budget::Nodes(0)) } else { common.budget };
         Request { budget, chain: self == Self::Chain, ..common.clone() }
@@ -134,10 +136,5 @@ impl Measured {
                 .map(|&(name, time)| (name.into(), milliseconds(time).into()))
                 .collect(),
         }
-    }
-
-    /// The tokens that `decode_ms` paid for: all but the first, which comes from the prefill.
-    pub fn decoded(&self) -> f64 {
-        self.step_tokens.iter().copied().map(f64::from).sum()
     }
 }

@@ -1,18 +1,16 @@
 //! Runs each prompt in each mode on one loaded engine.
 
-use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
 
 use anyhow::Result;
 
 use super::grade::{self, Key, Sandbox};
-use super::jsonl;
 use super::row::{FORMAT, Measured, Mode, Row};
 use super::sets::{Problem, Set};
 use super::settings::Settings;
 use crate::decode::{Finish, Generation, Request, Stats};
 use crate::engine::{Engine, Pair, Prompt};
-use crate::support::{Interrupted, refuse};
+use crate::support::Interrupted;
 
 const WARM_UP_TOKENS: usize = 32;
 
@@ -48,28 +46,6 @@ impl<'a> Case<'a> {
     pub fn problem(&self) -> &Problem {
         &self.set.problems[self.index]
     }
-}
-
-/// The rows that are still to be made, in order. Each case starts with the next mode, so drift hits all modes alike.
-pub fn schedule<'a>(cases: &'a [Case<'a>], modes: &[Mode], stored: &[Row]) -> Result<Vec<(&'a Case<'a>, Mode)>> {
-    let key = |row: &Row| (row.set.clone(), jsonl::spelled(&row.id));
-    let made_for: HashMap<_, _> = stored.iter().map(|row| (key(row), row)).collect();
-    let done: HashSet<_> = stored.iter().filter(|row| row.error.is_none()).map(|row| (key(row), row.mode)).collect();
-    let sizes: HashMap<_, _> = stored.iter().map(|row| (&row.set, row.set_size as usize)).collect();
-    let mut work = Vec::new();
-    for (turn, case) in cases.iter().enumerate() {
-        let (name, size) = (&case.set.name, case.set.problems.len());
-        if let Some(before) = sizes.get(name).filter(|&&before| before != size) {
-            refuse!("{name} had {before} prompts when --out was written, and has {size} now; use a new file");
-        }
-        let key = (name.clone(), jsonl::spelled(&case.problem().id));
-        if let Some(row) = made_for.get(&key).filter(|row| row.problem_digest != case.problem().digest()) {
-            refuse!("the prompt or answer of {} has changed since --out was written; use a new file", row.problem());
-        }
-        let order = modes.iter().cycle().skip(turn % modes.len()).take(modes.len());
-        work.extend(order.filter(|&&mode| !done.contains(&(key.clone(), mode))).map(|&mode| (case, mode)));
-    }
-    Ok(work)
 }
 
 pub struct Runner<'a> {

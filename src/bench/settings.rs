@@ -17,6 +17,8 @@ const LOCAL: [&str; 8] = ["shard", "device", "draft_device", "split", "hardware"
 static FORMERLY: LazyLock<Value> = LazyLock::new(
     || json!({"presence_penalty": 0.0, "frequency_penalty": 0.0, "repeat_penalty": 1.0, "repeat_last_n": 64}),
 );
+/// What changes neither a row's output nor its timing.
+const SCOPE: [&str; 2] = ["limit", "run_code"];
 
 /// Values under the names of their flags.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,26 +46,44 @@ impl Settings {
         self.get("shard").as_str().and_then(|text| text.parse().ok()).unwrap_or(Shard::WHOLE)
     }
 
+    pub fn limit(&self) -> Option<usize> {
+        self.get("limit").as_u64().map(|limit| limit as usize)
+    }
+
     /// Says what keeps a run with the `new` settings from continuing this one.
     pub fn against_resuming(&self, new: &Self) -> Option<String> {
-        self.differences(new, |name| !NAMES.contains(&name))
+        self.differences(new, |name| !NAMES.contains(&name) && name != "limit")
     }
 
     /// Says what keeps rows with the `other` settings out of one mean with these.
     pub fn against_merging(&self, other: &Self) -> Option<String> {
-        self.differences(other, |name| !NAMES.contains(&name) && !LOCAL.contains(&name))
+        self.differences(other, |name| ![&NAMES[..], &LOCAL, &SCOPE].iter().any(|names| names.contains(&name)))
+    }
+
+    /// Its values of the settings that are not the same in all of `runs`. A file's name stands for its fingerprint.
+    pub fn apart_from<'a>(&self, runs: impl Iterator<Item = &'a Self> + Clone) -> Object {
+        let differs = |name: &str| runs.clone().any(|other| other.get(name) != self.get(name));
+        let is_shown = |name: &&String| match name.strip_suffix("_id") {
+            Some(file) => differs(name) && !differs(file),
+            // The table shows the modes.
+            None => differs(name) && *name != "modes",
+        };
+        let names = runs.clone().flat_map(|run| run.0.keys());
+        names.filter(is_shown).map(|name| (name.clone(), self.get(name).clone())).collect()
     }
 
     fn differences(&self, other: &Self, matters: impl Fn(&str) -> bool) -> Option<String> {
         let names = self.0.keys().chain(other.0.keys().filter(|name| !self.0.contains_key(*name)));
-        let changed = names.filter(|name| matters(name) && self.get(name) != other.get(name)).map(|name| {
-            let label = match name.as_str() {
-                "model_id" | "draft_id" | "draft_kind" | "version" | "hardware" | "driver" | "max_nodes"
-                | "chain_lookup" => name.clone(),
-                flag => format!("--{}", flag.replace('_', "-")),
-            };
-            format!("{label} ({}, then {})", self.get(name), other.get(name))
-        });
+        let changed = names.filter(|name| matters(name) && self.get(name) != other.get(name));
+        let changed = changed.map(|name| format!("{} ({}, then {})", label(name), self.get(name), other.get(name)));
         Some(changed.collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
+    }
+}
+
+/// A setting's flag, if it has one.
+pub fn label(name: &str) -> String {
+    match name {
+        "model_id" | "draft_id" | "draft_kind" | "version" | "hardware" | "driver" | "max_nodes" => name.to_owned(),
+        flag => format!("--{}", flag.replace('_', "-")),
     }
 }

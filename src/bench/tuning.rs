@@ -3,10 +3,11 @@
 use serde::Serialize;
 use serde_json::Value;
 
-use super::report::{aligned, one_line};
+use super::report::one_line;
 use super::row::Mode;
 use crate::budget::Outcome;
 use crate::decode::{AcceptedBy, Budget};
+use crate::support::layout;
 
 const FORMAT: u64 = 1;
 const BAR_WIDTH: f64 = 40.0;
@@ -106,7 +107,9 @@ impl Report {
                 format!("{:.2}", point.speedup),
             ]
         });
-        let table = aligned(std::iter::once(header.map(String::from).to_vec()).chain(rows).collect());
+        let table = layout::table(std::iter::once(header.map(String::from).to_vec()).chain(rows).collect(), |column| {
+            column >= 2
+        });
         let most = self.curve.iter().map(|point| point.speedup).fold(0.0, f64::max);
         let bars = self.curve.iter().map(|point| {
             let is_best = (point.mode, &point.budget) == (self.best.mode, &self.best.budget);

@@ -1,6 +1,7 @@
 //! The flags that say which models run where, and how they answer.
 
 use anyhow::Result;
+use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 pub use super::sampling_flags::SamplingFlags;
@@ -15,7 +16,7 @@ pub const KV_TYPES: [(&str, KvType); 2] = [("f16", KvType::F16), ("q8_0", KvType
 
 #[derive(clap::Args, PartialEq)]
 pub struct ModelFlags {
-    /// A name that `draftree models` lists, a GGUF file, or hf:owner/repo/file.gguf
+    /// A name that `draftree models` lists, a GGUF file, hf:owner/repo:Q4_K_M, or a model of Ollama's
     #[arg(short, long, default_value = DEFAULT_MODEL, help_heading = "Models")]
     model: String,
     /// The same, a checkpoint's folder, mtp, ngram or none [default: the model's partner, else its MTP head, else ngram]
@@ -28,7 +29,7 @@ pub struct ModelFlags {
     #[arg(long, value_name = "FILE", value_parser = template_source, help_heading = "Models")]
     chat_template: Option<String>,
     /// Prompt and new tokens together at most [default: both, within the model's limit]
-    #[arg(long, value_name = "TOKENS", help_heading = "Models")]
+    #[arg(short, long, value_name = "TOKENS", help_heading = "Models")]
     pub ctx: Option<usize>,
 
     /// auto, cpu or cuda:N, or a list of them to spread the layers over
@@ -45,7 +46,7 @@ pub struct ModelFlags {
     #[arg(help_heading = "Devices")]
     kv_type: KvType,
     /// CPU threads [default: the cores we may use]
-    #[arg(long, value_name = "N", help_heading = "Devices")]
+    #[arg(short, long, value_name = "N", help_heading = "Devices")]
     threads: Option<usize>,
     /// Cap for each GPU entry of --device, such as 7.5GiB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Devices")]
@@ -198,24 +199,24 @@ fn kv_type() -> impl TypedValueParser<Value = KvType> {
     PossibleValuesParser::new(KV_TYPES.map(|(name, _)| name)).map(move |name| named(name).unwrap_or_default())
 }
 
-/// GB and the like count in thousands. GiB counts in 1024s, and so does a bare G, as in most tools.
 fn size(text: &str) -> Result<u64, &'static str> {
-    const EXPECTED: &str = "expected a size above zero, such as 7.5GiB, 8GB or 512MiB";
+    size_or_zero(text)
+        .ok()
+        .filter(|&bytes| bytes > 0)
+        .ok_or("expected a size above zero, such as 7.5GiB, 8GB or 512MiB")
+}
+
+/// GB and the like count in thousands, and GiB in 1024s.
+pub fn size_or_zero(text: &str) -> Result<u64, &'static str> {
     let text = text.trim().to_ascii_lowercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let factor = match unit.as_bytes() {
-        [] | [b'b'] => 1.0,
-        [prefix, rest @ ..] => {
-            let power = b"kmgt".iter().position(|known| known == prefix).ok_or(EXPECTED)? as i32 + 1;
-            match rest {
-                b"" | b"i" | b"ib" => 1024_f64.powi(power),
-                b"b" => 1000_f64.powi(power),
-                _ => return Err(EXPECTED),
-            }
-        }
+    // For us a bare G counts in 1024s, as in most tools, and a number with no unit may have a fraction.
+    let rest_of_unit = match text.chars().last() {
+        Some('k' | 'm' | 'g' | 't' | 'p' | 'e') => "ib",
+        Some('0'..='9' | '.') => "b",
+        _ => "",
     };
-    let bytes = number.trim().parse::<f64>().or(Err(EXPECTED))? * factor;
-    if bytes >= 1.0 { Ok(bytes as u64) } else { Err(EXPECTED) }
+    let size = format!("{}{rest_of_unit}", text.strip_prefix('+').unwrap_or(&text)).parse::<ByteSize>();
+    size.map(|size| size.as_u64()).or(Err("expected a size, such as 7.5GiB, 8GB or 512MiB"))
 }
 
 #[cfg(test)]
@@ -223,7 +224,9 @@ mod tests {
     #[test]
     fn sizes_are_read_in_their_own_units() {
         let sizes = [("7.5GiB", 15 << 29), ("8 GB", 8_000_000_000), ("512m", 512 << 20), ("1kB", 1000), ("77", 77)];
-        for (text, bytes) in sizes {
+        let unusual =
+            [(".5G", 1 << 29), ("+2 Ki", 2048), ("3.t", 3 << 40), (" 9.9 ", 9), ("5b", 5), ("1.5TB", 15e11 as u64)];
+        for (text, bytes) in sizes.into_iter().chain(unusual) {
             assert_eq!(super::size(text), Ok(bytes), "{text}");
         }
         for text in ["", "GiB", "0GiB", "-1GiB", "7,5GiB", "1 pint", "nan", "1GiBs"] {

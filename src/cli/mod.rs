@@ -1,12 +1,17 @@
 //! The command line: parse, dispatch, and turn the outcome into an exit code. All printing happens below here.
 
 mod bench;
+mod changed_files;
 mod doctor;
+mod dry_run;
 mod flags;
+mod foreign_flags;
 mod grade;
 mod models;
+mod output_flags;
 mod pull;
 mod report;
+mod rm;
 mod run;
 mod sampling_flags;
 mod signals;
@@ -18,7 +23,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::support::{Interrupted, Refusal};
 use terminal::Terminal;
@@ -44,11 +49,15 @@ enum Command {
     /// Grade any engine's answers to humaneval, math500 or gsm8k
     Grade(grade::Arguments),
     /// List the known models, with their sizes, what is cached and what fits
-    Models,
+    Models(models::Arguments),
     /// Download a model and its draft, or check the cached ones
     Pull(pull::Arguments),
+    /// Remove a model's downloads and imports, and say what that freed
+    Rm(rm::Arguments),
     /// Describe this machine, and check every kernel against the CPU reference
     Doctor(doctor::Arguments),
+    /// Print a script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Commands write their results with `writeln!(io::stdout(), …)?`, since `println!` panics on a closed pipe.
@@ -60,7 +69,9 @@ fn dispatch(command: Command, terminal: &Arc<Terminal>) -> Result<()> {
         Command::Report(arguments) => report::run(&arguments, terminal),
         Command::Grade(arguments) => grade::run(&arguments, terminal),
         Command::Doctor(arguments) => doctor::run(&arguments, terminal),
-        Command::Models => models::run(terminal),
+        Command::Models(arguments) => models::run(&arguments, terminal),
+        Command::Rm(arguments) => rm::run(&arguments, terminal),
+        Command::Completions { shell } => print_completions(shell),
         Command::Pull(arguments) => pull::run(&arguments, terminal),
     }
 }
@@ -69,11 +80,16 @@ pub fn main() -> ExitCode {
     // Read from the bare words, so that a script gets its JSON even when they do not parse.
     let json = std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
     let terminal = Arc::new(Terminal::new(json));
+    if let Err(advice) = foreign_flags::check(&Arguments::command(), std::env::args_os().skip(1)) {
+        terminal.fail(&advice);
+        return ExitCode::from(2);
+    }
     let command = match Arguments::try_parse() {
         Ok(arguments) => arguments.command,
         Err(error) => return usage(&error, &terminal),
     };
-    let outcome = signals::watch(&terminal).and_then(|()| dispatch(command, &terminal));
+    let watching = signals::watch(&terminal).and_then(|()| changed_files::watch(&terminal));
+    let outcome = watching.and_then(|()| dispatch(command, &terminal));
     let failure = outcome.err().filter(|error| !is_closed_pipe(error));
     if let Some(error) = &failure {
         terminal.fail(&if error.is::<Interrupted>() { Interrupted.to_string() } else { format!("{error:#}") });
@@ -84,6 +100,13 @@ pub fn main() -> ExitCode {
         (None, Some(error)) if error.is::<Refusal>() => 2,
         (None, Some(_)) => 1,
     })
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Result<()> {
+    // The generator panics if a write fails, as on a closed pipe, so it writes to memory.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "draftree", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }
 
 /// Prints help, the version, or what is wrong with the flags.

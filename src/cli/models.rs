@@ -3,62 +3,149 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use comfy_table::{CellAlignment, Table, presets};
+use indicatif::DecimalBytes;
+use serde_json::json;
 
-use super::Terminal;
-use super::terminal::printable;
+use super::terminal::{output_width, printable};
+use super::{Terminal, print_json};
 use crate::backend::cuda;
 use crate::hub::{self, Catalog, Entry, Presence};
+use crate::support::layout::{self, Grid, UNLIMITED};
 
 /// A rough allowance for caches, state, work space and the CUDA context. `run --dry-run` has the real figure.
 const HEADROOM_BYTES: u64 = 1_500_000_000;
 
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// List all that is cached, with its size on disk, in place of the known models
+    #[arg(long)]
+    cached: bool,
+    /// With --cached, print one JSON document
+    #[arg(long, requires = "cached")]
+    json: bool,
+}
+
 /// A device's name and all its memory.
 type Room = (String, u64);
 
-pub fn run(terminal: &Terminal) -> Result<()> {
-    let catalog = Catalog::load()?;
-    let rooms = rooms();
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(["NAME", "DRAFT", "SIZE", "DOWNLOAD", "FITS", "NOTE"]);
-    let mut entries: Vec<_> = catalog.entries().iter().collect();
+/// An entry of the catalog, as its cells show it.
+struct Listed {
+    name: String,
+    draft_only: bool,
+    draft: String,
+    size: String,
+    download: String,
+    fits: String,
+    note: String,
+}
+
+pub fn run(arguments: &Arguments, terminal: &Terminal) -> Result<()> {
+    if arguments.cached {
+        return list_cached(arguments.json, terminal);
+    }
+    let (catalog, rooms, width) = (Catalog::load()?, rooms(), output_width());
+    let mut entries: Vec<_> = catalog.entries().iter().map(|entry| Listed::new(entry, &catalog, &rooms)).collect();
     entries.sort_by_key(|entry| entry.draft_only);
-    for entry in entries {
-        table.add_row(row(entry, &catalog, &rooms).map(|cell| printable(&cell.replace(['\n', '\t'], " "))));
-    }
-    for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 2));
-        column.set_cell_alignment(if matches!(index, 2 | 3) { CellAlignment::Right } else { CellAlignment::Left });
-    }
-    writeln!(io::stdout(), "{}", table.trim_fmt())?;
+    let wide = wide_table(&entries);
+    writeln!(io::stdout(), "{}", if layout::fits(&wide, width) { wide } else { narrow_tables(&entries, width) })?;
 
     let rooms: Vec<_> = rooms.iter().map(|(name, bytes)| format!("{name} ({})", gigabytes(Some(*bytes)))).collect();
     let (rooms, headroom) = (rooms.join(", "), gigabytes(Some(HEADROOM_BYTES)));
-    terminal.say(&format!("\nSizes include the draft. FITS leaves {headroom} spare on {rooms}."));
+    let mut remarks = format!("\nSizes include the draft. FITS leaves {headroom} spare on {rooms}.");
     if let Some(path) = Catalog::user_file() {
-        terminal.say(&format!("Add your own in {}.", path.display()));
+        remarks += &format!("\nAdd your own in {}.", path.display());
     }
+    terminal.say(&layout::wrap(&remarks, width, ""));
     Ok(())
 }
 
-fn row(entry: &Entry, catalog: &Catalog, rooms: &[Room]) -> [String; 6] {
-    let mut pair = vec![entry.presence()];
-    if let Some(partner) = &entry.partner {
-        pair.push(match catalog.get(partner) {
-            Some(listed) => listed.presence(),
-            None => hub::look_up(partner).map(|draft| draft.presence()).unwrap_or_default(),
-        });
+fn wide_table(entries: &[Listed]) -> String {
+    let rows =
+        entries.iter().map(|it| [&it.name, &it.draft, &it.size, &it.download, &it.fits, &it.note].map(|it| cell(it)));
+    let grid = grid(["NAME", "DRAFT", "SIZE", "DOWNLOAD", "FITS", "NOTE"], rows);
+    layout::table_with_prose(grid, |column| matches!(column, 2 | 3), UNLIMITED)
+}
+
+/// The column of drafts does not fit, so a second table says which models each draft serves.
+fn narrow_tables(entries: &[Listed], width: usize) -> String {
+    let models = entries.iter().filter(|entry| !entry.draft_only);
+    let rows = models.clone().map(|it| [&it.name, &it.size, &it.download, &it.fits, &it.note].map(|it| cell(it)));
+    let targets = grid(["NAME", "SIZE", "DOWNLOAD", "FITS", "NOTE"], rows);
+    let partners = models.clone().map(|model| &model.draft).filter(|draft| *draft != "-");
+    let mut drafts = Vec::new();
+    for draft in partners.chain(entries.iter().filter(|entry| entry.draft_only).map(|entry| &entry.name)) {
+        if !drafts.contains(&draft) {
+            drafts.push(draft);
+        }
     }
-    let total =
-        |field: fn(&Presence) -> Option<u64>| pair.iter().try_fold(0, |sum, part| field(part)?.checked_add(sum));
-    let bytes = total(|part| part.bytes);
-    let cached = pair.iter().all(|part| part.ready);
-    let download = if cached { "cached".to_owned() } else { gigabytes(total(|part| part.download_bytes)) };
-    let (draft, fits) = match &entry.partner {
-        _ if entry.draft_only => ("(is a draft)", "-".to_owned()),
-        partner => (partner.as_deref().unwrap_or("-"), bytes.map_or("?".to_owned(), |bytes| fits(bytes, rooms))),
-    };
-    [entry.name.clone(), draft.to_owned(), gigabytes(bytes), download, fits, entry.note.clone()]
+    let rows = drafts.into_iter().map(|draft| {
+        let served = Vec::from_iter(models.clone().filter(|model| model.draft == *draft).map(|model| &*model.name));
+        let listed = entries.iter().find(|entry| entry.name == *draft);
+        let used_by = if served.is_empty() { String::new() } else { format!("for {}", served.join(", ")) };
+        let notes = [&*used_by, listed.map_or("", |entry| &entry.note)];
+        let note = Vec::from_iter(notes.into_iter().filter(|note| !note.is_empty())).join("; ");
+        [draft.as_str(), listed.map_or("?", |entry| &entry.size), &note].map(cell)
+    });
+    let drafts = layout::table_with_prose(grid(["DRAFT", "SIZE", "NOTE"], rows), |column| column == 1, width);
+    format!("{}\n\n{drafts}", layout::table_with_prose(targets, |column| matches!(column, 1 | 2), width))
+}
+
+fn list_cached(json: bool, terminal: &Terminal) -> Result<()> {
+    let items = hub::inventory()?;
+    let total = hub::bytes_on_disk(items.iter().flat_map(|item| &item.files));
+    if json {
+        return Ok(print_json(&json!({"cached": serde_json::to_value(&items)?, "total_bytes": total}))?);
+    }
+    if items.is_empty() {
+        terminal.say("Nothing is cached. `draftree pull NAME` downloads a model.");
+        return Ok(());
+    }
+    let rows = items.iter().map(|item| {
+        let names = if item.names.is_empty() { String::new() } else { format!("{}: ", item.names.join(", ")) };
+        let kind = json!(item.kind);
+        [&*DecimalBytes(item.bytes).to_string(), kind.as_str().unwrap_or_default(), &(names + &item.address)].map(cell)
+    });
+    let grid = grid(["SIZE", "KIND", "NAME"], rows);
+    writeln!(io::stdout(), "{}", layout::table_with_prose(grid, |column| column == 0, output_width()))?;
+    terminal.say(&format!("\n{} in all. `draftree rm NAME` removes a model.", DecimalBytes(total)));
+    Ok(())
+}
+
+fn grid<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Grid {
+    std::iter::once(header.map(String::from)).chain(rows).map(Vec::from).collect()
+}
+
+fn cell(text: &str) -> String {
+    printable(&text.replace(['\n', '\t'], " "))
+}
+
+impl Listed {
+    fn new(entry: &Entry, catalog: &Catalog, rooms: &[Room]) -> Self {
+        let mut pair = vec![entry.presence()];
+        if let Some(partner) = &entry.partner {
+            pair.push(match catalog.get(partner) {
+                Some(listed) => listed.presence(),
+                None => hub::look_up_draft(partner).map(|draft| draft.presence()).unwrap_or_default(),
+            });
+        }
+        let total =
+            |field: fn(&Presence) -> Option<u64>| pair.iter().try_fold(0, |sum, part| field(part)?.checked_add(sum));
+        let bytes = total(|part| part.bytes);
+        let cached = pair.iter().all(|part| part.ready);
+        let (draft, fits) = match &entry.partner {
+            _ if entry.draft_only => ("(is a draft)", "-".to_owned()),
+            partner => (partner.as_deref().unwrap_or("-"), bytes.map_or("?".to_owned(), |bytes| fits(bytes, rooms))),
+        };
+        Self {
+            name: entry.name.clone(),
+            draft_only: entry.draft_only,
+            draft: draft.to_owned(),
+            size: gigabytes(bytes),
+            download: if cached { "cached".to_owned() } else { gigabytes(total(|part| part.download_bytes)) },
+            fits,
+            note: entry.note.clone(),
+        }
+    }
 }
 
 fn fits(bytes: u64, rooms: &[Room]) -> String {

@@ -10,7 +10,7 @@ use crate::hub;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A name that `draftree models` lists, hf:owner/repo/file.gguf, or hf:owner/repo for a checkpoint
+    /// A name that `draftree models` lists, hf:owner/repo:Q4_K_M, hf:owner/repo/file.gguf, or hf:owner/repo for a checkpoint
     #[arg(value_name = "NAME")]
     model: String,
 
@@ -23,7 +23,7 @@ pub fn run(arguments: &Arguments, terminal: &Terminal) -> Result<()> {
     let model = hub::look_up(&arguments.model)?;
     let draft = arguments.draft.as_deref().or(model.partner.as_deref());
     let draft = draft.filter(|draft| !hub::is_built_in_draft(draft));
-    let draft = draft.map(hub::look_up).transpose()?;
+    let draft = draft.map(hub::look_up_draft).transpose()?;
     let mut paths = String::new();
     for entry in [Some(model), draft].into_iter().flatten() {
         let path = hub::import_if_checkpoint(entry.verify_and_obtain(terminal)?, terminal)?;

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 use super::Terminal;
@@ -17,6 +17,8 @@ const GRACE: Duration = Duration::from_millis(700);
 const GRACE_FOR_RESULT: Duration = Duration::from_secs(5);
 
 pub fn watch(terminal: &Arc<Terminal>) -> Result<()> {
+    // With any handler, a write beyond `ulimit -f` fails as on a full disk, and does not kill the process.
+    signal_hook::flag::register(SIGXFSZ, Arc::default()).context("cannot watch for signals")?;
     let wanted = [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal));
     let mut signals = Signals::new(wanted).context("cannot watch for signals")?;
     let terminal = Arc::clone(terminal);

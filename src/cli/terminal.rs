@@ -7,9 +7,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
-use crate::support::Monitor;
+use crate::support::{Monitor, dirs, layout};
 
-const BYTES_BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+/// A file's name would leave the bar no room, so it has a line of its own. Sizes of files are decimal everywhere.
+const BYTES_BAR: &str =
+    "{wide_msg}\n{wide_bar} {decimal_bytes:>9} of {decimal_total_bytes}, {decimal_bytes_per_sec:>11}, {eta:>3} left";
 const TOKENS_BAR: &str = "{msg} {wide_bar} {pos}/{len} tokens {eta}";
 
 pub struct Terminal {
@@ -18,15 +20,16 @@ pub struct Terminal {
     bars: Mutex<HashMap<String, ProgressBar>>,
     /// Zero until one arrives.
     signal: AtomicI32,
+    json: bool,
     /// Whether a failure is still to be printed as a JSON document.
-    json: AtomicBool,
+    owes_json_failure: AtomicBool,
     owes_result: AtomicBool,
 }
 
 impl Terminal {
     pub fn new(json: bool) -> Self {
         let (display, bars, signal, owes_result) = Default::default();
-        Self { display, bars, signal, json: json.into(), owes_result }
+        Self { display, bars, signal, json, owes_json_failure: json.into(), owes_result }
     }
 
     /// Prints on standard error. If that is closed there is nobody to tell.
@@ -46,15 +49,21 @@ impl Terminal {
         self.fail_in_json(message);
     }
 
+    /// As [`fail`](Self::fail), when the command will never get to print the result that it promised.
+    pub fn abandon(&self, message: &str) {
+        self.owes_json_failure.store(self.json, Relaxed);
+        self.fail(message);
+    }
+
     pub fn fail_in_json(&self, message: &str) {
-        if self.json.swap(false, Relaxed) {
+        if self.owes_json_failure.swap(false, Relaxed) {
             let _ = super::print_json(&serde_json::json!({ "error": message }));
         }
     }
 
     /// From here on the command prints a result of its own on every exit.
     pub fn promise_result(&self) {
-        self.json.store(false, Relaxed);
+        self.owes_json_failure.store(false, Relaxed);
         self.owes_result.store(true, Relaxed);
     }
 
@@ -114,6 +123,13 @@ impl Monitor for Terminal {
     fn interrupted(&self) -> bool {
         self.signal.load(Relaxed) != 0
     }
+}
+
+/// The columns that tables on standard output must fit: the terminal's, else `COLUMNS`, else any number.
+pub fn output_width() -> usize {
+    let of_terminal = console::Term::stdout().size_checked().map(|(_rows, columns)| columns.into());
+    let asked = || dirs::env_text("COLUMNS")?.parse().ok().filter(|&columns| columns > 0);
+    of_terminal.or_else(asked).unwrap_or(layout::UNLIMITED)
 }
 
 /// Spells out control characters, so that text from a file or a model cannot drive the terminal.

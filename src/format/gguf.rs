@@ -11,7 +11,7 @@ use memmap2::Mmap;
 use super::header::{Header, holds_token_ids, tensor_type};
 use super::metadata::Stored;
 use super::tensor::Storage;
-use super::{FromMetadata, Tensor, TensorType, quoted};
+use super::{FromMetadata, Tensor, TensorType, in_use, quoted};
 use crate::support::{Refusal, refuse};
 
 const MAX_TOKEN_IDS: usize = 1 << 22;
@@ -39,6 +39,7 @@ impl Gguf {
     fn open_part(path: &Path) -> Result<Self> {
         let read = || {
             let storage = Arc::new(map(path)?);
+            in_use::register(path, &storage);
             let header = Header::read(storage.bytes())?;
             let tensors = locate_tensors(&header, &storage)?;
             anyhow::Ok(Self { path: path.to_owned(), storage, header, tensors })

@@ -3,6 +3,7 @@
 mod block;
 mod gguf;
 mod header;
+pub mod in_use;
 mod metadata;
 mod quants;
 mod tensor;

@@ -3,12 +3,13 @@
 use std::fmt;
 
 use anyhow::Result;
+use url::Url;
 
 use crate::format::quoted;
 use crate::support::refuse;
 
 pub const PREFIX: &str = "hf:";
-const DEFAULT_REVISION: &str = "main";
+pub const DEFAULT_REVISION: &str = "main";
 const MOST_PARTS: usize = 999;
 
 /// A repository on the hub, at a branch, tag or commit.
@@ -52,7 +53,7 @@ impl HubGguf {
         let is_file = |file: &str| is_gguf(file) && file.split('/').all(is_file_name);
         let Some((repository, file)) = split(address).filter(|(_, file)| is_file(file)) else {
             refuse!(
-                "{} should have the form hf:owner/repo/file.gguf, or hf:owner/repo for a checkpoint",
+                "{} should have the form hf:owner/repo/file.gguf or hf:owner/repo:Q4_K_M, or hf:owner/repo for a checkpoint",
                 quoted(address)
             );
         };
@@ -67,8 +68,21 @@ impl HubGguf {
     }
 }
 
-fn is_gguf(name: &str) -> bool {
+pub fn is_gguf(name: &str) -> bool {
     name.to_lowercase().ends_with(".gguf")
+}
+
+/// Whether a repository's file is one of the weights, settings and tokenizer that make up a checkpoint.
+pub fn is_checkpoint_file(file: &str) -> bool {
+    const SETTINGS: [&str; 6] = [
+        "config.json",
+        "generation_config.json",
+        "model.safetensors.index.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+    ];
+    SETTINGS.contains(&file) || file.starts_with("model") && file.ends_with(".safetensors") && !file.contains('/')
 }
 
 fn split(address: &str) -> Option<(Repository, &str)> {
@@ -81,7 +95,7 @@ fn split(address: &str) -> Option<(Repository, &str)> {
 }
 
 /// The stem, number and count of `stem-00001-of-00003.gguf`.
-fn numbering(file: &str) -> Option<(&str, usize, usize)> {
+pub fn numbering(file: &str) -> Option<(&str, usize, usize)> {
     let (rest, count) = file.strip_suffix(".gguf")?.rsplit_once("-of-")?;
     let (stem, number) = rest.rsplit_once('-')?;
     let five_digits = |text: &str| text.parse().ok().filter(|value| format!("{value:05}") == text);
@@ -94,17 +108,21 @@ fn is_file_name(name: &str) -> bool {
 
 /// Letters, digits, dots, dashes and underscores.
 pub fn is_plain_name(name: &str) -> bool {
-    is_file_name(name) && name.bytes().all(is_plain)
+    is_file_name(name) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
-fn is_plain(byte: u8) -> bool {
-    byte.is_ascii_alphanumeric() || b"._-".contains(&byte)
-}
-
-/// A file's path as it appears in a URL.
-pub fn escape(file: &str) -> String {
-    let escape = |byte| if is_plain(byte) || byte == b'/' { char::from(byte).into() } else { format!("%{byte:02X}") };
-    file.bytes().map(escape).collect::<Vec<String>>().concat()
+/// The `hf:` address of the page or file that a link to the hub's web site shows.
+pub fn of_web_page(link: &str) -> Option<String> {
+    let url = Url::parse(link).ok().filter(|url| matches!(url.host_str(), Some("huggingface.co" | "hf.co")))?;
+    let address = match &Vec::from_iter(url.path_segments()?.filter(|segment| !segment.is_empty()))[..] {
+        [owner, name, "blob" | "resolve", DEFAULT_REVISION, file @ ..] => format!("{owner}/{name}/{}", file.join("/")),
+        [owner, name, "blob" | "resolve", revision, file @ ..] => {
+            format!("{owner}/{name}@{revision}/{}", file.join("/"))
+        }
+        [owner, name] | [owner, name, "tree", DEFAULT_REVISION] => format!("{owner}/{name}:Q4_K_M"),
+        _ => return None,
+    };
+    Some(format!("{PREFIX}{address}"))
 }
 
 #[cfg(test)]

@@ -16,7 +16,8 @@ use anyhow::{Context, Result, ensure};
 use super::address::Repository;
 use super::checksum::{Blob, is_hash};
 use super::client::{Client, Listing};
-use super::download::{download, persevere};
+use super::download::download;
+use super::retry::retry;
 use crate::support::disk::{self, Lock};
 use crate::support::{Monitor, dirs, refuse};
 
@@ -28,9 +29,7 @@ pub struct Cache<'a> {
 
 impl<'a> Cache<'a> {
     pub fn of(repository: &'a Repository) -> Result<Self> {
-        let root = (dirs::env_path("HF_HUB_CACHE").or_else(|| dirs::env_path("HUGGINGFACE_HUB_CACHE")))
-            .or_else(|| Some(dirs::huggingface_home()?.join("hub")))
-            .context("there is no home directory to keep models in; set HF_HOME")?;
+        let root = dirs::huggingface_cache()?;
         let name = format!("models--{}--{}", repository.owner, repository.name);
         Ok(Self { repository, directory: root.join(&name), locks: root.join(".locks").join(name) })
     }
@@ -38,6 +37,22 @@ impl<'a> Cache<'a> {
     /// The directory that holds all of `files`, if they are cached.
     pub fn find(&self, files: &[impl AsRef<str>]) -> Option<PathBuf> {
         self.snapshot().filter(|snapshot| files.iter().all(|file| snapshot.join(file.as_ref()).is_file()))
+    }
+
+    /// The paths, within the repository, of the files that are cached at this revision.
+    pub fn files(&self) -> Vec<String> {
+        let Some(snapshot) = self.snapshot() else { return Vec::new() };
+        let name = |path: &PathBuf| Some(path.strip_prefix(&snapshot).ok()?.to_str()?.to_owned());
+        disk::files_under(&snapshot).iter().filter_map(name).collect()
+    }
+
+    /// The size of those of `files` that are not cached, as the hub gives it.
+    pub fn missing_bytes(&self, files: &[String], monitor: &dyn Monitor) -> Result<u64> {
+        let client = Client::from_environment()?;
+        files.iter().filter(|&file| self.find(&[file]).is_none()).try_fold(0_u64, |sum, file| {
+            let listing = client.list(self.repository, file, monitor);
+            Ok(sum.saturating_add(listing.with_context(|| format!("{}/{file}", self.repository))?.blob.bytes))
+        })
     }
 
     /// The directory that holds all of `files`, from one commit. Goes online only if some are missing.
@@ -52,7 +67,7 @@ impl<'a> Cache<'a> {
             refuse!("{} is not cached, and HF_HUB_OFFLINE forbids downloads", address(missing));
         }
         let client = Client::from_environment()?;
-        let list = |file| persevere(monitor, |_| client.list(self.repository, file, monitor));
+        let list = |file| retry(monitor, |_| client.list(self.repository, file, monitor));
         let listings =
             files.iter().map(|file| list(file).with_context(|| address(file))).collect::<Result<Vec<_>>>()?;
         let commit = &listings[0].commit;
@@ -77,17 +92,18 @@ impl<'a> Cache<'a> {
     pub fn discard_damaged(&self, files: &[impl AsRef<str>], monitor: &dyn Monitor) -> Result<()> {
         let Some(snapshot) = self.snapshot() else { return Ok(()) };
         for name in files.iter().map(AsRef::as_ref) {
-            let Ok(path) = snapshot.join(name).canonicalize() else { continue };
+            // Where the file system has no links there is no blob, and so no checksum.
+            let Some(path) = blob_of(&snapshot.join(name), &self.directory).filter(|path| path.exists()) else {
+                continue;
+            };
             let file = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
             let hash = path.file_name().unwrap_or_default().to_string_lossy();
-            // Without links there is no blob, and so no checksum.
             let Some(blob) = Blob::new(&hash, file.metadata()?.len()) else { continue };
             let mut hasher = blob.hasher();
             hasher.absorb(&file, name, monitor)?;
             if !hasher.matches(&blob) {
                 monitor.notice(&format!("the cached {name} does not match its checksum, so it is discarded"));
-                let blob = self.blob(&blob);
-                fs::remove_file(&blob).with_context(|| format!("cannot remove {}", blob.display()))?;
+                fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
             }
         }
         Ok(())
@@ -105,7 +121,8 @@ impl<'a> Cache<'a> {
         self.directory.join("snapshots").join(commit)
     }
 
-    fn snapshot(&self) -> Option<PathBuf> {
+    /// The folder of the commit that the revision last stood for. It need not exist.
+    pub fn snapshot(&self) -> Option<PathBuf> {
         let commit = fs::read_to_string(self.reference()).unwrap_or_else(|_| self.repository.revision.clone());
         is_hash(commit.trim(), 40).then(|| self.snapshot_at(commit.trim()))
     }
@@ -131,6 +148,14 @@ impl<'a> Cache<'a> {
         }
         Ok(())
     }
+}
+
+/// The entry in the repository's `blobs` that a snapshot's link leads to. Only that one link is followed: the entry may
+/// itself be a link into a store that names its files by another hash, as newer Python clients make it.
+pub fn blob_of(pointer: &Path, repository: &Path) -> Option<PathBuf> {
+    let (target, blobs) = (pointer.parent()?.join(pointer.read_link().ok()?), repository.join("blobs"));
+    let is_in_blobs = target.parent()?.canonicalize().ok()? == blobs.canonicalize().ok()?;
+    is_in_blobs.then_some(blobs.join(target.file_name()?))
 }
 
 /// On a file system without links, such as exFAT, the blob itself moves into the snapshot.

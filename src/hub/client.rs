@@ -1,14 +1,18 @@
 //! Speaks to the Hugging Face hub, or to a mirror of it.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
 use ureq::Agent;
-use ureq::http::{Method, Request, Uri};
+use ureq::http::{Method, Request};
+use url::Url;
 
-use super::address::{Repository, escape};
+use super::address::Repository;
 use super::checksum::{Blob, is_hash};
-use super::http::{self, Response, Transient};
+use super::http::{self, Response};
+use super::retry::{Transient, retry};
 use crate::format::quoted;
 use crate::support::{Monitor, dirs, plain_text, refuse};
 
@@ -16,6 +20,10 @@ const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_PATIENCE_SECONDS: f64 = 30.0;
 const MOST_REDIRECTS: usize = 10;
 const MOST_TOKEN_FILE_BYTES: u64 = 1 << 20;
+/// The hub lists a thousand files a page.
+const MOST_PAGES: usize = 50;
+const MOST_PAGE_BYTES: u64 = 8 << 20;
+const NO_IMPLICIT_TOKEN: &str = "HF_HUB_DISABLE_IMPLICIT_TOKEN";
 
 /// What the hub says of a file before it is downloaded. Both names are hashes, so neither can leave the cache.
 pub struct Listing {
@@ -24,8 +32,10 @@ pub struct Listing {
 }
 
 pub struct Client {
-    endpoint: Uri,
+    endpoint: Url,
     token: Option<String>,
+    /// The hub has answered the token with HTTP 401, so requests go without it.
+    token_was_rejected: Cell<bool>,
     for_listings: Agent,
     for_downloads: Agent,
 }
@@ -33,19 +43,20 @@ pub struct Client {
 impl Client {
     pub fn from_environment() -> Result<Self> {
         let endpoint = dirs::env_text("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.to_owned());
-        let Some(endpoint) = web_address(&endpoint) else {
+        let Some(endpoint) = Url::parse(&endpoint).ok().filter(is_web_address) else {
             refuse!("HF_ENDPOINT should be an address that starts with https:// or http://");
         };
         Ok(Self {
             endpoint,
             token: token()?,
+            token_was_rejected: Cell::new(false),
             for_listings: http::agent(patience("HF_HUB_ETAG_TIMEOUT")?),
             for_downloads: http::agent(patience("HF_HUB_DOWNLOAD_TIMEOUT")?),
         })
     }
 
     pub fn list(&self, repository: &Repository, file: &str, monitor: &dyn Monitor) -> Result<Listing> {
-        let responses = self.follow(Method::HEAD, self.url(repository, file)?, 0, monitor)?;
+        let responses = self.follow(Method::HEAD, self.file_url(repository, file), 0, monitor)?;
         let last = responses.last().expect("there is at least one response");
         // The hub speaks for the file in its redirect; the storage behind it has tags of its own.
         let earliest = |name| responses.iter().find_map(|response| response.header(name));
@@ -62,40 +73,68 @@ impl Client {
 
     /// Asks for a file's bytes from `offset` on. The server may send all of them instead.
     pub fn get(&self, repository: &Repository, file: &str, offset: u64, monitor: &dyn Monitor) -> Result<Response> {
-        let mut responses = self.follow(Method::GET, self.url(repository, file)?, offset, monitor)?;
-        Ok(responses.pop().expect("there is at least one response"))
+        self.get_url(self.file_url(repository, file), offset, monitor)
     }
 
     /// Asks for the file at a web address, or at a path on the hub if `address` starts with a slash.
     pub fn get_address(&self, address: &str, monitor: &dyn Monitor) -> Result<Response> {
-        let hub = if address.starts_with('/') { self.endpoint.to_string() } else { String::new() };
-        let url = format!("{}{address}", hub.trim_end_matches('/')).parse()?;
-        Ok(self.follow(Method::GET, url, 0, monitor)?.pop().expect("there is at least one response"))
+        let url = match address.strip_prefix('/') {
+            Some(path) => self.hub_url(path.split('/')),
+            None => address.parse()?,
+        };
+        self.get_url(url, 0, monitor)
     }
 
-    fn url(&self, repository: &Repository, file: &str) -> Result<Uri> {
-        let (endpoint, Repository { owner, name, revision }) = (self.endpoint.to_string(), repository);
-        Ok(format!("{}/{owner}/{name}/resolve/{revision}/{}", endpoint.trim_end_matches('/'), escape(file)).parse()?)
+    /// The paths of all files in a repository.
+    pub fn files(
+        &self,
+        Repository { owner, name, revision }: &Repository,
+        monitor: &dyn Monitor,
+    ) -> Result<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Item {
+            path: String,
+        }
+        let (mut url, mut files) = (self.hub_url(["api", "models", owner, name, "tree", revision]), Vec::new());
+        url.set_query(Some("recursive=true"));
+        for _ in 0..MOST_PAGES {
+            let (page, response) = retry(monitor, |_| {
+                let response = self.get_url(url.clone(), 0, monitor)?;
+                Ok((response.bytes(MOST_PAGE_BYTES, monitor)?, response))
+            })?;
+            let items: Vec<Item> = serde_json::from_slice(&page)
+                .context("the server's list of files cannot be read; name the file as hf:owner/repo/file.gguf")?;
+            files.extend(items.into_iter().map(|item| item.path));
+            let Some(next) = response.header("link").and_then(next_page) else { return Ok(files) };
+            // A mirror passes on the hub's own link, so only the query is taken from it.
+            let next = url.join(next)?;
+            url.set_query(next.query());
+        }
+        bail!("the repository has more than {MOST_PAGES} pages of files; name the file as hf:owner/repo/file.gguf")
+    }
+
+    fn get_url(&self, url: Url, offset: u64, monitor: &dyn Monitor) -> Result<Response> {
+        Ok(self.follow(Method::GET, url, offset, monitor)?.pop().expect("there is at least one response"))
+    }
+
+    fn file_url(&self, Repository { owner, name, revision }: &Repository, file: &str) -> Url {
+        self.hub_url([owner, name, "resolve", revision].into_iter().chain(file.split('/')))
+    }
+
+    fn hub_url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Url {
+        let mut url = self.endpoint.clone();
+        url.path_segments_mut().expect("a web address has a path").pop_if_empty().extend(segments);
+        url
     }
 
     /// Every response on the way to a file. We follow redirects ourselves, so that only the endpoint sees the token.
-    fn follow(&self, method: Method, mut url: Uri, offset: u64, monitor: &dyn Monitor) -> Result<Vec<Response>> {
-        let listing = method == Method::HEAD;
-        let agent = if listing { &self.for_listings } else { &self.for_downloads };
+    fn follow(&self, method: Method, mut url: Url, offset: u64, monitor: &dyn Monitor) -> Result<Vec<Response>> {
         let mut responses = Vec::new();
         for _ in 0..=MOST_REDIRECTS {
-            let mut request = Request::builder().method(&method).uri(&url);
-            let at_endpoint = url.scheme() == self.endpoint.scheme() && url.authority() == self.endpoint.authority();
-            let token = self.token.as_ref().filter(|_| at_endpoint);
-            if let Some(token) = token {
-                request = request.header("authorization", format!("Bearer {token}"));
-            }
-            if offset > 0 {
-                request = request.header("range", format!("bytes={offset}-"));
-            }
-            let response = http::send(agent, request.body(())?, monitor)?;
-            check_status(&response, url.host().unwrap_or_default(), token.is_some())?;
-            let arrived = response.status() < 300 || listing && response.number("x-linked-size").is_some();
+            let response = self.send(&method, &url, offset, monitor)?;
+            self.check_status(&response, url.host_str().unwrap_or_default())?;
+            let arrived =
+                response.status() < 300 || method == Method::HEAD && response.number("x-linked-size").is_some();
             if !arrived {
                 url = redirect(&url, response.header("location").unwrap_or_default())?;
             }
@@ -106,42 +145,75 @@ impl Client {
         }
         bail!("the server redirected more than {MOST_REDIRECTS} times")
     }
+
+    /// The hub answers an expired token with HTTP 401 even for a public file, so that gets one more try without it.
+    fn send(&self, method: &Method, url: &Url, offset: u64, monitor: &dyn Monitor) -> Result<Response> {
+        let mut request = Request::builder().method(method).uri(url.as_str());
+        let at_endpoint = url.origin() == self.endpoint.origin();
+        let token = self.token.as_ref().filter(|_| at_endpoint && !self.token_was_rejected.get());
+        if let Some(token) = token {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        if offset > 0 {
+            request = request.header("range", format!("bytes={offset}-"));
+        }
+        let agent = if method == Method::HEAD { &self.for_listings } else { &self.for_downloads };
+        let response = http::send(agent, request.body(())?, monitor)?;
+        if response.status() != 401 || token.is_none() {
+            return Ok(response);
+        }
+        monitor.notice("the token in HF_TOKEN or the token file was not accepted (HTTP 401); trying without it");
+        self.token_was_rejected.set(true);
+        self.send(method, url, offset, monitor)
+    }
+
+    fn check_status(&self, response: &Response, host: &str) -> Result<()> {
+        let (status, has_token) = (response.status(), self.token.is_some());
+        let advice = match status {
+            200 | 206 | 301..=303 | 307 | 308 => return Ok(()),
+            429 | 502..=504 => {
+                bail!(Transient::busy(format!("{host} is busy (HTTP {status})"), response.retry_after()))
+            }
+            408 | 500.. => bail!(Transient::new(format!("{host} is failing (HTTP {status})"))),
+            401 | 403 if dirs::env_flag(NO_IMPLICIT_TOKEN) => {
+                &format!("there is no such repository, or it needs a token, which {NO_IMPLICIT_TOKEN} holds back")
+            }
+            401 | 403 if self.token_was_rejected.get() => {
+                "the token in HF_TOKEN or the token file was not accepted, or there is no such repository"
+            }
+            401 => "there is no such repository, or it needs a login; if so, set HF_TOKEN",
+            403 if has_token => "access is refused; if the model is gated, accept its terms with the token's account",
+            403 => "access is refused; if the model is gated, accept its terms and set HF_TOKEN",
+            404 | 410 => "there is no such repository, revision or file (names are case-sensitive)",
+            _ => "the request was not understood",
+        };
+        let reason = response.header("x-error-message").map(|text| format!(" {}", quoted(text))).unwrap_or_default();
+        refuse!("{host} answered HTTP {status}{reason}: {advice}")
+    }
 }
 
-fn web_address(text: &str) -> Option<Uri> {
-    text.parse().ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("https" | "http")))
+fn is_web_address(url: &Url) -> bool {
+    matches!(url.scheme(), "https" | "http")
 }
 
-fn redirect(from: &Uri, location: &str) -> Result<Uri> {
-    let scheme = from.scheme_str().unwrap_or_default();
-    let origin = format!("{scheme}://{}", from.authority().map_or("", |authority| authority.as_str()));
-    let next = web_address(&match location.as_bytes() {
-        [b'/', b'/', ..] => format!("{scheme}:{location}"),
-        [b'/', ..] => origin + location,
-        _ => location.to_owned(),
-    });
+fn redirect(from: &Url, location: &str) -> Result<Url> {
+    let next = from.join(location).ok().filter(|next| is_web_address(next) && !location.is_empty());
     let next = next.context("the server redirected to something that is not a web address")?;
-    ensure!(scheme == "http" || next.scheme() == from.scheme(), "the server redirected from https to plain http");
+    ensure!(from.scheme() == "http" || next.scheme() == "https", "the server redirected from https to plain http");
     Ok(next)
 }
 
-fn check_status(response: &Response, host: &str, sent_token: bool) -> Result<()> {
-    let status = response.status();
-    let advice = match status {
-        200 | 206 | 301..=303 | 307 | 308 => return Ok(()),
-        408 | 429 | 500.. => bail!(Transient(format!("{host} is busy or failing (HTTP {status})"))),
-        401 if sent_token => "the token in HF_TOKEN or the token file was not accepted, or there is no such repository",
-        401 => "there is no such repository, or it needs a login; if so, set HF_TOKEN",
-        403 if sent_token => "access is refused; if the model is gated, accept its terms with the token's account",
-        403 => "access is refused; if the model is gated, accept its terms and set HF_TOKEN",
-        404 | 410 => "there is no such repository, revision or file (names are case-sensitive)",
-        _ => "the request was not understood",
-    };
-    let reason = response.header("x-error-message").map(|text| format!(" {}", quoted(text))).unwrap_or_default();
-    refuse!("{host} answered HTTP {status}{reason}: {advice}")
+/// The address in a header such as `Link: <ADDRESS>; rel="next"`.
+fn next_page(links: &str) -> Option<&str> {
+    let mut links = links.split('<').filter_map(|link| link.split_once('>'));
+    links.find(|(_, relation)| relation.contains("next")).map(|(address, _)| address)
 }
 
+/// As in the Python client, the variable and the file both count as an implicit token.
 fn token() -> Result<Option<String>> {
+    if dirs::env_flag(NO_IMPLICIT_TOKEN) {
+        return Ok(None);
+    }
     let path = dirs::env_path("HF_TOKEN_PATH").or_else(|| Some(dirs::huggingface_home()?.join("token")));
     let saved = || plain_text::read(&path?, MOST_TOKEN_FILE_BYTES).ok();
     let text = dirs::env_text("HF_TOKEN").or_else(saved).unwrap_or_default();
@@ -169,6 +241,7 @@ mod tests {
         let from = "https://hub.test:8443/a/b?c".parse().unwrap();
         let follow = |location| redirect(&from, location).ok().map(|url| url.to_string());
         assert_eq!(follow("/x?y").as_deref(), Some("https://hub.test:8443/x?y"));
+        assert_eq!(follow("../x").as_deref(), Some("https://hub.test:8443/x"));
         assert_eq!(follow("//store.test/x").as_deref(), Some("https://store.test/x"));
         assert_eq!(follow("https://store.test/x").as_deref(), Some("https://store.test/x"));
         assert_eq!([follow("http://hub.test/x"), follow("ftp://hub.test/x"), follow("")], [None, None, None]);

@@ -3,45 +3,17 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::DecimalBytes;
 
 use super::checksum::{Blob, Hasher};
-use super::http::{Response, Transient};
-use crate::support::waiting::POLL;
+use super::http::Response;
+use super::retry::{Transient, retry};
 use crate::support::{Monitor, disk};
 
-/// Tries in a row that may fail without gaining a byte.
-const ATTEMPTS: u32 = 3;
-/// The first pause between them. Each further one is longer by as much.
-const PAUSE_POLLS: u32 = 10;
 /// A smaller download is not announced.
 const NOTABLE_BYTES: u64 = 1_000_000;
-
-/// Repeats `attempt` while it fails with a [`Transient`] error. It sets its argument if it got any further.
-pub fn persevere<T>(monitor: &dyn Monitor, mut attempt: impl FnMut(&mut bool) -> Result<T>) -> Result<T> {
-    let mut failures = 0;
-    loop {
-        let mut advanced = false;
-        let error = match attempt(&mut advanced) {
-            Err(error) if error.is::<Transient>() => error,
-            outcome => return outcome,
-        };
-        failures = if advanced { 0 } else { failures + 1 };
-        if failures == ATTEMPTS {
-            return Err(error);
-        }
-        if failures == u32::from(!advanced) {
-            monitor.notice(&format!("{error}; trying again"));
-        }
-        for _ in 0..failures * PAUSE_POLLS {
-            monitor.check()?;
-            thread::sleep(POLL);
-        }
-    }
-}
 
 /// Puts `blob` at `destination`. `get` asks the server for it from an offset on. The caller holds the blob's lock.
 pub fn download(
@@ -107,7 +79,7 @@ impl<'a> Partial<'a> {
         if self.length >= self.blob.bytes {
             return Ok(());
         }
-        let outcome = persevere(self.monitor, |advanced| {
+        let outcome = retry(self.monitor, |advanced| {
             let before = self.length;
             let outcome = get(before).and_then(|response| self.append(&response));
             *advanced = self.length > before;
@@ -126,7 +98,8 @@ impl<'a> Partial<'a> {
         let mut position = self.start_of(response)?;
         while self.length < self.blob.bytes {
             self.monitor.progress(self.name, position, self.blob.bytes);
-            let chunk = response.chunk(self.monitor)?.ok_or_else(|| Transient("the connection was cut".to_owned()))?;
+            let chunk =
+                response.chunk(self.monitor)?.ok_or_else(|| Transient::new("the connection was cut".to_owned()))?;
             // A server that ignores the range repeats bytes that we have.
             let fresh = chunk.get((self.length - position) as usize..).unwrap_or_default();
             position += chunk.len() as u64;

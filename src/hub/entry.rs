@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::source::Source;
+use super::source::{Download, Source};
 use crate::support::{Interrupted, Monitor, Refusal};
 
 /// Q8_0 takes 34 bytes for what a checkpoint holds in 64.
@@ -44,6 +44,10 @@ impl Entry {
         }
     }
 
+    pub fn cached_files(&self) -> Vec<PathBuf> {
+        self.sources.iter().flat_map(|(source, _)| source.cached_files()).collect()
+    }
+
     pub fn presence(&self) -> Presence {
         if let Some(files) = self.ready() {
             let bytes =
@@ -76,6 +80,22 @@ impl Entry {
             }
         }
         self.sources.last().expect("an entry has a source").0.obtain(monitor)
+    }
+
+    /// What [`obtain`](Self::obtain) would download, if anything.
+    pub fn download(&self, monitor: &dyn Monitor) -> Result<Option<Download>> {
+        let mut outcome = Ok(None);
+        for (source, listed) in self.sources.iter().filter(|_| self.ready().is_none()) {
+            outcome = match source.download(monitor) {
+                Err(error) if error.is::<Refusal>() => Err(error),
+                Err(error) if !error.is::<Interrupted>() => {
+                    monitor.notice(&format!("{error:#}"));
+                    return Ok(Some(Download { source: source.address(), bytes: *listed }));
+                }
+                settled => return settled,
+            };
+        }
+        outcome
     }
 
     /// As [`obtain`](Self::obtain), but first checks what is cached, and replaces it if it is damaged.

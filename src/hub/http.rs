@@ -1,33 +1,23 @@
 //! One HTTP exchange, on a thread of its own so that the caller can give up on a silent socket at any time.
 
-use std::fmt;
 use std::io::{self, Read};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use jiff::fmt::rfc2822::DateTimeParser;
 use ureq::Agent;
 use ureq::http::{Request, response};
 use ureq::tls::{RootCerts, TlsConfig};
 
+use super::retry::Transient;
 use crate::support::{Monitor, waiting};
 
 const CHUNK_BYTES: usize = 256 << 10;
 const CHUNKS_IN_FLIGHT: usize = 32;
-
-/// A failure that trying again may get past.
-#[derive(Debug)]
-pub struct Transient(pub String);
-
-impl fmt::Display for Transient {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Transient {}
 
 /// An agent that trusts what the system trusts, follows no redirect, and bears `patience` of silence.
 pub fn agent(patience: Duration) -> Agent {
@@ -67,12 +57,35 @@ impl Response {
         self.header(header)?.parse().ok()
     }
 
+    /// How long the server asks us to wait: by `Retry-After`, in seconds or as a date, or by the hub's `RateLimit`.
+    pub fn retry_after(&self) -> Option<Duration> {
+        let date = |header| DateTimeParser::new().parse_timestamp(self.header(header)?).ok();
+        // The server's own clock is the one that its dates go by.
+        let until_date = || Some(date("retry-after")?.duration_since(date("date").unwrap_or_else(Timestamp::now)));
+        let until_reset = || {
+            let fields = self.header("ratelimit").filter(|_| self.status() == 429)?.split([';', ',']);
+            fields.filter_map(|field| field.trim().strip_prefix("t=")?.parse().ok()).next()
+        };
+        let seconds = self.number("retry-after").or_else(|| until_date()?.as_secs().try_into().ok());
+        seconds.or_else(until_reset).map(Duration::from_secs)
+    }
+
+    /// The whole body, which may have `limit` bytes at most.
+    pub fn bytes(&self, limit: u64, monitor: &dyn Monitor) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        while let Some(chunk) = self.chunk(monitor)? {
+            bytes.extend(chunk);
+            ensure!(bytes.len() as u64 <= limit, "the server sent more than {limit} bytes");
+        }
+        Ok(bytes)
+    }
+
     /// The next bytes of the body, or `None` at its end.
     pub fn chunk(&self, monitor: &dyn Monitor) -> Result<Option<Vec<u8>>> {
         let chunk = waiting::receive(&self.body, monitor)?.transpose();
         Ok(chunk.map_err(|error| match ureq::Error::from(error) {
-            ureq::Error::Timeout(_) => Transient("the server stopped sending".to_owned()),
-            error => Transient(format!("the connection was cut ({error})")),
+            ureq::Error::Timeout(_) => Transient::new("the server stopped sending".to_owned()),
+            error => Transient::new(format!("the connection was cut ({error})")),
         })?)
     }
 }
@@ -103,8 +116,8 @@ pub fn send(agent: &Agent, request: Request<()>, monitor: &dyn Monitor) -> Resul
     thread::Builder::new().spawn(exchange).context("cannot start a thread")?;
     let head = waiting::receive(&head, monitor)?.with_context(|| format!("the request to {host} was dropped"))?;
     let head = head.map_err(|error| match error {
-        ureq::Error::Timeout(_) => Transient(format!("{host} did not answer in time")),
-        error => Transient(format!("cannot reach {host} ({error})")),
+        ureq::Error::Timeout(_) => Transient::new(format!("{host} did not answer in time")),
+        error => Transient::new(format!("cannot reach {host} ({error})")),
     })?;
     Ok(Response { head, body })
 }

@@ -10,9 +10,15 @@ mod entry;
 mod fetch;
 mod http;
 mod import;
+mod inventory;
+mod lookup;
+mod ollama;
+mod quantisation;
+mod removal;
+mod retry;
 mod source;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 
@@ -22,8 +28,11 @@ pub use self::fetch::fetch;
 #[cfg(any(fuzzing, test))]
 pub use self::import::convert;
 pub use self::import::import_if_checkpoint;
-use self::source::Source;
-use crate::support::{Monitor, refuse};
+pub use self::inventory::{bytes_on_disk, inventory};
+pub use self::lookup::{look_up, look_up_draft};
+pub use self::removal::{Kept, Removal};
+pub use self::source::Download;
+use crate::support::{Monitor, dirs, refuse};
 
 /// The model that runs when none is named.
 pub const DEFAULT_MODEL: &str = "smollm2-1.7b";
@@ -43,7 +52,8 @@ pub fn is_built_in_draft(name: &str) -> bool {
     catalog::RESERVED.contains(&name)
 }
 
-/// Finds a target alone, downloading it if need be. `model` is a name in `models.toml`, a path, or an `hf:` address.
+/// Finds a target alone, downloading it if need be. `model` is a name in `models.toml`, a path, an `hf:` address,
+/// or the name of a model that Ollama has downloaded.
 pub fn locate(model: &str, monitor: &dyn Monitor) -> Result<PathBuf> {
     look_up_target(model)?.obtain(monitor)
 }
@@ -52,7 +62,7 @@ pub fn locate(model: &str, monitor: &dyn Monitor) -> Result<PathBuf> {
 /// A draft that is a checkpoint's folder is imported.
 pub fn locate_pair(model: &str, draft: Option<&str>, monitor: &dyn Monitor) -> Result<LocatedPair> {
     let model = look_up_target(model)?;
-    let draft = draft.or(model.partner.as_deref()).map(look_up).transpose()?;
+    let draft = draft.or(model.partner.as_deref()).map(look_up_draft).transpose()?;
     Ok(LocatedPair {
         model: model.obtain(monitor)?,
         draft: draft.as_ref().map(|draft| import_if_checkpoint(draft.obtain(monitor)?, monitor)).transpose()?,
@@ -60,25 +70,15 @@ pub fn locate_pair(model: &str, draft: Option<&str>, monitor: &dyn Monitor) -> R
     })
 }
 
-/// What a name, a path or an address stands for. Downloads nothing.
-pub fn look_up(text: &str) -> Result<Entry> {
-    // A mistake in the user's `models.toml` does not stand in the way of a path.
-    if catalog::is_name(text) {
-        let catalog = Catalog::load()?;
-        if let Some(entry) = catalog.get(text) {
-            return Ok(entry.clone());
-        }
-        if !Path::new(text).exists() {
-            let names: Vec<_> = catalog.entries().iter().map(|entry| entry.name.as_str()).collect();
-            refuse!("{text} is neither a file nor a known model. The known ones are {}", names.join(", "));
-        }
+/// What `locate_pair` would have to download. `draft` may also name a draft that has no file.
+pub fn downloads(model: &str, draft: Option<&str>, monitor: &dyn Monitor) -> Result<Vec<Download>> {
+    if dirs::offline() {
+        return Ok(Vec::new());
     }
-    let source = Source::parse(text, Path::new(""))?;
-    if let Source::Local(path) = &source {
-        // Asked now, so that a mistyped draft shows before its target's long download.
-        source::ensure_exists(path)?;
-    }
-    Ok(Entry::unlisted(text, source))
+    let model = look_up_target(model)?;
+    let draft = draft.or(model.partner.as_deref()).filter(|draft| !is_built_in_draft(draft));
+    let draft = draft.map(look_up_draft).transpose()?;
+    [Some(model), draft].iter().flatten().filter_map(|entry| entry.download(monitor).transpose()).collect()
 }
 
 fn look_up_target(text: &str) -> Result<Entry> {

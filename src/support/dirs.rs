@@ -10,6 +10,11 @@ pub fn env_text(name: &str) -> Option<String> {
     Some(env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
+/// Whether a variable says yes, in any of the ways that Hugging Face's clients take.
+pub fn env_flag(name: &str) -> bool {
+    env_text(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+}
+
 /// The path in a variable. `~` is expanded, because service files and `.env` files do not do that.
 pub fn env_path(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(|value| expand_home(value.into()))
@@ -45,6 +50,13 @@ pub fn huggingface_home() -> Option<PathBuf> {
     env_path("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")))
 }
 
+/// The Hugging Face cache of models. It need not exist yet.
+pub fn huggingface_cache() -> Result<PathBuf> {
+    (env_path("HF_HUB_CACHE").or_else(|| env_path("HUGGINGFACE_HUB_CACHE")))
+        .or_else(|| Some(huggingface_home()?.join("hub")))
+        .context("there is no home directory to keep models in; set HF_HOME")
+}
+
 /// Our own configuration. It need not exist.
 pub fn config() -> Option<PathBuf> {
     Some(base_directory("XDG_CONFIG_HOME", ".config")?.join("draftree"))
@@ -52,5 +64,5 @@ pub fn config() -> Option<PathBuf> {
 
 /// Whether the user has asked that nothing be downloaded.
 pub fn offline() -> bool {
-    env_text("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+    env_flag("HF_HUB_OFFLINE")
 }

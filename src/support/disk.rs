@@ -1,9 +1,7 @@
 //! Files that several processes share: they appear whole or not at all, and one process makes each.
 
-use std::ffi::CString;
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -76,17 +74,17 @@ pub fn entries_starting(directory: &Path, prefix: &str) -> Vec<PathBuf> {
     paths
 }
 
+/// The files and links at any depth below a directory, in order. A link to a directory is listed and not entered.
+pub fn files_under(directory: &Path) -> Vec<PathBuf> {
+    let below = |path: PathBuf| if path.is_dir() && !path.is_symlink() { files_under(&path) } else { vec![path] };
+    entries_starting(directory, "").into_iter().flat_map(below).collect()
+}
+
 /// Fails early if `directory` has no room for `bytes` more. A file system that will not say is taken to have room.
 pub fn ensure_room(directory: &Path, bytes: u64) -> Result<()> {
-    let path = CString::new(directory.as_os_str().as_bytes())?;
-    // SAFETY: all zeros is a valid `statvfs`, which the call fills in, and the path ends in NUL.
-    let (status, about) = unsafe {
-        let mut about: libc::statvfs = std::mem::zeroed();
-        (libc::statvfs(path.as_ptr(), &mut about), about)
-    };
-    let free = u128::from(about.f_bavail) * u128::from(about.f_frsize);
-    if status == 0 && about.f_blocks > 0 && free < u128::from(bytes) {
-        let (needed, free) = (DecimalBytes(bytes), DecimalBytes(free as u64));
+    let about = fs4::statvfs(directory).ok().filter(|about| about.total_space() > 0);
+    if let Some(free) = about.map(|about| about.available_space()).filter(|&free| free < bytes) {
+        let (needed, free) = (DecimalBytes(bytes), DecimalBytes(free));
         bail!("the disk is too full: {needed} are needed in {}, and {free} are free", directory.display());
     }
     Ok(())

@@ -4,6 +4,7 @@ pub mod dirs;
 pub mod disk;
 mod failure;
 mod kalman;
+pub mod layout;
 mod monitor;
 pub mod plain_text;
 pub mod system;

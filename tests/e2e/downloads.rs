@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rand::prelude::*;
 
@@ -206,6 +206,56 @@ fn pull_mends_a_file_that_was_damaged_in_the_cache() {
     damaged[SOME] ^= 1;
     fs::write(scene.blob(), damaged).unwrap();
     scene.expect_whole(scene.pull().finish()).expect_says(&["does not match its checksum"]);
+}
+
+#[test]
+fn a_blob_that_links_into_a_store_is_held_to_its_own_name() {
+    let scene = Scene::new(&[], None);
+    scene.expect_whole(scene.pull().finish());
+    let stored = scene.sandbox.write(&format!("hf/hub/blobs/ab/{}", sha256(b"another kind of hash")), &scene.bytes);
+    fs::remove_file(scene.blob()).unwrap();
+    std::os::unix::fs::symlink(&stored, scene.blob()).unwrap();
+    assert_eq!(scene.expect_whole(scene.pull().finish()).stderr, "");
+
+    fs::write(&stored, "damaged").unwrap();
+    scene.expect_whole(scene.pull().finish()).expect_says(&["does not match its checksum"]);
+    assert_eq!(fs::read_to_string(stored).unwrap(), "damaged", "the store is not ours to write");
+}
+
+#[test]
+fn an_expired_token_does_not_keep_a_public_file_away() {
+    let scene = Scene::new(&[], None);
+    scene.sandbox.write("hf/token", Vec::from_iter("\u{feff}expired".encode_utf16().flat_map(u16::to_le_bytes)));
+    scene.hub.state().rejects_tokens = true;
+    let tokens_sent =
+        || std::mem::take(&mut scene.hub.state().requests).iter().filter(|it| it.authorization.is_some()).count();
+    scene.hub.state().refusals.insert("owner/private", 401);
+    let private = || scene.hub.pull(&scene.sandbox, "hf:owner/private/model.gguf");
+    private().finish().expect_refusal(&["was not accepted, or there is no such repository"]);
+    assert_eq!(tokens_sent(), 1);
+    let disabled = private().env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1").env("HF_TOKEN", "other").finish();
+    disabled.expect_refusal(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]);
+    assert_eq!(tokens_sent(), 0);
+    scene.expect_whole(scene.pull().finish()).expect_says(&["trying without it"]);
+    assert_eq!(tokens_sent(), 1);
+}
+
+#[test]
+fn a_busy_server_is_given_the_time_that_it_asks_for() {
+    let scene = Scene::new(&[Fault::Busy(&[("retry-after", "2")]), Fault::Status(429), Fault::Status(503)], None);
+    let began = Instant::now();
+    scene.expect_whole(scene.pull().finish()).expect_says(&["asks for a wait of 2 s"]);
+    assert!(began.elapsed() >= Duration::from_secs(5));
+    // A wait of an hour is not worth sitting out, however it is spelled.
+    let spellings: [&[_]; 3] = [
+        &[("retry-after", "3600")],
+        &[("retry-after", "Sun, 06 Nov 1994 09:49:37 GMT"), ("date", "Sun, 06 Nov 1994 08:49:37 GMT")],
+        &[("ratelimit", "\"resolvers\";r=0;t=3600")],
+    ];
+    for headers in spellings {
+        let scene = Scene::new(&[Fault::Busy(headers)], None);
+        scene.pull().finish().expect_code(1).expect_says(&["HTTP 429", "a wait of 3600 s"]);
+    }
 }
 
 #[test]

@@ -103,6 +103,7 @@ impl Sandbox {
         }
         command.env("DRAFTREE_CACHE", self.path("cache")).env("XDG_CACHE_HOME", self.path("xdg-cache"));
         command.env("XDG_CONFIG_HOME", self.path("config")).env("HF_HOME", self.path("hf")).env("HF_HUB_OFFLINE", "1");
+        command.env("OLLAMA_MODELS", self.path("ollama")).env_remove("COLUMNS");
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let set_deadline = || {
             // SAFETY: `alarm` has no preconditions.

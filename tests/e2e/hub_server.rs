@@ -26,6 +26,8 @@ pub enum Fault {
     /// Nothing more comes after this many bytes, until the client hangs up.
     Stall(usize),
     Status(u16),
+    /// HTTP 429 with these headers.
+    Busy(&'static [(&'static str, &'static str)]),
     /// The last byte is wrong.
     Corrupt,
     IgnoreRange,
@@ -55,6 +57,8 @@ pub struct State {
     pub refusals: HashMap<&'static str, u16>,
     /// Headers sent in place of the true ones.
     pub false_headers: HashMap<&'static str, String>,
+    /// Answer any token with HTTP 401, as the hub does once it has expired.
+    pub rejects_tokens: bool,
     /// Serve every file at once, as a mirror does.
     pub no_redirects: bool,
     pub requests: Vec<Request>,
@@ -118,6 +122,14 @@ impl Hub {
     fn serve(&self, mut stream: TcpStream, at_storage: bool) -> io::Result<()> {
         let request = read_request(&stream, at_storage)?;
         self.state().requests.push(request.clone());
+        if request.authorization.is_some() && self.state().rejects_tokens {
+            return self.reply(&mut stream, 401, &[("content-length", "0".to_owned())]);
+        }
+        if let Some((repository, rest)) =
+            request.path.strip_prefix("/api/models/").and_then(|path| path.split_once("/tree/"))
+        {
+            return self.list(stream, repository, rest.split_once("cursor=").map_or(0, |(_, at)| at.parse().unwrap()));
+        }
         let (file, redirected) = match request.path.strip_prefix("/bytes/") {
             Some(file) => (file.to_owned(), true),
             None => (request.path[1..].replace(&format!("/resolve/{COMMIT}"), "").replace("/resolve/main", ""), false),
@@ -148,12 +160,36 @@ impl Hub {
         self.send_bytes(stream, &bytes, request.offset)
     }
 
+    /// One page of a repository's files. As through a mirror, the link to the next names another host.
+    fn list(&self, mut stream: TcpStream, repository: &str, cursor: usize) -> io::Result<()> {
+        const PAGE: usize = 5;
+        let prefix = format!("{repository}/");
+        let mut files =
+            Vec::from_iter(self.state().files.keys().filter_map(|file| Some(file.strip_prefix(&prefix)?.to_owned())));
+        files.sort();
+        let page = files.iter().skip(cursor).take(PAGE).map(|file| serde_json::json!({"type": "file", "path": file}));
+        let body = serde_json::Value::from_iter(page).to_string();
+        let next = format!("<{}/elsewhere?recursive=true&cursor={}>; rel=\"next\"", self.storage, cursor + PAGE);
+        let mut headers = vec![("content-length", body.len().to_string())];
+        headers.extend((cursor + PAGE < files.len()).then_some(("link", next)));
+        self.reply(&mut stream, if files.is_empty() { 404 } else { 200 }, &headers)?;
+        stream.write_all(body.as_bytes())
+    }
+
     fn send_bytes(&self, mut stream: TcpStream, bytes: &[u8], offset: usize) -> io::Result<()> {
         let next = self.state().faults.pop_front();
         let fault = next.or(self.state().lasting_fault);
         let (start, mut body) = match fault {
             Some(Fault::Status(status)) => {
                 return self.reply(&mut stream, status, &[("content-length", "0".to_owned())]);
+            }
+            Some(Fault::Busy(headers)) => {
+                let headers = headers.iter().chain(&[("content-length", "0")]);
+                return self.reply(
+                    &mut stream,
+                    429,
+                    &Vec::from_iter(headers.map(|&(name, value)| (name, value.to_owned()))),
+                );
             }
             Some(Fault::LoginPage) => (0, b"<html>Please log in</html>".to_vec()),
             Some(Fault::IgnoreRange) => (0, bytes.to_vec()),

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{Answers, good};
-use crate::bench::grade::Grader;
+use super::cells::{self, NONE};
 use crate::bench::jsonl::Object;
-use crate::bench::row::{Mode, Row};
+use crate::bench::merge::{Answer, Prompt};
+use crate::bench::row::Mode;
 
 #[derive(Serialize)]
 pub struct Figures {
@@ -39,51 +39,67 @@ pub struct Figures {
 }
 
 impl Figures {
-    pub(super) fn new(prompts: &[Answers<'_>], mode: Mode) -> Self {
-        let rows: Vec<&Row> = prompts.iter().filter_map(|answers| good(answers, mode)).collect();
-        let pairs = prompts.iter().filter_map(|answers| good(answers, mode).zip(good(answers, Mode::Plain)));
+    pub fn new(prompts: &[&Prompt], mode: Mode) -> Self {
+        let rows: Vec<&Answer> = prompts.iter().filter_map(|prompt| prompt.good_answer(mode)).collect();
+        let pairs = prompts.iter().filter_map(|prompt| prompt.good_answer(mode).zip(prompt.good_answer(Mode::Plain)));
         let pairs: Vec<_> = pairs.filter(|_| mode != Mode::Plain).collect();
-        let count = |test: fn(&Row) -> bool| rows.iter().filter(|row| test(row)).count();
-        let total = |value: fn(&Row) -> f64| rows.iter().map(|row| value(row)).sum::<f64>();
-        let (tokens, steps) = (total(|row| row.stats.decoded()), total(|row| row.stats.step_tokens.len() as f64));
-        let timed = pairs.iter().filter(|(row, _)| row.stats.decoded() > 0.0);
-        let samples = timed.map(|(row, plain)| {
-            [row.stats.decoded(), row.stats.decode_ms, plain.stats.decoded(), plain.stats.decode_ms]
-        });
-        let (speedup, speedup_interval) = speedup(&samples.collect::<Vec<_>>());
-        let (mut phases_ms, mut histogram) = (Object::new(), BTreeMap::new());
-        for (name, time) in rows.iter().flat_map(|row| &row.stats.phases_ms) {
-            let sum = phases_ms.entry(name).or_insert(0.into());
-            *sum = (sum.as_f64().unwrap_or(0.0) + time.as_f64().unwrap_or(0.0)).into();
+        let count = |test: fn(&Answer) -> bool| rows.iter().filter(|row| test(row)).count();
+        let total = |value: fn(&Answer) -> f64| rows.iter().map(|row| value(row)).sum::<f64>();
+        let (tokens, steps) = (total(Answer::decoded), total(|row| row.step_tokens.len() as f64));
+        let (speedup, speedup_interval) = speed_ratio(&pairs);
+        let (mut phases_ms, mut histogram) = (Vec::<(&String, f64)>::new(), BTreeMap::new());
+        for (name, time) in rows.iter().flat_map(|row| row.phases_ms()) {
+            match phases_ms.iter_mut().find(|(known, _)| *known == name) {
+                Some((_, sum)) => *sum += time,
+                None => phases_ms.push((name, time)),
+            }
         }
-        rows.iter().flat_map(|row| &row.stats.step_tokens).for_each(|&kept| *histogram.entry(kept).or_default() += 1);
+        rows.iter().flat_map(|row| &row.step_tokens).for_each(|&kept| *histogram.entry(kept).or_default() += 1);
         Self {
             mode,
             prompts: rows.len(),
-            failed: prompts.iter().filter(|answers| answers.contains_key(&mode)).count() - rows.len(),
+            failed: prompts.iter().filter(|prompt| prompt.answer(mode).is_some()).count() - rows.len(),
             steps: steps as usize,
-            tokens_per_second: ratio(tokens * 1e3, total(|row| row.stats.decode_ms)).filter(|_| steps > 0.0),
+            tokens_per_second: ratio(tokens * 1e3, total(|row| row.decode_ms)).filter(|_| steps > 0.0),
             speedup,
             speedup_interval,
             tokens_per_step: ratio(tokens, steps),
-            tree_size: ratio(total(|row| row.stats.drafted as f64), steps),
+            tree_size: ratio(total(|row| row.drafted as f64), steps),
             correct: count(|row| row.correct == Some(true)),
             graded: count(|row| row.correct.is_some()),
-            not_run: count(|row| row.correct.is_none() && row.grader == Some(Grader::Code)),
-            cut_off: count(Row::is_cut_off),
+            not_run: count(|row| row.correct.is_none() && row.is_code),
+            cut_off: count(|row| row.is_cut_off),
             equal_to_plain: pairs.iter().filter(|(row, plain)| row.tokens == plain.tokens).count(),
             compared: pairs.len(),
-            phases_ms,
+            phases_ms: phases_ms.into_iter().map(|(name, sum)| (name.clone(), sum.into())).collect(),
             histogram,
         }
     }
+
+    pub fn speedup_text(&self) -> Option<String> {
+        cells::speedup(self.speedup, self.speedup_interval)
+    }
+
+    pub fn score_text(&self) -> String {
+        match (self.correct, self.graded) {
+            (_, 0) if self.not_run > 0 => "not run".into(),
+            (_, 0) => NONE.into(),
+            (correct, graded) => format!("{:.1}% ({correct}/{graded})", 100.0 * correct as f64 / graded as f64),
+        }
+    }
+}
+
+/// The speed of the first answers of these pairs over that of the second, and its 95% interval.
+pub fn speed_ratio(pairs: &[(&Answer, &Answer)]) -> (Option<f64>, Option<[f64; 2]>) {
+    let timed = pairs.iter().filter(|(own, base)| own.decoded() > 0.0 && base.decoded() > 0.0);
+    speedup(&Vec::from_iter(timed.map(|(own, base)| [own.decoded(), own.decode_ms, base.decoded(), base.decode_ms])))
 }
 
 fn ratio(top: f64, bottom: f64) -> Option<f64> {
     Some(top / bottom).filter(|ratio| ratio.is_finite())
 }
 
-/// A prompt's tokens and time in one mode, and then in plain decoding.
+/// A prompt's tokens and time in one mode, and then in the mode that it is held against.
 type Sample = [f64; 4];
 
 /// The ratio of the two speeds, and its interval: the jackknife over prompts, on the logarithm, with Student's t.

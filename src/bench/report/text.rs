@@ -1,12 +1,15 @@
-//! The report for a terminal, and as Markdown.
+//! The report for a terminal, as Markdown and as a chart.
 
 use std::collections::HashSet;
 
-use comfy_table::{CellAlignment, Table, presets};
-
-use super::{Fault, Figures, Report, SetReport, rows};
+use super::cells::{NONE, count, number, one_line};
+use super::figures::Figures;
+use super::markdown::{self, paragraphs};
+use super::summary::{Fault, Report, SetReport};
+use super::svg::{Bar, Canvas, HEADING, NOTE, WARNING, mode_colour};
 use crate::bench::jsonl::spelled;
 use crate::bench::row::Mode;
+use crate::support::layout::{self, Grid};
 
 const COLUMNS: [&str; 10] = [
     "set",
@@ -26,32 +29,54 @@ const BAR_WIDTH: usize = 40;
 /// Longer runs share the histogram's last bar.
 const LONGEST_BAR: u16 = 17;
 const MOST_FAULTS_LISTED: usize = 10;
-const NONE: &str = "-";
-
-/// The header, and then the rows.
-type Grid = Vec<Vec<String>>;
 
 impl Report<'_> {
-    pub fn table(&self) -> String {
-        let mut parts = vec![self.conditions().join("\n"), aligned(self.main_grid())];
+    pub fn table(&self, width: usize) -> String {
+        let lines = |lines: Vec<String>| layout::wrap(&lines.join("\n"), width, "  ");
+        let aligned = |grid| layout::split_table(&grid, NAME_COLUMNS, width);
+        let mut parts = vec![lines(self.conditions()), aligned(self.main_grid())];
         parts.extend(self.phase_grid().map(|grid| format!("Milliseconds a step\n{}", aligned(grid))));
         parts.extend(self.histograms());
-        parts.push(self.remarks().join("\n"));
+        parts.push(lines(self.remarks()));
         paragraphs(parts)
     }
 
     pub fn markdown(&self) -> String {
-        let list =
-            |lines: Vec<String>| Vec::from_iter(lines.iter().map(|line| format!("- {}", escaped(line)))).join("\n");
-        let mut parts = vec![list(self.conditions()), piped(self.main_grid())];
-        parts.extend(self.phase_grid().map(|grid| format!("Milliseconds a step:\n\n{}", piped(grid))));
+        let table = |grid| markdown::table(&grid, NAME_COLUMNS);
+        let mut parts = vec![markdown::list(&self.conditions()), table(self.main_grid())];
+        parts.extend(self.phase_grid().map(|grid| format!("Milliseconds a step:\n\n{}", table(grid))));
         parts.extend(self.histograms().map(|histogram| format!("```text\n{histogram}\n```")));
-        parts.push(list(self.remarks()));
+        parts.push(markdown::list(&self.remarks()));
         paragraphs(parts)
     }
 
+    pub fn svg(&self) -> String {
+        let mut canvas = Canvas::new();
+        canvas.paragraph("Decoding speed in tokens a second, with the speed-up and its 95% interval", HEADING);
+        self.conditions().iter().for_each(|line| canvas.paragraph(line, NOTE));
+        let fastest = self.lines().filter_map(|(_, figures)| figures.tokens_per_second).fold(0.0, f64::max);
+        for set in &self.sets {
+            let bars = set.modes.iter().map(|figures| {
+                let speed = figures.tokens_per_second.map_or("not measured".to_owned(), |speed| format!("{speed:.1}"));
+                Bar {
+                    name: figures.mode.to_string(),
+                    colour: mode_colour(figures.mode),
+                    share: figures.tokens_per_second.unwrap_or(0.0) / fastest,
+                    text: figures.speedup_text().map_or(speed.clone(), |speedup| format!("{speed} · {speedup}")),
+                }
+            });
+            canvas.bars(&one_line(set.set), bars);
+        }
+        self.remarks().iter().for_each(|line| canvas.paragraph(line, WARNING));
+        canvas.finish("Decoding speed by set and mode")
+    }
+
+    fn lines(&self) -> impl Iterator<Item = (&SetReport<'_>, &Figures)> {
+        self.sets.iter().flat_map(|set| set.modes.iter().map(move |figures| (set, figures)))
+    }
+
     /// What ran, where and how. Sets are named only where they differ in that.
-    pub(super) fn conditions(&self) -> Vec<String> {
+    fn conditions(&self) -> Vec<String> {
         let described: Vec<_> = self.sets.iter().map(SetReport::conditions).collect();
         let mut lines = Vec::new();
         for part in 0..3 {
@@ -119,24 +144,31 @@ impl Report<'_> {
     /// All that a reader must know before trusting the figures.
     pub(super) fn remarks(&self) -> Vec<String> {
         let mut lines = Vec::new();
-        for SetReport { set, hardware, missing_rows, missing_shards, .. } in &self.sets {
+        for SetReport { set, hardware, missing_rows, missing_shards, grader_versions, modes, .. } in &self.sets {
             if !missing_shards.is_empty() {
                 lines.push(format!(
                     "Incomplete: {set} lacks shard {}, and {} in all.",
                     missing_shards.join(", "),
-                    rows(*missing_rows)
+                    count(*missing_rows, "row")
                 ));
             } else if *missing_rows > 0 {
-                lines.push(format!("Incomplete: {set} lacks {}.", rows(*missing_rows)));
+                lines.push(format!("Incomplete: {set} lacks {}.", count(*missing_rows, "row")));
             }
             if hardware.len() > 1 {
                 lines.push(format!("Mixed hardware: the speeds of {set} are those of no one machine."));
             }
+            if grader_versions.len() > 1 {
+                lines.push(format!("Mixed graders: several versions scored {set}; `draftree grade` scores it anew."));
+            }
+            let not_run: usize = modes.iter().map(|figures| figures.not_run).sum();
+            if not_run > 0 && modes.iter().any(|figures| figures.graded > 0) {
+                lines.push(format!("Partly graded: the code of {} of {set} was not run.", count(not_run, "row")));
+            }
         }
         if self.duplicates > 0 {
-            lines.push(format!("Duplicates: {} left out.", rows(self.duplicates)));
+            lines.push(format!("Duplicates: {} left out.", count(self.duplicates, "row")));
         }
-        for (label, faults) in [("Failed", &self.failed), ("Wrong", &self.different)] {
+        for (label, faults) in [("Failed", &self.failed), ("Wrong", &self.different), ("Conflict", &self.conflicts)] {
             for Fault { set, id, mode, error } in faults.iter().take(MOST_FAULTS_LISTED) {
                 lines.push(format!("{label}: {set} {}, {mode}: {error}", spelled(id)));
             }
@@ -170,68 +202,4 @@ impl SetReport<'_> {
             format!("Budget {budget}, up to {tokens} new tokens, {sampling}, {prompts}, {cache} cache"),
         ]
     }
-}
-
-impl Figures {
-    pub(super) fn speedup_text(&self) -> Option<String> {
-        let interval = self.speedup_interval.map(|[low, high]| format!(" ({low:.2}–{high:.2})"));
-        Some(format!("{:.2}×{}", self.speedup?, interval.unwrap_or_default()))
-    }
-
-    fn score_text(&self) -> String {
-        match (self.correct, self.graded) {
-            (_, 0) if self.not_run > 0 => "not run".into(),
-            (_, 0) => NONE.into(),
-            (correct, graded) => format!("{:.1}% ({correct}/{graded})", 100.0 * correct as f64 / graded as f64),
-        }
-    }
-}
-
-fn number(value: Option<f64>, decimals: usize) -> String {
-    value.map_or(NONE.into(), |value| format!("{value:.decimals$}"))
-}
-
-fn paragraphs(mut parts: Vec<String>) -> String {
-    parts.retain(|part| !part.is_empty());
-    parts.join("\n\n")
-}
-
-/// Spells out what would break a line, drive a terminal, or be illegal in XML.
-pub fn one_line(text: &str) -> String {
-    let is_unsafe = |character: char| character.is_control() || matches!(character, '\u{fffe}' | '\u{ffff}');
-    text.chars()
-        .map(
-            |character| if is_unsafe(character) { character.escape_default().collect() } else { character.to_string() },
-        )
-        .collect()
-}
-
-pub fn aligned(grid: Grid) -> String {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).add_rows(grid);
-    for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 2));
-        column.set_cell_alignment(if index < NAME_COLUMNS { CellAlignment::Left } else { CellAlignment::Right });
-    }
-    table.trim_fmt()
-}
-
-fn piped(grid: Grid) -> String {
-    let line = |cells: Vec<String>| format!("| {} |", cells.join(" | "));
-    let rule = (0..grid[0].len()).map(|index| if index < NAME_COLUMNS { "---" } else { "---:" }.to_owned());
-    let mut lines: Vec<_> = grid.iter().map(|row| line(row.iter().map(|cell| escaped(cell)).collect())).collect();
-    lines.insert(1, line(rule.collect()));
-    lines.join("\n")
-}
-
-/// Markdown that shows as the text itself.
-fn escaped(text: &str) -> String {
-    let escape = |character: char| match character {
-        '<' => "&lt;".to_owned(),
-        '>' => "&gt;".to_owned(),
-        '&' => "&amp;".to_owned(),
-        '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '#' | '~' | '$' | '!' | '@' => format!("\\{character}"),
-        _ => character.to_string(),
-    };
-    text.chars().map(escape).collect::<String>().replace("://", "\\://")
 }

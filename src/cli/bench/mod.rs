@@ -5,19 +5,23 @@ mod set_flags;
 mod settings;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
 use serde::Serialize;
 
 use super::flags::{AnswerFlags, ModelFlags};
+use super::output_flags::OutputFlags;
+use super::terminal::output_width;
 use super::{Terminal, print_json};
 use crate::bench::grade::{Key, Sandbox};
+use crate::bench::merge::Merged;
 use crate::bench::report::Report;
 use crate::bench::results::Writer;
-use crate::bench::row::{Mode, Row};
-use crate::bench::runner::{Case, Runner, schedule};
+use crate::bench::resume::Stored;
+use crate::bench::row::Mode;
+use crate::bench::runner::{Case, Runner};
 use crate::bench::sets::{Set, Shard};
 use crate::decode::{Budget, Request};
 use crate::engine::{Engine, Pair};
@@ -28,6 +32,7 @@ pub use set_flags::SetFlags;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
+#[command(mut_arg("verbose", |flag| flag.help("Also print a line as each row ends")))]
 pub struct Arguments {
     #[command(flatten)]
     sets: SetFlags,
@@ -50,15 +55,8 @@ pub struct Arguments {
     /// Append one line for each prompt and mode, and skip those that the file has
     #[arg(long, value_name = "FILE.jsonl", help_heading = "Output")]
     out: Option<PathBuf>,
-    /// Print one JSON document in place of the table
-    #[arg(long, help_heading = "Output")]
-    json: bool,
-    /// Also print a line as each row ends
-    #[arg(short, long, conflicts_with = "quiet", help_heading = "Output")]
-    verbose: bool,
-    /// Show no progress
-    #[arg(short, long, help_heading = "Output")]
-    quiet: bool,
+    #[command(flatten)]
+    output: OutputFlags,
 }
 
 pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
@@ -66,9 +64,9 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let mut request = arguments.request(setup.declines_draft(), &**terminal)?;
     let sets = arguments.sets.load(&**terminal)?;
     let sandbox = arguments.sandbox(&sets, &**terminal)?;
-    let (mut writer, mut rows) = arguments.open_results(&**terminal)?;
-    if let Some(stored) = rows.first() {
-        settings::restore(&stored.settings, &mut setup, &mut request, arguments.answer.sampling.seed.is_some());
+    let (mut writer, mut stored) = arguments.open_results(&sets, &**terminal)?;
+    if let Some(earlier) = stored.first_settings() {
+        settings::restore(earlier, &mut setup, &mut request, arguments.answer.sampling.seed.is_some());
     }
 
     let mut pair = Pair::open(&setup, Arc::new(EachNoticeOnce::new(terminal)))?;
@@ -77,11 +75,8 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let plan = pair.plan(arguments.models.ctx.unwrap_or_else(|| context_for(&cases, &request, &pair)))?;
     let modes = arguments.modes(&request, plan.budget > 0)?;
     let settings = settings::describe(arguments, &request, &modes, &pair, &plan)?;
-    if let Some(changes) = rows.iter().find_map(|row| row.settings.against_resuming(&settings)) {
-        refuse!("--out holds a run with other settings; repeat those, or use a new file. Changed: {changes}");
-    }
-    let work = schedule(&cases, &modes, &rows)?;
-    if !rows.is_empty() {
+    let work = stored.schedule(&cases, &modes, &settings)?;
+    if stored.first_settings().is_some() {
         let all = cases.len() * modes.len();
         terminal.notice(&format!("resuming: {} of {all} rows are done", all - work.len()));
     }
@@ -91,23 +86,21 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
         let (engine, sandbox) = (Engine::upload(pair, plan)?, sandbox.as_ref());
         let mut runner = Runner { engine, request: &request, settings: &settings, sandbox };
         terminal.promise_result();
-        let progress = Progress::start(terminal, work.len(), arguments);
+        let progress = Progress::start(terminal, work.len(), arguments.output);
         runner.warm_up(&cases, &modes);
         progress.warmed_up();
         outcome = work.into_iter().try_for_each(|(case, mode)| {
             let row = runner.measure(case, mode)?;
             let written = writer.as_mut().map_or(Ok(()), |writer| writer.append(&row));
             progress.advance(&row);
-            rows.push(row);
-            written
+            stored.rows.add(&stored.file, row).and(written)
         });
     }
-    rows.retain(|row| sets.iter().any(|set| set.name == row.set));
-    conclude(&rows, outcome, arguments.json, terminal)
+    conclude(&stored.rows, outcome, arguments.output.json, terminal)
 }
 
 /// Prints the figures so far, whatever ended the run.
-fn conclude(rows: &[Row], outcome: Result<()>, json: bool, terminal: &Terminal) -> Result<()> {
+fn conclude(rows: &Merged, outcome: Result<()>, json: bool, terminal: &Terminal) -> Result<()> {
     #[derive(Serialize)]
     struct Document<'a> {
         #[serde(flatten)]
@@ -115,15 +108,15 @@ fn conclude(rows: &[Row], outcome: Result<()>, json: bool, terminal: &Terminal) 
         #[serde(skip_serializing_if = "Option::is_none")]
         error: Option<String>,
     }
-    let report = Report::new(rows)?;
+    let report = Report::new(rows);
     let outcome = outcome.and_then(|()| report.verdict());
     terminal.promise_result();
-    let printed = match (json, rows) {
+    let printed = match (json, &rows.sets[..]) {
         (true, _) => {
             print_json(&Document { report: &report, error: outcome.as_ref().err().map(|error| format!("{error:#}")) })
         }
         (false, []) => Ok(()),
-        (false, _) => writeln!(io::stdout(), "{}", report.table()),
+        (false, _) => writeln!(io::stdout(), "{}", report.table(output_width())),
     };
     outcome.and(printed.map_err(Into::into))
 }
@@ -155,7 +148,7 @@ impl Arguments {
             refuse!("the mode {mode} needs a draft, and a budget above 0");
         }
         let wanted = |mode: &Mode| asked.contains(mode) || asked.is_empty() && (has_draft || *mode == Mode::Plain);
-        Ok([Mode::Plain, Mode::Chain, Mode::Tree].into_iter().filter(wanted).collect())
+        Ok(Mode::ALL.into_iter().filter(wanted).collect())
     }
 
     fn sandbox(&self, sets: &[Set], monitor: &dyn Monitor) -> Result<Option<Sandbox>> {
@@ -170,16 +163,17 @@ impl Arguments {
         Ok(None)
     }
 
-    fn open_results(&self, monitor: &dyn Monitor) -> Result<(Option<Writer>, Vec<Row>)> {
+    fn open_results<'a>(&self, sets: &'a [Set], monitor: &dyn Monitor) -> Result<(Option<Writer>, Stored<'a>)> {
+        let name = self.out.as_deref().map(Path::to_string_lossy).unwrap_or_default();
+        let mut stored = Stored::new(&name, sets, self.sets.limit.map(Into::into));
         let Some(path) = &self.out else {
             if self.shard.is_some() {
                 monitor.notice("without --out, this shard cannot be merged with the others");
             }
-            return Ok((None, Vec::new()));
+            return Ok((None, stored));
         };
-        // SAFETY: ignoring a signal runs no code. A limit on file size then gives an error, as a full disk does.
-        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-        Writer::open(path, monitor).map(|(writer, rows)| (Some(writer), rows))
+        let writer = Writer::open(path, |row| stored.add(row), monitor)?;
+        Ok((Some(writer), stored))
     }
 
     fn cases<'a>(&'a self, sets: &'a [Set], pair: &Pair) -> Result<Vec<Case<'a>>> {

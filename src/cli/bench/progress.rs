@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
-use super::Arguments;
 use crate::bench::row::Row;
 use crate::cli::Terminal;
+use crate::cli::output_flags::OutputFlags;
 use crate::support::Monitor;
 
 pub struct Progress<'a> {
@@ -18,13 +18,13 @@ pub struct Progress<'a> {
 }
 
 impl<'a> Progress<'a> {
-    pub fn start(terminal: &'a Terminal, total: usize, arguments: &Arguments) -> Self {
+    pub fn start(terminal: &'a Terminal, total: usize, output: OutputFlags) -> Self {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} rows, {msg}").expect("the template is valid");
         let bar = ProgressBar::hidden().with_style(style);
         bar.set_length(total as u64);
-        let bar = if arguments.quiet { bar } else { terminal.show(bar) };
+        let bar = if output.quiet { bar } else { terminal.show(bar) };
         bar.set_message("warming up");
-        Self { terminal, bar, verbose: arguments.verbose, total }
+        Self { terminal, bar, verbose: output.verbose, total }
     }
 
     pub fn warmed_up(&self) {

@@ -26,6 +26,10 @@ use crate::support::{Monitor, Refusal, refuse};
 pub struct Arguments {
     /// What to ask. With neither this nor --file, piped input is read
     prompt: Option<String>,
+    /// The same as PROMPT, as llama.cpp spells it
+    #[arg(short = 'p', long = "prompt", value_name = "TEXT", conflicts_with = "prompt", allow_hyphen_values = true)]
+    #[arg(help_heading = "Prompt")]
+    prompt_flag: Option<String>,
     /// Read the prompt from a file, or from standard input with -. It follows PROMPT, after a blank line
     #[arg(short, long, help_heading = "Prompt")]
     file: Option<PathBuf>,
@@ -85,6 +89,9 @@ pub fn run(arguments: Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let mut jobs = jobs.collect::<Result<Vec<_>>>()?;
     setup.scripted = jobs.iter().any(|job| job.arguments.script.is_some());
 
+    if dry_run && super::dry_run::report_downloads(&setup, jobs[0].arguments.json, &**terminal)? {
+        return Ok(());
+    }
     let mut pair = Pair::open(&setup, terminal.clone())?;
     jobs.iter_mut().try_for_each(|job| job.arguments.answer.complete(&mut job.request, &pair))?;
     if pair.models.draft.is_none() && !setup.scripted && jobs.iter().any(|job| job.request.chain) {
@@ -133,7 +140,8 @@ fn read_batch(path: &Path, common: &Arguments) -> Result<Vec<Arguments>> {
 }
 
 impl Job {
-    fn new(arguments: Arguments, declines_draft: bool, monitor: &dyn Monitor) -> Result<Self> {
+    fn new(mut arguments: Arguments, declines_draft: bool, monitor: &dyn Monitor) -> Result<Self> {
+        arguments.prompt = arguments.prompt.or(arguments.prompt_flag.take());
         let request = Request {
             stop: arguments.stop.clone(),
             ignore_eos: arguments.ignore_eos,

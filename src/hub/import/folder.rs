@@ -38,6 +38,11 @@ pub fn import_if_checkpoint(folder: PathBuf, monitor: &dyn Monitor) -> Result<Pa
     Ok(path)
 }
 
+/// The imports that have been made of a checkpoint's folder.
+pub fn of_folder(folder: &Path) -> Vec<PathBuf> {
+    shelf(folder).map(|shelf| disk::entries_starting(&shelf, "draft-")).unwrap_or_default()
+}
+
 fn short_hash(bytes: &[u8]) -> String {
     Sha256::digest(bytes)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 use self::config::Config;
 use self::draft::DraftConfig;
-pub use self::folder::import_if_checkpoint;
+pub use self::folder::{import_if_checkpoint, of_folder};
 use self::weights::Safetensors;
 use super::address::Repository;
 use super::cache::Cache;

@@ -1,7 +1,9 @@
 //! `bench`, `report` and `grade`. Tests of the public data take its folder from `DRAFTREE_TEST_DATA`.
 
 mod code;
+mod comparing;
 mod maths;
+mod merging;
 mod public;
 mod reports;
 mod resuming;

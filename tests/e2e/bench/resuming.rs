@@ -7,13 +7,13 @@ use std::time::Duration;
 use super::*;
 use crate::harness::{Finish, Outcome, on_gpu};
 
-fn signal(child: &Child, signal: i32) {
+pub fn signal(child: &Child, signal: i32) {
     // SAFETY: the child has not been waited for, so the id is still its own.
     assert_eq!(unsafe { libc::kill(child.id() as i32, signal) }, 0);
 }
 
 /// Starts a run, and freezes it once it has written two rows.
-fn frozen(sandbox: &Sandbox, words: &str) -> Child {
+pub fn frozen(sandbox: &Sandbox, words: &str) -> Child {
     let mut child = bench(sandbox, words).spawn().unwrap();
     while fs::read(sandbox.path("r.jsonl")).unwrap_or_default().split(|&byte| byte == b'\n').count() < 3 {
         assert!(child.try_wait().unwrap().is_none(), "the run ended early");
