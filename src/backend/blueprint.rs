@@ -1,5 +1,6 @@
 //! Everything that one device is to hold and run, as plain data.
 
+use super::experts::ExpertLayer;
 use super::ids::*;
 use super::op::Op;
 use crate::format::Tensor;
@@ -45,6 +46,7 @@ macro_rules! blueprint {
 
 blueprint! {
     matrices: Matrix, MatrixId, add_matrix;
+    experts: ExpertLayer, ExpertsId, add_experts;
     vectors: Vec<f32>, VectorId, add_vector;
     buffers: Buffer, BufferId, add_buffer;
     sequences: Sequence, SequenceId, add_sequence;

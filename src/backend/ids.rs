@@ -7,4 +7,4 @@ macro_rules! ids {
     )*};
 }
 
-ids!(MatrixId, VectorId, BufferId, SequenceId, CacheId, StateId, ProgramId);
+ids!(MatrixId, ExpertsId, VectorId, BufferId, SequenceId, CacheId, StateId, ProgramId);

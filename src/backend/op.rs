@@ -8,7 +8,7 @@
 //! Normalize(stream)  Project(gate and up)  SwiGlu  Project(down)  Add(stream)
 //! ```
 
-use super::ids::{BufferId, CacheId, MatrixId, StateId, VectorId};
+use super::ids::{BufferId, CacheId, ExpertsId, MatrixId, StateId, VectorId};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Op {
@@ -32,6 +32,8 @@ pub enum Op {
     Gather { from: BufferId, to: BufferId },
     /// operand = silu(gate) ⊙ up, from a product of `[gate | up]`.
     SwiGlu,
+    /// product = what a layer of experts makes of the RMS norm of the buffer.
+    Experts { from: BufferId, norm: Norm, experts: ExpertsId },
     /// Caches the keys and values of a product of `[q | k | v]`; operand = the attention's result, by head.
     Attend(Attention),
     /// Caches the keys and values of a product of `[k | v]`.

@@ -29,6 +29,7 @@ impl Models {
         let draft_file = files.draft.as_deref().map(Gguf::open).transpose()?;
         refuse_draft_as_target(&target_file, draft_file.as_ref())?;
         let target = Model::read(&Source::new(&target_file, &[]))?;
+        target.notice.iter().for_each(|notice| monitor.notice(notice));
         let overrides = &setup.draft_set;
         let draft = match (&draft_file, setup.draft.as_deref()) {
             (Some(file), _) => Some(Draft::read(file, overrides, (&target, &target_file), monitor)?),

@@ -77,7 +77,7 @@ fn what_is_written_is_read_back() {
         ("epsilon", Value::F32(1e-5)),
         ("types", Value::I32s(vec![-1, 3])),
     ];
-    let entry = |name: &str, kind, columns, rows| TensorEntry { name: name.into(), kind, columns, rows };
+    let entry = |name: &str, kind, columns, rows| TensorEntry { name: name.into(), kind, columns, rows, matrices: 1 };
     let entries = [entry("matrix", TensorType::Q8_0, 32, 3), entry("vector", TensorType::F16, 5, 1)];
     let bytes: Vec<u8> = (0..112).collect();
     let mut writer = GgufWriter::new(NamedTempFile::new().unwrap(), &metadata, &entries).unwrap();

@@ -28,6 +28,8 @@ pub struct TensorEntry {
     pub kind: TensorType,
     pub columns: usize,
     pub rows: usize,
+    /// If more than one, the rows are those of so many matrices, which make a third dimension.
+    pub matrices: usize,
 }
 
 impl TensorEntry {
@@ -55,9 +57,10 @@ impl<W: Write> GgufWriter<W> {
             let whole_blocks = tensor.columns.is_multiple_of(tensor.kind.block().0) && tensor.bytes() > 0;
             ensure!(whole_blocks, "the rows of {} are not whole {:?} blocks", tensor.name, tensor.kind);
             header.text(&tensor.name);
-            match tensor.rows {
-                1 => header.word(1).size(tensor.columns),
-                rows => header.word(2).size(tensor.columns).size(rows),
+            match (tensor.rows, tensor.matrices) {
+                (1, _) => header.word(1).size(tensor.columns),
+                (rows, 1) => header.word(2).size(tensor.columns).size(rows),
+                (rows, matrices) => header.word(3).size(tensor.columns).size(rows / matrices).size(matrices),
             };
             header.word(tensor.kind.id()).size(offset);
             offset += tensor.bytes() + padding(tensor.bytes());

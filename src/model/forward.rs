@@ -1,52 +1,7 @@
 //! The forward pass of a layer, written once as operations that every back end runs.
 
-use super::layer::{FeedForward, GatedDelta};
-use super::{Layer, Mixer, SelfAttention};
-use crate::backend::{
-    Attention, Blueprint, BufferId, DeltaNet, DeltaState, Keys, KvCache, Matrix, MatrixId, Norm, Op, Rope, SequenceId,
-};
-use crate::format::Tensor;
-
-/// Tensors that take the same input, stacked.
-#[derive(Clone)]
-pub struct Linear {
-    pub parts: Vec<Tensor>,
-    pub bias: Option<Vec<f32>>,
-}
-
-impl Linear {
-    pub fn install(&self, blueprint: &mut Blueprint) -> MatrixId {
-        let bias = self.bias.clone().map(|bias| blueprint.add_vector(bias));
-        blueprint.add_matrix(Matrix { parts: self.parts.clone(), bias })
-    }
-
-    pub fn last_rows(&self, count: usize) -> Self {
-        let mut skip = self.parts.iter().map(|part| part.rows).sum::<usize>() - count;
-        let bias = self.bias.as_ref().map(|bias| bias[skip..].to_vec());
-        let mut parts = Vec::new();
-        for part in &self.parts {
-            parts.extend((skip < part.rows).then(|| part.slice_rows(skip..part.rows)));
-            skip = skip.saturating_sub(part.rows);
-        }
-        Self { parts, bias }
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.parts.iter().map(|part| part.rows * part.row_bytes()).sum()
-    }
-}
-
-/// The weights of an RMS norm.
-pub struct RmsNorm {
-    pub weight: Vec<f32>,
-    pub epsilon: f32,
-}
-
-impl RmsNorm {
-    pub fn install(&self, blueprint: &mut Blueprint) -> Norm {
-        Norm { weight: blueprint.add_vector(self.weight.clone()), epsilon: self.epsilon }
-    }
-}
+use super::layer::{GatedDelta, Layer, Mixer, SelfAttention};
+use crate::backend::{Attention, Blueprint, BufferId, DeltaNet, DeltaState, Keys, KvCache, Op, Rope, SequenceId};
 
 /// What the layers of one model share on one device.
 #[derive(Clone, Copy)]
@@ -85,20 +40,13 @@ impl Layer {
     }
 }
 
-impl FeedForward {
-    fn install(&self, blueprint: &mut Blueprint, stream: BufferId) -> [Op; 5] {
-        [
-            Op::Normalize { from: stream, norm: self.norm.install(blueprint) },
-            Op::Project { matrix: self.input.install(blueprint) },
-            Op::SwiGlu,
-            Op::Project { matrix: self.output.install(blueprint) },
-            Op::Add { to: stream },
-        ]
-    }
-}
-
 impl SelfAttention {
-    fn install(&self, blueprint: &mut Blueprint, Installed { sequence, rope, .. }: Installed) -> Attention {
+    fn install(&self, blueprint: &mut Blueprint, Installed { sequence, mut rope, .. }: Installed) -> Attention {
+        if !self.has_rope {
+            // A turn by zero leaves every value exactly as it is.
+            let frequencies = blueprint.add_vector(vec![0.0; blueprint[rope.frequencies].len()]);
+            rope = Rope { frequencies, magnitude: 1.0, ..rope };
+        }
         let cache = blueprint.add_cache(KvCache {
             sequence,
             kv_heads: self.kv_heads,

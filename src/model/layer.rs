@@ -2,8 +2,12 @@
 
 use anyhow::Result;
 
-use super::{Linear, RmsNorm, Source};
+use super::architecture::Architecture;
+use super::feed_forward::FeedForward;
+use super::source::Source;
+use super::weights::{Linear, RmsNorm};
 use crate::backend::{CONV_TAPS, DELTA_HEAD};
+use crate::format::Tensor;
 
 const MAX_HEADS: usize = 1024;
 
@@ -29,6 +33,7 @@ pub struct SelfAttention {
     pub query_norm: Option<RmsNorm>,
     pub key_norm: Option<RmsNorm>,
     pub gated: bool,
+    pub has_rope: bool,
     pub window: Option<usize>,
     pub causal: bool,
 }
@@ -42,13 +47,6 @@ pub struct GatedDelta {
     pub decay_rate: Vec<f32>,
     pub decay_bias: Vec<f32>,
     pub norm: RmsNorm,
-}
-
-pub struct FeedForward {
-    pub norm: RmsNorm,
-    /// gate | up.
-    pub input: Linear,
-    pub output: Linear,
 }
 
 fn name(layer: usize, stem: &str) -> String {
@@ -69,12 +67,13 @@ impl Layer {
         })
     }
 
-    pub fn matrices(&self) -> [&Linear; 4] {
+    /// All its matrices, routed experts included.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         let input = match &self.mixer {
             Mixer::Attention(attention) => &attention.input,
             Mixer::DeltaNet(delta) => &delta.input,
         };
-        [input, &self.mixer_output, &self.feed_forward.input, &self.feed_forward.output]
+        input.parts.iter().chain(&self.mixer_output.parts).chain(self.feed_forward.tensors())
     }
 }
 
@@ -86,8 +85,8 @@ impl SelfAttention {
         if !heads.is_multiple_of(kv_heads) {
             return Err(source.refusal(format_args!("{heads} query heads cannot share {kv_heads} key heads")));
         }
-        let architecture = source.file.architecture();
-        let gated = architecture == "qwen35";
+        let Architecture { hybrid: gated, head_norms, nope_interval, .. } =
+            Architecture::of_layers(source.file.architecture());
         let (queries, keys) = (heads * head_size * (1 + usize::from(gated)), kv_heads * head_size);
         let input = if source.has(&name(layer, "attn_qkv.weight")) {
             source.linear(width, &[(name(layer, "attn_qkv"), queries + 2 * keys)])?
@@ -95,10 +94,21 @@ impl SelfAttention {
             let parts = [("attn_q", queries), ("attn_k", keys), ("attn_v", keys)];
             source.linear(width, &parts.map(|(stem, rows)| (name(layer, stem), rows)))?
         };
-        let normed = !matches!(architecture, "llama" | "qwen2");
-        let norm = |stem| normed.then(|| source.rms_norm(&name(layer, stem), head_size)).transpose();
+        let norm = |stem| head_norms.then(|| source.rms_norm(&name(layer, stem), head_size)).transpose();
         let (query_norm, key_norm) = (norm("attn_q_norm")?, norm("attn_k_norm")?);
-        Ok(Self { input, heads, kv_heads, head_size, query_norm, key_norm, gated, window: None, causal: true })
+        let has_rope = nope_interval.is_none_or(|interval| !(layer + 1).is_multiple_of(interval));
+        Ok(Self {
+            input,
+            heads,
+            kv_heads,
+            head_size,
+            query_norm,
+            key_norm,
+            gated,
+            has_rope,
+            window: None,
+            causal: true,
+        })
     }
 
     /// The part of the input matrix that gives k | v.
@@ -152,17 +162,4 @@ fn delta_heads(source: &Source<'_>) -> Result<(usize, usize)> {
         return Err(source.refusal("value heads that are grouped (ssm.v_head_reordered is false) are not supported"));
     }
     Ok((key_heads, value_heads))
-}
-
-impl FeedForward {
-    fn read(source: &Source<'_>, layer: usize, width: usize) -> Result<Self> {
-        let inner = source.width("feed_forward_length", layer)?;
-        let norm =
-            if source.has(&name(layer, "post_attention_norm.weight")) { "post_attention_norm" } else { "ffn_norm" };
-        Ok(Self {
-            norm: source.rms_norm(&name(layer, norm), width)?,
-            input: source.linear(width, &[(name(layer, "ffn_gate"), inner), (name(layer, "ffn_up"), inner)])?,
-            output: source.linear(inner, &[(name(layer, "ffn_down"), width)])?,
-        })
-    }
 }

@@ -1,17 +1,23 @@
 //! Transformers: their weights as a file gives them, and their forward pass as programs for any back end.
 
+mod architecture;
 mod devices;
+mod feed_forward;
 mod forward;
+mod keys;
 mod layer;
 mod rope;
 mod source;
 mod staged;
 mod target;
+mod weights;
 
+pub use architecture::is_target_architecture;
 pub use devices::{Devices, Route, Site};
-pub use forward::{Installed, Linear, RmsNorm};
+pub use forward::Installed;
 pub use layer::{Layer, Mixer, SelfAttention};
 pub use rope::Rotation;
 pub use source::{MAX_LAYERS, Source};
 pub use staged::{PREFILL_CHUNK, PassWrapper, StagePlan, Staged, Taps, embed};
-pub use target::{Model, is_lone_mtp_head, is_target_architecture};
+pub use target::{Model, is_lone_mtp_head};
+pub use weights::{Linear, RmsNorm};

@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use anyhow::Result;
 
-use super::Source;
+use super::source::Source;
 use crate::backend::{Blueprint, MAX_HEAD, Pairing, Rope};
 use crate::format::quoted;
 
@@ -31,8 +31,18 @@ impl Rotation {
                 *frequency /= f64::from(divisor);
             }
         }
-        let magnitude = apply_scaling(source, base, &mut frequencies)? as f32;
+        let attention_factor = source.positive("rope.scaling.attn_factor", Some(1.0))?;
+        let magnitude = apply_scaling(source, base, &mut frequencies)? as f32 * attention_factor;
         Ok(Self { head_size, frequencies: frequencies.iter().map(|&wide| wide as f32).collect(), pairing, magnitude })
+    }
+
+    /// Makes the attention scores `scale` times q·k, and not 1/√D times. Queries and keys each take the root of the ratio.
+    pub fn scale_scores(&mut self, source: &Source<'_>, scale: f32) -> Result<()> {
+        if 2 * self.frequencies.len() != self.head_size {
+            return Err(source.refusal("attention.scale is supported only where RoPE turns the whole head"));
+        }
+        self.magnitude *= (scale * (self.head_size as f32).sqrt()).sqrt();
+        Ok(())
     }
 
     pub fn install(&self, blueprint: &mut Blueprint) -> Rope {

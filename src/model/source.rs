@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Error, Result};
 
-use super::{Linear, RmsNorm};
+use super::weights::{Linear, RmsNorm};
 use crate::backend::WIDTH_UNIT;
 use crate::format::{FromMetadata, Gguf, Tensor, quoted};
 use crate::support::{Refusal, refuse};
@@ -206,6 +206,13 @@ impl<'a> Source<'a> {
             }
         }
         Ok(linear)
+    }
+
+    /// The keys under the architecture's prefix that nothing has asked for, with and without the prefix.
+    pub fn unread_keys(&self) -> Vec<(&'a str, &'a str)> {
+        let (prefix, read) = (format!("{}.", self.prefixes[0]), self.keys_read.borrow());
+        let own = self.file.keys().filter_map(|full| Some((full, full.strip_prefix(&prefix)?)));
+        own.filter(|(_, key)| !read.contains(*key)).collect()
     }
 
     /// Refuses whatever was not read, but for the tensors that `is_spare` allows.

@@ -59,6 +59,7 @@ pub struct Staged {
     /// The position of the latest chunk's first row.
     chunk_start: usize,
     embedding: Tensor,
+    embedding_scale: f32,
     /// A tree repeats tokens, so each is decoded and sent once, to here, and gathered into the stream.
     distinct_rows: BufferId,
     distinct_tokens: Vec<u32>,
@@ -93,6 +94,7 @@ impl Staged {
 
         let (output, embedding) = ((last.site, matrix), model.embedding.clone());
         let (wrapper, chunk_start, distinct_tokens, sources, decoded) = Default::default();
+        let embedding_scale = model.embedding_scale;
         Self {
             stages,
             taps,
@@ -101,6 +103,7 @@ impl Staged {
             head,
             chunk_start,
             embedding,
+            embedding_scale,
             distinct_rows,
             distinct_tokens,
             sources,
@@ -123,7 +126,8 @@ impl Staged {
     /// Runs and commits one chunk of a prompt.
     pub fn prefill(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
         let first = &self.stages[0];
-        devices[first.site].write(first.stream, embed(&self.embedding, tokens, &mut self.decoded))?;
+        let rows = embed(&self.embedding, tokens, &mut self.decoded);
+        devices[first.site].write(first.stream, scaled(rows, self.embedding_scale))?;
         let pass = Pass::new(start, Rows::Consecutive(tokens.len()));
         let (last, pass) = forward(&self.stages, devices, |stage| stage.prefill, pass)?;
         devices[last.site].run(last.prefill, &pass)?;
@@ -162,7 +166,7 @@ impl Staged {
             self.distinct_tokens.extend(known.is_none().then_some(token));
         }
         let rows = embed(&self.embedding, &self.distinct_tokens, &mut self.decoded);
-        devices[self.stages[0].site].write(self.distinct_rows, rows)?;
+        devices[self.stages[0].site].write(self.distinct_rows, scaled(rows, self.embedding_scale))?;
         let pass =
             Pass { sources: &self.sources, selection, steering, ..Pass::new(start, Rows::Nodes { tree, first }) };
         let (last, pass) = forward(&self.stages, devices, |stage| stage.verify, pass)?;
@@ -231,6 +235,13 @@ impl Stage {
         let verify = blueprint.add_program(Program { kind: ProgramKind::Tree, rows: plan.rows, ops });
         (Self { site, stream, sequence, prefill, verify }, taps)
     }
+}
+
+fn scaled(rows: &mut [f32], scale: f32) -> &[f32] {
+    if scale != 1.0 {
+        rows.iter_mut().for_each(|value| *value *= scale);
+    }
+    rows
 }
 
 /// Decodes the tokens' rows into `room`, which only ever grows.

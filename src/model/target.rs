@@ -4,19 +4,18 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::layer::GatedDelta;
-use super::{Layer, Linear, MAX_LAYERS, Mixer, RmsNorm, Rotation, SelfAttention, Source};
-use crate::backend::Pairing;
+use super::architecture::{ARCHITECTURES, Architecture};
+use super::keys::check_unread_keys;
+use super::layer::{GatedDelta, Layer, Mixer, SelfAttention};
+use super::rope::Rotation;
+use super::source::{MAX_LAYERS, Source};
+use super::weights::{Linear, RmsNorm};
+use crate::backend::ExpertLayer;
 use crate::format::{Gguf, Tensor, quoted};
 
-const ARCHITECTURES: [&str; 4] = ["qwen35", "qwen3", "qwen2", "llama"];
 const MAX_VOCABULARY: usize = 1 << 22;
 /// Positions stay exact in an f32 well beyond this.
 const MAX_CONTEXT: usize = 1 << 22;
-
-pub fn is_target_architecture(name: &str) -> bool {
-    ARCHITECTURES.contains(&name)
-}
 
 /// Whether this is the side file of an MTP head.
 pub fn is_lone_mtp_head(file: &Gguf) -> bool {
@@ -29,22 +28,24 @@ pub struct Model {
     pub context_limit: usize,
     /// One row per token. It stays in the file: the host decodes the rows that a pass needs.
     pub embedding: Tensor,
+    /// What those rows are multiplied by.
+    pub embedding_scale: f32,
     pub rotation: Rotation,
     pub layers: Vec<Layer>,
     pub output_norm: RmsNorm,
     pub output: Linear,
+    /// What the user should hear about the file.
+    pub notice: Option<String>,
 }
 
 impl Model {
     pub fn read(source: &Source<'_>) -> Result<Self> {
-        refuse_unsupported(source)?;
-        let architecture = source.file.architecture().to_owned();
+        let architecture = supported_architecture(source)?;
         let blocks = source.count("block_count", None, 1..=MAX_LAYERS)?;
         // The blocks after these are the MTP head.
         let depth = blocks - source.count("nextn_predict_layers", Some(0), 0..=blocks - 1)?;
         let width = source.width("embedding_length", 0)?;
-        let pairing = if architecture == "llama" { Pairing::Adjacent } else { Pairing::Halves };
-        let rotation = Rotation::read(source, width, pairing)?;
+        let rotation = Rotation::read(source, width, architecture.pairing)?;
         let embedding = read_embedding(source, width)?;
         let output = if source.has("output.weight") { "output" } else { "token_embd" };
         let mut output = source.linear(width, &[(output, embedding.rows)])?;
@@ -52,16 +53,22 @@ impl Model {
             output.bias = Some(source.vector("output.bias", embedding.rows)?);
         }
         let layers = (0..depth).map(|layer| read_layer(source, layer, width, rotation.head_size));
-        let model = Self {
+        let mut model = Self {
             layers: layers.collect::<Result<_>>()?,
             output_norm: source.rms_norm("output_norm", width)?,
             context_limit: source.count("context_length", None, 2..=usize::MAX)?.min(MAX_CONTEXT),
-            architecture,
+            architecture: architecture.name.to_owned(),
+            embedding_scale: 1.0,
+            notice: None,
             width,
             embedding,
             rotation,
             output,
         };
+        if architecture.scaled {
+            model.fold_scales(source)?;
+        }
+        model.notice = check_unread_keys(source)?;
         source.finish(|name| is_spare(name, depth..blocks))?;
         Ok(model)
     }
@@ -70,17 +77,49 @@ impl Model {
         self.embedding.rows
     }
 
-    fn matrices(&self) -> impl Iterator<Item = &Linear> {
-        self.layers.iter().flat_map(Layer::matrices).chain([&self.output])
+    fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.layers.iter().flat_map(Layer::tensors).chain(&self.output.parts)
     }
 
-    /// The bytes that one pass reads.
+    fn experts(&self) -> impl Iterator<Item = &ExpertLayer> {
+        self.layers.iter().filter_map(|layer| layer.feed_forward.experts())
+    }
+
+    /// The bytes of all matrices.
+    pub fn weight_bytes(&self) -> usize {
+        self.tensors().map(|tensor| tensor.bytes().len()).sum()
+    }
+
+    /// The bytes that a pass over one token reads.
     pub fn pass_bytes(&self) -> usize {
-        self.matrices().map(Linear::bytes).sum()
+        let idle = |layer: &ExpertLayer| {
+            let routed: usize = layer.stacks().iter().map(|stack| stack.bytes().len()).sum();
+            routed / layer.count() * (layer.count() - layer.used)
+        };
+        self.weight_bytes() - self.experts().map(idle).sum::<usize>()
+    }
+
+    /// Folds Granite's four factors into the norms, the embedding and RoPE, so that no back end needs to know of them.
+    ///
+    /// The stream is kept divided by the factor on the residuals. Only its norms read it, and they need only a new epsilon.
+    fn fold_scales(&mut self, source: &Source<'_>) -> Result<()> {
+        // As in llama.cpp, zero means none.
+        let factor = |key| match source.get::<f32>(key)? {
+            None | Some(0.0) => Ok(None),
+            written => source.positive(key, written).map(Some),
+        };
+        let residual = factor("residual_scale")?.unwrap_or(1.0);
+        self.embedding_scale = factor("embedding_scale")?.unwrap_or(1.0) / residual;
+        let norms = self.layers.iter_mut().flat_map(|layer| [&mut layer.mixer_norm, &mut layer.feed_forward.norm]);
+        norms.chain([&mut self.output_norm]).for_each(|norm| norm.epsilon /= residual * residual);
+        let divisor = factor("logit_scale")?.unwrap_or(1.0);
+        let biases = self.output.bias.iter_mut().flatten();
+        self.output_norm.weight.iter_mut().chain(biases).for_each(|value| *value /= divisor);
+        factor("attention.scale")?.map_or(Ok(()), |scale| self.rotation.scale_scores(source, scale))
     }
 
     pub fn describe(&self) -> String {
-        let types: BTreeSet<_> = self.matrices().flat_map(|matrix| &matrix.parts).map(|part| part.kind).collect();
+        let types: BTreeSet<_> = self.tensors().map(|tensor| tensor.kind).collect();
         let types: Vec<String> = types.iter().map(|kind| format!("{kind:?}")).collect();
         format!(
             "{}, {}, width {}, vocabulary {}, context {}, {}",
@@ -112,18 +151,28 @@ impl Layer {
             }
         }
         let shapes: Vec<String> = shapes.iter().map(|(shape, count)| format!("{count} {shape}")).collect();
-        format!("{} layers ({})", layers.len(), shapes.join("; "))
+        let experts = layers.iter().find_map(|layer| layer.feed_forward.experts()).map(|experts| {
+            let shared = if experts.shared.is_some() { " and a shared one" } else { "" };
+            format!(", {} of {} experts{shared}", experts.used, experts.count())
+        });
+        format!("{} layers ({}){}", layers.len(), shapes.join("; "), experts.unwrap_or_default())
     }
 }
 
-fn refuse_unsupported(source: &Source<'_>) -> Result<()> {
-    let architecture = source.file.architecture();
-    let cause = if architecture == "clip" {
-        "this is a vision tower (an mmproj file), not a language model".to_owned()
-    } else if architecture.ends_with("moe") || source.get::<usize>("expert_count")?.is_some_and(|count| count > 0) {
-        format!("this {} model has routed experts, which are not supported", quoted(architecture))
-    } else if !is_target_architecture(architecture) {
-        format!("architecture {} is not supported; these are: {}", quoted(architecture), ARCHITECTURES.join(", "))
+fn supported_architecture(source: &Source<'_>) -> Result<Architecture> {
+    let name = source.file.architecture();
+    let Some(architecture) = Architecture::named(name) else {
+        let known = ARCHITECTURES.map(|known| known.name).join(", ");
+        return Err(source.refusal(match name {
+            "clip" => "this is a vision tower (an mmproj file), not a language model".to_owned(),
+            "qwen4exp" => "architecture qwen4exp (Qwen4, Qwen3.8-Flash-Next) is not supported: it needs several \
+                           residual streams, an n-gram table and sparse attention"
+                .to_owned(),
+            _ => format!("architecture {} is not supported; these are: {known}", quoted(name)),
+        }));
+    };
+    let cause = if !architecture.experts && source.get::<usize>("expert_count")?.is_some_and(|count| count > 0) {
+        format!("routed experts are not supported in a {name} model")
     } else if source.file.keys().any(|key| key.contains(".attention.indexer.")) {
         "sparse attention (the attention.indexer keys) is not supported".to_owned()
     } else if let Some(name) = source.file.tensor_names().find(|name| name.ends_with(".scale")) {
@@ -131,7 +180,7 @@ fn refuse_unsupported(source: &Source<'_>) -> Result<()> {
     } else if is_lone_mtp_head(source.file) {
         "this file holds only an MTP head, which cannot run by itself: give it as --draft".to_owned()
     } else {
-        return Ok(());
+        return Ok(architecture);
     };
     Err(source.refusal(cause))
 }
@@ -154,7 +203,7 @@ fn read_layer(source: &Source<'_>, layer: usize, width: usize, head_size: usize)
 }
 
 fn is_recurrent(source: &Source<'_>, layer: usize) -> Result<bool> {
-    if source.file.architecture() != "qwen35" {
+    if !Architecture::of_layers(source.file.architecture()).hybrid {
         return Ok(false);
     }
     let interval = source.count("full_attention_interval", Some(4), 1..=MAX_LAYERS)?;

@@ -129,12 +129,18 @@ impl<'a> Vocabulary<'a> {
         Ok(spelled.map(|(id, ..)| id).chain(self.role("eot")?).chain(self.role("eom")?).collect())
     }
 
+    /// A token's spelling, unless it is padding. Some converters give padding another type, so its name counts too.
     fn used(&self, id: usize) -> Option<&'a str> {
-        self.kinds.get(id).filter(|&&kind| kind != Kind::Unused).map(|_| self.spellings[id])
+        let spelling = *self.spellings.get(id)?;
+        let is_padding = [("[PAD", "]"), ("<dummy", ">")].iter().any(|(start, end)| {
+            let number = spelling.strip_prefix(start).and_then(|rest| rest.strip_suffix(end));
+            number.is_some_and(|number| number.parse::<u32>().is_ok())
+        });
+        (self.kinds[id] != Kind::Unused && !is_padding).then_some(spelling)
     }
 
     fn size_without_padding(&self) -> usize {
-        self.kinds.iter().rposition(|&kind| kind != Kind::Unused).map_or(0, |last| last + 1)
+        (0..self.kinds.len()).rfind(|&id| self.used(id).is_some()).map_or(0, |last| last + 1)
     }
 }
 

@@ -205,7 +205,7 @@ fn what_cannot_be_run_yet_is_refused_by_name_before_any_weight_is_loaded() {
     tower.set("general.architecture", "clip").add(Tensor::f32("v.patch_embd.weight", &[2, 2, 3, 4], &[0.0; 48]));
     let cases = [
         (llama.clone().set("llama.expert_count", 8_u32).clone(), "routed experts"),
-        (llama.clone().set("general.architecture", "qwen3moe").clone(), "routed experts"),
+        (llama.clone().set("general.architecture", "qwen2moe").clone(), "not supported"),
         (llama.clone().edit("blk.0.attn_q.weight", |tensor| tensor.kind = 40).clone(), "NVFP4"),
         (tower, "vision tower"),
     ];

@@ -65,20 +65,24 @@ impl Checkpoint {
         Self { config, tokenizer, tensors: tensors.into() }
     }
 
+    fn weights(&self) -> Vec<u8> {
+        let views = self.tensors.iter().map(|(name, (shape, values))| {
+            (name, shape.to_vec(), values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>())
+        });
+        let views: Vec<_> = views.collect();
+        let views = views
+            .iter()
+            .map(|(name, shape, bytes)| (name, TensorView::new(Dtype::BF16, shape.clone(), bytes).unwrap()));
+        safetensors::serialize(views, None).unwrap()
+    }
+
     /// A hub that has this checkpoint as both models of the default pair, and refuses the official GGUF file.
     fn publish(&self) -> Hub {
         let hub = Hub::start();
         hub.state().refusals.insert(OFFICIAL, 403);
         for repository in [LARGE, SMALL] {
-            let views = self.tensors.iter().map(|(name, (shape, values))| {
-                (name, shape.to_vec(), values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>())
-            });
-            let views: Vec<_> = views.collect();
-            let views = views
-                .iter()
-                .map(|(name, shape, bytes)| (name, TensorView::new(Dtype::BF16, shape.clone(), bytes).unwrap()));
             let settings = json!({"eos_token": {"content": "<end>"}, "pad_token": "b", "chat_template": TEMPLATE});
-            hub.publish(&format!("{repository}/model.safetensors"), safetensors::serialize(views, None).unwrap());
+            hub.publish(&format!("{repository}/model.safetensors"), self.weights());
             hub.publish(&format!("{repository}/config.json"), self.config.to_string());
             hub.publish(&format!("{repository}/tokenizer.json"), self.tokenizer.to_string());
             hub.publish(&format!("{repository}/tokenizer_config.json"), settings.to_string());
@@ -96,7 +100,7 @@ fn parse(file: &[u8]) -> GGUFModel {
 fn values(file: &[u8], header: &GGUFModel, name: &str, shape: &[usize]) -> Vec<f32> {
     let tensor = header.tensors().iter().find(|tensor| tensor.name == name).expect(name);
     assert!(tensor.shape.iter().zip(shape.iter().rev()).all(|(&stored, &size)| stored == size as u64), "{name}");
-    assert_eq!(tensor.kind, if shape.len() == 2 { 8 } else { 0 }, "{name}");
+    assert_eq!(tensor.kind, if shape.len() > 1 { 8 } else { 0 }, "{name}");
     let bytes = &file[(header.data_offset() + tensor.offset) as usize..];
     let count = shape.iter().product();
     if shape.len() == 1 {
@@ -147,6 +151,66 @@ fn an_import_holds_the_checkpoint_in_the_layout_of_llama_cpp() {
             assert!(error <= 0.5 / 127.0 + 1.0 / 2048.0, "{to} is off by {error} in row {row}");
         }
     }
+}
+
+#[test]
+fn shards_and_a_template_of_its_own_give_the_same_import() {
+    let (checkpoint, whole, sharded) = (Checkpoint::new(), Sandbox::new(), Sandbox::new());
+    let expected =
+        fs::read(checkpoint.publish().pull(&whole, "smollm2-135m").finish().expect_code(0).stdout.trim_end());
+    let expected = expected.unwrap();
+    let publish = |second: &str| {
+        let (hub, mut places) = (Hub::start(), BTreeMap::new());
+        for (parity, shard) in ["model-1.safetensors", second].into_iter().enumerate() {
+            let mut part = Checkpoint::new();
+            part.tensors = part.tensors.into_iter().skip(parity).step_by(2).collect();
+            places.extend(part.tensors.keys().map(|name| (name.clone(), shard)));
+            hub.publish(&format!("{SMALL}/{shard}"), part.weights());
+        }
+        let settings = json!({"eos_token": "<end>", "pad_token": "b"});
+        hub.publish(&format!("{SMALL}/model.safetensors.index.json"), json!({"weight_map": places}).to_string());
+        hub.publish(&format!("{SMALL}/config.json"), checkpoint.config.to_string());
+        hub.publish(&format!("{SMALL}/tokenizer.json"), checkpoint.tokenizer.to_string());
+        hub.publish(&format!("{SMALL}/tokenizer_config.json"), settings.to_string());
+        hub.publish(&format!("{SMALL}/chat_template.jinja"), TEMPLATE);
+        hub
+    };
+    let pulled = publish("model-2.safetensors").pull(&sharded, "smollm2-135m").finish().expect_code(0);
+    assert!(fs::read(pulled.stdout.trim_end()).unwrap() == expected);
+    publish("../x.safetensors").pull(&Sandbox::new(), "smollm2-135m").finish().expect_refusal(&["which is no shard"]);
+}
+
+#[test]
+fn granites_experts_are_split_into_gate_and_up() {
+    let (mut checkpoint, sandbox) = (Checkpoint::new(), Sandbox::new());
+    let mut random = StdRng::seed_from_u64(4);
+    checkpoint.tensors.retain(|name, _| !name.contains(".mlp."));
+    let shapes: [(_, &[usize]); 3] =
+        [("router.layer", &[3, WIDTH]), ("input_linear", &[3, 384, WIDTH]), ("output_linear", &[3, WIDTH, 192])];
+    for (name, shape) in shapes {
+        let values = (0..shape.iter().product()).map(|_| bf16::from_f32(random.random_range(-1.0..1.0))).collect();
+        checkpoint.tensors.insert(format!("model.layers.0.block_sparse_moe.{name}.weight"), (shape, values));
+    }
+    let granite = json!({
+        "model_type": "granitemoe", "num_local_experts": 3, "num_experts_per_tok": 2, "embedding_multiplier": 12.0,
+        "attention_multiplier": 0.25, "residual_multiplier": 0.5, "logits_scaling": 6.0,
+    });
+    checkpoint.config.as_object_mut().unwrap().extend(granite.as_object().unwrap().clone());
+    let path = checkpoint.publish().pull(&sandbox, "smollm2-135m").finish().expect_code(0).stdout;
+    let file = fs::read(path.trim_end()).unwrap();
+    let header = parse(&file);
+    for (key, expected) in
+        [("embedding_scale", 12.0), ("attention.scale", 0.25), ("residual_scale", 0.5), ("logit_scale", 6.0)]
+    {
+        assert_eq!(header.metadata()[&format!("granitemoe.{key}")], expected, "{key}");
+    }
+    let stored = &checkpoint.tensors["model.layers.0.block_sparse_moe.input_linear.weight"].1;
+    for (half, name) in ["blk.0.ffn_gate_exps.weight", "blk.0.ffn_up_exps.weight"].into_iter().enumerate() {
+        let expected = stored.chunks(192 * WIDTH).skip(half).step_by(2).flatten();
+        let imported = values(&file, &header, name, &[3, 192, WIDTH]);
+        assert!(imported.iter().zip(expected).all(|(ours, theirs)| (ours - theirs.to_f32()).abs() < 0.005), "{name}");
+    }
+    sandbox.run(path.trim_end(), "none").args(["--raw", "ab", "-n", "2"]).finish().expect_code(0);
 }
 
 #[test]

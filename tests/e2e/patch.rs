@@ -146,6 +146,16 @@ impl Patch {
         self
     }
 
+    /// Also moves the architecture's keys to the new prefix.
+    pub fn rename_architecture(&mut self, name: &str) -> &mut Self {
+        let (_, old) = self.metadata.iter().find(|(key, _)| key == "general.architecture").expect("no architecture");
+        let old = Reader { file: old, at: 4 }.text();
+        for (key, _) in self.metadata.iter_mut().filter(|(key, _)| key.starts_with(&format!("{old}."))) {
+            key.replace_range(..old.len(), name);
+        }
+        self.set("general.architecture", name)
+    }
+
     /// The items of an array of strings.
     #[track_caller]
     pub fn strings(&self, key: &str) -> Vec<String> {

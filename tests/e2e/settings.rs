@@ -201,8 +201,7 @@ fn a_model_that_cannot_be_run_is_refused_by_name() {
     let refused = |model: &mut Patch, phrases: &[&str]| {
         sandbox.run(model.save(&sandbox, "model.gguf"), "none").arg("hi").finish().expect_refusal(phrases);
     };
-    for (architecture, cause) in [("qwen35moe", "routed experts"), ("clip", "vision tower"), ("mamba", "not supported")]
-    {
+    for (architecture, cause) in [("qwen4exp", "Qwen4"), ("clip", "vision tower"), ("mamba", "not supported")] {
         refused(tiny.clone().set("general.architecture", architecture), &["model.gguf", cause]);
     }
     refused(tiny.clone().set("qwen35.rope.scaling.type", "longrope"), &["longrope"]);

@@ -66,6 +66,9 @@ impl Backend for Machine {
                     let state = &mut store.states[layer.state.0];
                     store.delta_work.run(context, &layer, &steps, state, &store.product, &mut store.operand)?
                 }
+                Op::Experts { from, norm, experts } => {
+                    store.experts.run(context, experts, &store.buffers[from.0], norm, &mut store.product)?
+                }
                 Op::Convolve(convolution) => convolve(context, convolution, store)?,
                 Op::Select => return choose(context, store),
                 _ => move_rows(context, op, store)?,
@@ -172,10 +175,7 @@ fn move_rows(context: Context<'_>, op: &Op, store: &mut Store) -> Result<()> {
         Op::SwiGlu => {
             let width = product.width / 2;
             pool.run_chunks(operand.reshape(rows, width), width, |task, row| {
-                let (gates, ups) = product.row(task.index).split_at(width);
-                dispatch!(variant, |simd| for ((value, &gate), up) in row.iter_mut().zip(gates).zip(ups) {
-                    *value = math::silu(simd, gate) * up;
-                });
+                dispatch!(variant, |simd| math::swiglu(simd, product.row(task.index), row));
             })?;
         }
         _ => unreachable!("{op:?} is not row by row"),

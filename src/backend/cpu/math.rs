@@ -30,6 +30,15 @@ pub fn silu<S: Simd>(simd: S, x: f32) -> f32 {
     x / (1.0 + exp(simd, -x))
 }
 
+/// silu(gate) ⊙ up, from a row of `[gate | up]`.
+#[inline(always)]
+pub fn swiglu<S: Simd>(simd: S, both: &[f32], results: &mut [f32]) {
+    let (gates, ups) = both.split_at(results.len());
+    for ((result, &gate), up) in results.iter_mut().zip(gates).zip(ups) {
+        *result = silu(simd, gate) * up;
+    }
+}
+
 /// Combines lanes pairwise, in a fixed order.
 #[inline(always)]
 pub fn fold(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {

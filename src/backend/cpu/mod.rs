@@ -6,6 +6,7 @@
 mod attention;
 mod context;
 mod delta;
+mod experts;
 mod machine;
 mod math;
 mod matmul;
@@ -102,7 +103,8 @@ impl DevicePlan for CpuPlan {
         let mut allocator = Allocator::allocating(checks);
         let mut store = Store::new(&blueprint, threads, reference, &mut allocator)?;
         let pool = Pool::new(threads, monitor.clone())?;
-        store.weights.fill(&blueprint, &pool, &*monitor)?;
+        store.weights.fill(&blueprint.matrices, "loading weights", &pool, &*monitor)?;
+        store.experts.fill(&pool, &*monitor)?;
         Ok(Box::new(Machine { blueprint, store, pool, variant, allocator }))
     }
 }

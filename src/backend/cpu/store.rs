@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::experts::Experts;
 use super::matmul::{self, PackedWeights};
 use super::memory::{Account, Allocator, largest};
 use super::table::Table;
@@ -10,6 +11,7 @@ use crate::backend::{Blueprint, DELTA_HEAD, Op};
 
 pub struct Store {
     pub weights: PackedWeights,
+    pub experts: Experts,
     pub buffers: Vec<Table>,
     pub caches: Vec<attention::Cache>,
     pub states: Vec<delta::State>,
@@ -27,10 +29,12 @@ impl Store {
         let operand = largest(blueprint, |op, rows| rows * operand_width(blueprint, op));
         let product = largest(blueprint, |op, rows| match *op {
             Op::Project { matrix } => rows * blueprint[matrix].outputs(),
+            Op::Experts { experts, .. } => rows * blueprint[experts].width(),
             _ => 0,
         });
         Ok(Self {
-            weights: PackedWeights::new(blueprint, reference, allocator)?,
+            weights: PackedWeights::new(&blueprint.matrices, reference, allocator)?,
+            experts: Experts::new(blueprint, reference, allocator)?,
             buffers: each(&blueprint.buffers, |buffer| Table::new(buffer.rows, buffer.width, allocator))?,
             caches: each(&blueprint.caches, |cache| {
                 attention::Cache::new(cache, &blueprint[cache.sequence], allocator)

@@ -23,6 +23,9 @@ impl Device for CudaDevice {
     }
 
     fn plan(&self, blueprint: Blueprint) -> Result<Box<dyn DevicePlan>> {
+        if !blueprint.experts.is_empty() {
+            crate::support::refuse!("routed experts do not run on a GPU: use --device cpu");
+        }
         let requirements = Requirements::new(&blueprint, self.hardware())?;
         Ok(Box::new(CudaPlan { device: self.clone(), blueprint, requirements }))
     }

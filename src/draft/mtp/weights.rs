@@ -60,9 +60,9 @@ impl Head {
 
 fn check_fit(source: &Source<'_>, target: &Model) -> Result<()> {
     let (architecture, width) = (source.file.architecture(), source.width("embedding_length", 0)?);
-    let cause = if architecture != "qwen35" || target.architecture != architecture {
+    let cause = if !matches!(architecture, "qwen35" | "qwen35moe") || target.architecture != architecture {
         let (head, target) = (quoted(architecture), &target.architecture);
-        format!("MTP is supported only for qwen35, but this head is {head} and the target is {target}")
+        format!("MTP is supported only for qwen35 and qwen35moe, but this head is {head} and the target is {target}")
     } else if width != target.width {
         format!("this MTP head is for a target of width {width}, but the target's width is {}", target.width)
     } else if !Head::is_in(source.file, target) {

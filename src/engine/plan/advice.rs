@@ -52,10 +52,10 @@ impl Planner<'_> {
             1.0 - shortage.bytes() as f64 / held as f64
         });
         let tied = std::ptr::eq(model.embedding.bytes(), model.output.parts[0].bytes());
-        let whole = model.pass_bytes() + if tied { 0 } else { model.embedding.bytes().len() };
+        let whole = model.weight_bytes() + if tied { 0 } else { model.embedding.bytes().len() };
         let bytes = shares.fold(1.0, f64::min) * whole as f64;
         // No type has much under two bits a weight.
-        let tensors = model.layers.iter().flat_map(|layer| layer.matrices()).flat_map(|matrix| &matrix.parts);
+        let tensors = model.layers.iter().flat_map(|layer| layer.tensors());
         let least = tensors.map(|tensor| tensor.rows * tensor.columns).sum::<usize>() / 4;
         (bytes >= least as f64).then_some(bytes as u64)
     }

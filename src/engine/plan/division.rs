@@ -10,7 +10,7 @@ use anyhow::Result;
 use super::{Demand, Plan, Planner};
 use crate::backend::{DELTA_HEAD, KvType};
 use crate::engine::placement::Shortage;
-use crate::model::{Layer, Linear, Mixer, Site};
+use crate::model::{Layer, Mixer, Site};
 
 /// Two to four are usual.
 const MOST_PRICES: usize = 16;
@@ -71,7 +71,7 @@ pub fn sums(mut layers: &[u64], split: &[usize]) -> Vec<u64> {
 }
 
 pub fn weight_bytes(layer: &Layer) -> u64 {
-    layer.matrices().into_iter().map(Linear::bytes).sum::<usize>() as u64
+    layer.tensors().map(|tensor| tensor.bytes().len() as u64).sum()
 }
 
 /// It errs on the low side, so that a split which may just fit is priced.

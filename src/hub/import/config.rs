@@ -5,9 +5,13 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::{CONFIG, Metadata, read_json};
+use super::files::{CONFIG, Metadata, read_json};
 use crate::format::{Value, quoted};
 
+/// Each has the same name as an architecture in GGUF.
+const MODEL_TYPES: [&str; 3] = ["llama", "smollm3", "granitemoe"];
+/// A `smollm3` file has no RoPE in each fourth layer, and no key to say otherwise.
+const NOPE_INTERVAL: u32 = 4;
 /// llama.cpp's number for a file that is mostly Q8_0.
 const MOSTLY_Q8_0: u32 = 7;
 /// With this bound, no product of two sizes overflows.
@@ -15,6 +19,7 @@ const LARGEST_SIZE: u32 = 1 << 20;
 
 #[derive(Deserialize)]
 pub struct Config {
+    model_type: String,
     pub vocab_size: u32,
     pub hidden_size: u32,
     pub intermediate_size: u32,
@@ -29,8 +34,23 @@ pub struct Config {
     #[serde(alias = "rope_parameters")]
     rope_scaling: Option<Rope>,
     hidden_act: Option<String>,
-    #[serde(default)]
-    pub tie_word_embeddings: bool,
+    tie_word_embeddings: Option<bool>,
+    use_sliding_window: Option<bool>,
+    /// Despite the name, SmolLM3 has a one here for each layer that has RoPE.
+    no_rope_layers: Option<Vec<u8>>,
+    no_rope_layer_interval: Option<u32>,
+    #[serde(skip)]
+    pub granite: Option<Granite>,
+}
+
+#[derive(Deserialize)]
+pub struct Granite {
+    pub num_local_experts: u32,
+    num_experts_per_tok: u32,
+    embedding_multiplier: f32,
+    attention_multiplier: f32,
+    residual_multiplier: f32,
+    logits_scaling: f32,
 }
 
 #[derive(Deserialize)]
@@ -47,8 +67,14 @@ struct Kind {
 impl Config {
     pub fn read(folder: &Path) -> Result<Self> {
         let Kind { model_type } = read_json(folder, CONFIG)?;
-        ensure!(model_type == "llama", "its model type is {}, and only llama can be imported", quoted(&model_type));
-        let config: Self = read_json(folder, CONFIG)?;
+        ensure!(
+            MODEL_TYPES.contains(&&*model_type),
+            "its model type is {}, and only these can be imported: {}",
+            quoted(&model_type),
+            MODEL_TYPES.join(", ")
+        );
+        let mut config: Self = read_json(folder, CONFIG)?;
+        config.granite = (model_type == "granitemoe").then(|| read_json(folder, CONFIG)).transpose()?;
         config.check().context(CONFIG)?;
         Ok(config)
     }
@@ -65,7 +91,18 @@ impl Config {
             "a size or a count is outside 1 to {LARGEST_SIZE}"
         );
         ensure!(self.head_width().is_multiple_of(2), "the width of a head is odd");
+        ensure!(self.use_sliding_window != Some(true), "a sliding window cannot be imported");
+        let is_usual = match &self.no_rope_layers {
+            Some(flags) => (1..).zip(flags).all(|(layer, &flag)| (flag == 0) == (layer % NOPE_INTERVAL == 0)),
+            None => self.no_rope_layer_interval.is_none_or(|interval| interval == NOPE_INTERVAL),
+        };
+        ensure!(is_usual, "only each fourth layer can be without rotary positions");
         Ok(())
+    }
+
+    /// Where the configuration is silent, transformers ties the output of SmolLM3 alone.
+    pub fn is_tied(&self) -> bool {
+        self.tie_word_embeddings.unwrap_or(self.model_type == "smollm3")
     }
 
     pub fn key_value_heads(&self) -> u32 {
@@ -78,22 +115,37 @@ impl Config {
 
     pub fn metadata(&self) -> Metadata {
         let rope_base = self.rope_scaling.as_ref().and_then(|rope| rope.rope_theta).or(self.rope_theta);
-        vec![
-            ("general.architecture", Value::Text("llama".to_owned())),
-            ("general.file_type", Value::U32(MOSTLY_Q8_0)),
-            ("general.quantization_version", Value::U32(2)),
-            ("llama.vocab_size", Value::U32(self.vocab_size)),
-            ("llama.block_count", Value::U32(self.num_hidden_layers)),
-            ("llama.context_length", Value::U32(self.max_position_embeddings)),
-            ("llama.embedding_length", Value::U32(self.hidden_size)),
-            ("llama.feed_forward_length", Value::U32(self.intermediate_size)),
-            ("llama.attention.head_count", Value::U32(self.num_attention_heads)),
-            ("llama.attention.head_count_kv", Value::U32(self.key_value_heads())),
-            ("llama.attention.key_length", Value::U32(self.head_width())),
-            ("llama.attention.value_length", Value::U32(self.head_width())),
-            ("llama.attention.layer_norm_rms_epsilon", Value::F32(self.rms_norm_eps)),
-            ("llama.rope.dimension_count", Value::U32(self.head_width())),
-            ("llama.rope.freq_base", Value::F32(rope_base.unwrap_or(10_000.0))),
-        ]
+        let usual_base = if self.model_type == "smollm3" { 2e6 } else { 1e4 };
+        let mut own = vec![
+            ("vocab_size", Value::U32(self.vocab_size)),
+            ("block_count", Value::U32(self.num_hidden_layers)),
+            ("context_length", Value::U32(self.max_position_embeddings)),
+            ("embedding_length", Value::U32(self.hidden_size)),
+            ("feed_forward_length", Value::U32(self.intermediate_size)),
+            ("attention.head_count", Value::U32(self.num_attention_heads)),
+            ("attention.head_count_kv", Value::U32(self.key_value_heads())),
+            ("attention.key_length", Value::U32(self.head_width())),
+            ("attention.value_length", Value::U32(self.head_width())),
+            ("attention.layer_norm_rms_epsilon", Value::F32(self.rms_norm_eps)),
+            ("rope.dimension_count", Value::U32(self.head_width())),
+            ("rope.freq_base", Value::F32(rope_base.unwrap_or(usual_base))),
+        ];
+        if let Some(granite) = &self.granite {
+            own.extend([
+                ("expert_count", Value::U32(granite.num_local_experts)),
+                ("expert_used_count", Value::U32(granite.num_experts_per_tok)),
+                ("embedding_scale", Value::F32(granite.embedding_multiplier)),
+                ("attention.scale", Value::F32(granite.attention_multiplier)),
+                ("residual_scale", Value::F32(granite.residual_multiplier)),
+                ("logit_scale", Value::F32(granite.logits_scaling)),
+            ]);
+        }
+        let mut metadata = vec![
+            ("general.architecture".into(), Value::Text(self.model_type.clone())),
+            ("general.file_type".into(), Value::U32(MOSTLY_Q8_0)),
+            ("general.quantization_version".into(), Value::U32(2)),
+        ];
+        metadata.extend(own.into_iter().map(|(key, value)| (format!("{}.{key}", self.model_type), value)));
+        metadata
     }
 }

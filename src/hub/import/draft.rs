@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value as Json;
 
+use super::files::{CONFIG, Metadata, keyed, read_json};
 use super::weights::{Planner, Safetensors};
-use super::{CONFIG, Metadata, WEIGHTS, read_json};
 use crate::format::{Value, quoted};
 
 /// Keys of the configuration, and of the file. The draft's reader checks the values, and the tensors' shapes.
@@ -82,7 +82,7 @@ impl DraftConfig {
 }
 
 pub fn open_weights(folder: &Path) -> Result<Safetensors> {
-    Safetensors::open(&folder.join(WEIGHTS), claim_all).context(WEIGHTS)
+    Safetensors::open(folder, claim_all)
 }
 
 fn claim_all(planner: &mut Planner) -> Result<()> {
@@ -142,6 +142,6 @@ impl Config {
             metadata.push(("dflash.attention.sliding_window", Value::U32(window)));
             metadata.push(("dflash.attention.sliding_window_pattern", Value::I32s(pattern)));
         }
-        Ok(metadata)
+        Ok(keyed(metadata))
     }
 }

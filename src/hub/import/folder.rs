@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
 use super::draft::{DraftConfig, open_weights};
-use super::{CONFIG, FORMAT_VERSION, WEIGHTS, store};
+use super::files::{CONFIG, shards};
+use super::store::{FORMAT_VERSION, store};
 use crate::format::Gguf;
 use crate::support::disk::{self, Lock};
 use crate::support::{Monitor, Refusal, dirs};
@@ -20,7 +21,7 @@ pub fn import_if_checkpoint(folder: PathBuf, monitor: &dyn Monitor) -> Result<Pa
     }
     let refusal = |cause| Refusal(format!("cannot import {}: {cause:#}", folder.display()));
     let config = DraftConfig::read(&folder).map_err(refusal)?;
-    let stamp = stamp(&folder, &config).context(WEIGHTS).map_err(refusal)?;
+    let stamp = stamp(&folder, &config).map_err(refusal)?;
     let shelf = shelf(&folder)?;
     let path = shelf.join(format!("draft-{stamp}-Q8_0.gguf"));
     if Gguf::open(&path).is_ok() {
@@ -55,8 +56,11 @@ fn shelf(folder: &Path) -> Result<PathBuf> {
 
 /// Changes when the checkpoint does: publishers replace weights under the same name.
 fn stamp(folder: &Path, config: &DraftConfig) -> Result<String> {
-    let about = folder.join(WEIGHTS).metadata()?;
-    ensure!(about.is_file(), "this is not a regular file");
-    let file = (about.len(), about.ino(), about.mtime(), about.mtime_nsec());
-    Ok(short_hash(format!("{file:?} {}", config.text).as_bytes()))
+    let mut files = String::new();
+    for name in shards(folder)? {
+        let about = folder.join(&name).metadata().with_context(|| name.clone())?;
+        ensure!(about.is_file(), "{name}: this is not a regular file");
+        files += &format!("{:?} ", (about.len(), about.ino(), about.mtime(), about.mtime_nsec()));
+    }
+    Ok(short_hash((files + &config.text).as_bytes()))
 }

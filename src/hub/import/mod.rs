@@ -1,40 +1,31 @@
 //! Turns a safetensors checkpoint into the Q8_0 GGUF file that llama.cpp's converter would write.
-//! It may be a language model of SmolLM2's kind, or a DFlash draft.
+//! It may be a `llama`, `smollm3` or `granitemoe` model, or a DFlash draft, in one file or in shards.
 
 mod config;
 mod draft;
+mod files;
 mod folder;
+mod model;
+mod store;
 mod vocabulary;
 mod weights;
 
-use std::fs::{self, File};
-use std::io::BufWriter;
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Error, Result, ensure};
-use serde::de::DeserializeOwned;
+use anyhow::{Context, Error, Result};
 
 use self::config::Config;
 use self::draft::DraftConfig;
+use self::files::{CONFIG, INDEX, Metadata, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, keyed, shards};
 pub use self::folder::{import_if_checkpoint, of_folder};
+use self::store::{FORMAT_VERSION, store};
 use self::weights::Safetensors;
 use super::address::Repository;
 use super::cache::Cache;
-use crate::format::{Gguf, GgufWriter, Value};
-use crate::support::disk::{self, Lock};
-use crate::support::{Monitor, Refusal, dirs, plain_text};
-
-/// Raise this whenever the same checkpoint would give another file.
-const FORMAT_VERSION: u32 = 1;
-
-const CONFIG: &str = "config.json";
-const TOKENIZER: &str = "tokenizer.json";
-const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-const WEIGHTS: &str = "model.safetensors";
-const MODEL_FILES: [&str; 4] = [CONFIG, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS];
-const DRAFT_FILES: [&str; 2] = [CONFIG, WEIGHTS];
-
-type Metadata = Vec<(&'static str, Value)>;
+use crate::format::{Gguf, Value};
+use crate::support::disk::Lock;
+use crate::support::{Monitor, Refusal, dirs};
 
 /// What a `config.json` describes.
 enum Checkpoint {
@@ -51,12 +42,14 @@ impl Checkpoint {
         })
     }
 
-    /// All that its import reads.
-    fn files(&self) -> &'static [&'static str] {
-        match self {
-            Self::Model(_) => &MODEL_FILES,
-            Self::Draft(_) => &DRAFT_FILES,
+    /// All that its import reads. The folder must hold the index and the template, if the checkpoint has them.
+    fn files(&self, folder: &Path) -> Result<Vec<String>> {
+        let mut names = vec![CONFIG];
+        if let Self::Model(_) = self {
+            names.extend([TOKENIZER, TOKENIZER_CONFIG]);
         }
+        names.extend([INDEX, TEMPLATE].into_iter().filter(|name| folder.join(name).exists()));
+        Ok(names.into_iter().map(str::to_owned).chain(shards(folder)?).collect())
     }
 
     fn open(self, folder: &Path) -> Result<(Metadata, Safetensors)> {
@@ -66,18 +59,16 @@ impl Checkpoint {
         };
         let mut metadata = config.metadata();
         metadata.extend(vocabulary::metadata(folder, config.vocab_size as usize)?);
-        Ok((
-            metadata,
-            Safetensors::open(&folder.join(WEIGHTS), |planner| planner.claim_llama(&config)).context(WEIGHTS)?,
-        ))
+        Ok((metadata, Safetensors::open(folder, |planner| model::claim_all(planner, &config))?))
     }
 }
 
 /// Whether all that the import reads is cached.
 pub fn is_downloaded(repository: &Repository) -> bool {
     let Ok(cache) = Cache::of(repository) else { return false };
-    let checkpoint = cache.find(&[CONFIG]).and_then(|folder| Checkpoint::read(&folder).ok());
-    checkpoint.is_some_and(|checkpoint| cache.find(checkpoint.files()).is_some())
+    let files =
+        cache.find(&[CONFIG]).and_then(|folder| Checkpoint::read(&folder).and_then(|it| it.files(&folder)).ok());
+    files.is_some_and(|files| cache.find(&files).is_some())
 }
 
 /// Where the import of a checkpoint is kept.
@@ -95,22 +86,42 @@ pub fn import(repository: &Repository, monitor: &dyn Monitor) -> Result<PathBuf>
     let cache = Cache::of(repository)?;
     let refusal = |cause| Refusal(format!("cannot import {repository}: {cause:#}"));
     // The import outlives the checkpoint, so damage to what was cached must not get into it.
-    cache.discard_damaged(&MODEL_FILES, monitor)?;
+    cache.discard_damaged(&[CONFIG, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, INDEX], monitor)?;
     // A model of the wrong kind is refused before its weights are downloaded.
     let checkpoint = cache.fetch(&[CONFIG], monitor).and_then(|folder| Ok(Checkpoint::read(&folder).map_err(refusal)?));
-    let files = checkpoint.map_err(|error| with_gguf_advice(error, repository))?.files();
-    let folder = cache.fetch(files, monitor)?;
+    let checkpoint = checkpoint.map_err(|error| with_gguf_advice(error, repository))?;
+    let folder = fetch_optional_files(&cache, &checkpoint, monitor)?;
+    cache.discard_damaged(&shards(&folder).map_err(refusal)?, monitor)?;
+    let folder = cache.fetch(&checkpoint.files(&folder).map_err(refusal)?, monitor)?;
     // Read again, since the repository may have moved on to another commit.
     let (mut metadata, weights) = Checkpoint::read(&folder).and_then(|it| it.open(&folder)).map_err(refusal)?;
     let commit = folder.file_name().unwrap_or_default().display();
-    metadata.extend([
+    metadata.extend(keyed([
         ("general.name", Value::Text(repository.name.clone())),
         ("draftree.import.source", Value::Text(format!("hf:{}/{}@{commit}", repository.owner, repository.name))),
-    ]);
+    ]));
 
     monitor.notice(&format!("importing {repository} as a Q8_0 GGUF file, once: {}", path.display()));
     store(&path, &metadata, &weights, &format!("importing {}", repository.name), monitor)?;
     Ok(path)
+}
+
+/// Asks for the index and the template where they would be needed, and returns their folder.
+fn fetch_optional_files(cache: &Cache<'_>, checkpoint: &Checkpoint, monitor: &dyn Monitor) -> Result<PathBuf> {
+    let mut wanted = Vec::from_iter(cache.find(&[WEIGHTS]).is_none().then_some(INDEX));
+    if let Checkpoint::Model(_) = checkpoint {
+        let folder = cache.fetch(&[CONFIG, TOKENIZER_CONFIG], monitor)?;
+        wanted.extend((!vocabulary::configures_template(&folder)).then_some(TEMPLATE));
+    }
+    for name in wanted {
+        // A refusal means that there is no such file. Any other failure must not pass for that.
+        if let Err(error) = cache.fetch(&[CONFIG, name], monitor)
+            && !error.is::<Refusal>()
+        {
+            return Err(error);
+        }
+    }
+    cache.fetch(&[CONFIG], monitor)
 }
 
 /// A repository of GGUF files is more likely an address that lacks its file than a checkpoint.
@@ -128,16 +139,6 @@ pub fn convert(folder: &Path, to: &Path, monitor: &dyn Monitor) -> Result<()> {
     store(to, &metadata, &weights, "importing", monitor)
 }
 
-/// The file appears whole or not at all. The caller holds its lock.
-fn store(path: &Path, metadata: &Metadata, weights: &Safetensors, task: &str, monitor: &dyn Monitor) -> Result<()> {
-    let partial = path.with_extension("incomplete");
-    let written = write(&partial, metadata, weights, task, monitor);
-    if written.is_err() {
-        let _ = fs::remove_file(&partial);
-    }
-    written.and_then(|()| Ok(fs::rename(&partial, path)?)).with_context(|| format!("cannot write {}", path.display()))
-}
-
 /// Removes an import that is cut short or has a damaged header.
 pub fn discard_damaged(repository: &Repository, monitor: &dyn Monitor) -> Result<()> {
     let path = path(repository)?;
@@ -148,29 +149,4 @@ pub fn discard_damaged(repository: &Repository, monitor: &dyn Monitor) -> Result
         fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
     }
     Ok(())
-}
-
-fn write(path: &Path, metadata: &Metadata, weights: &Safetensors, task: &str, monitor: &dyn Monitor) -> Result<()> {
-    let file = File::create(path)?;
-    disk::ensure_room(disk::create_parent(path)?, weights.bytes())?;
-    let metadata = [metadata, &[("draftree.import.version", Value::U32(FORMAT_VERSION))][..]].concat();
-    let mut writer = GgufWriter::new(BufWriter::new(&file), &metadata, &weights.entries())?;
-    let mut done = 0;
-    weights.convert(|bytes| {
-        monitor.check()?;
-        done += bytes.len() as u64;
-        monitor.progress(task, done, weights.bytes());
-        writer.write(bytes)
-    })?;
-    writer.finish()?;
-    Ok(file.sync_all()?)
-}
-
-fn read_json<T: DeserializeOwned>(folder: &Path, name: &'static str) -> Result<T> {
-    let path = folder.join(name);
-    // Parsed, JSON can take 40 times its size.
-    let mebibytes = if name == CONFIG { 1 } else { 64 };
-    ensure!(path.metadata().context(name)?.len() <= mebibytes << 20, "{name} is larger than {mebibytes} MiB");
-    let text = plain_text::decode(&fs::read(path).context(name)?).context(name)?;
-    serde_json::from_str(&text).context(name)
 }

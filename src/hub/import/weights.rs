@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -11,123 +12,113 @@ use rayon::prelude::*;
 use safetensors::tensor::TensorInfo;
 use safetensors::{Dtype, SafeTensors};
 
-use super::config::Config;
+use super::files::{INDEX, WEIGHTS, shards};
 use crate::format::{TensorEntry, TensorType, quoted};
 
 /// About how much is converted at a time, which bounds both memory and the wait for an interruption.
 const BATCH_BYTES: usize = 8 << 20;
 /// Room for over 20,000 tensors. The crate's own limit of 100 MB would let a header take gigabytes to parse.
 const MAX_HEADER_BYTES: u64 = 4 << 20;
+const MAX_TENSORS: usize = 100_000;
 
 pub struct Safetensors {
-    file: File,
+    shards: Vec<File>,
     tensors: Vec<Conversion>,
+}
+
+/// What becomes of a tensor. Unless this says otherwise, matrices are quantised and vectors are F32.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Plain,
+    Unquantised,
+    /// Queries or keys, with heads of so many rows. GGUF puts each rotated pair side by side, not half a head apart.
+    Rotary(usize),
+    /// The first or the second half of the rows of each matrix in a stack.
+    Half(usize),
 }
 
 struct Conversion {
     entry: TensorEntry,
     /// `None` for a vector of I64 offsets from each one's own index, which is written as their sums.
     stored: Option<TensorType>,
+    shard: usize,
     offset: usize,
-    /// For queries and keys, the rows of a head. GGUF puts each rotated pair side by side, not half a head apart.
-    rotary_head: Option<usize>,
+    form: Form,
 }
 
-/// Takes the tensors that the configuration calls for out of those that the file has.
+/// A tensor of the checkpoint.
+#[derive(Clone)]
+struct Found {
+    info: TensorInfo,
+    shard: usize,
+    offset: usize,
+    is_claimed: bool,
+}
+
+/// Takes the tensors that the configuration calls for out of those that the files have.
+#[derive(Default)]
 pub struct Planner {
-    unclaimed: BTreeMap<String, TensorInfo>,
-    data_start: usize,
+    found: BTreeMap<String, Found>,
     tensors: Vec<Conversion>,
 }
 
 impl Planner {
     pub fn unclaimed(&self) -> Vec<String> {
-        self.unclaimed.keys().cloned().collect()
+        self.found.iter().filter(|(_, found)| !found.is_claimed).map(|(name, _)| name.clone()).collect()
     }
 
-    fn take(&mut self, name: &str) -> Result<TensorInfo> {
-        let info = self.unclaimed.remove(name).with_context(|| format!("tensor {name} is missing"))?;
-        ensure!(!info.shape.is_empty() && !info.shape.contains(&0), "tensor {name} has shape {:?}", info.shape);
-        Ok(info)
+    fn take(&mut self, name: &str) -> Result<Found> {
+        let found = self.found.get_mut(name).with_context(|| format!("tensor {name} is missing"))?;
+        let shape = &found.info.shape;
+        ensure!(!shape.is_empty() && !shape.contains(&0), "tensor {name} has shape {shape:?}");
+        found.is_claimed = true;
+        Ok(found.clone())
     }
 
-    fn claim(&mut self, from: &str, to: &str, shape: &[usize], rotary_head: Option<usize>) -> Result<()> {
+    pub fn claim(&mut self, from: &str, to: &str, shape: &[usize], form: Form) -> Result<()> {
         let from = format!("{from}.weight");
-        let info = self.take(&from)?;
-        ensure!(info.shape == shape, "tensor {from} has shape {:?}, but config.json implies {shape:?}", info.shape);
-        self.add(&from, &info, format!("{to}.weight"), rotary_head)
+        let found = self.take(&from)?;
+        let actual = &found.info.shape;
+        ensure!(actual == shape, "tensor {from} has shape {actual:?}, but config.json implies {shape:?}");
+        let matrices = if let [experts, _, _] = *shape { Some(experts) } else { None };
+        self.add(&from, &found, format!("{to}.weight"), form, matrices)
     }
 
     pub fn claim_as_it_is(&mut self, from: &str, name: String) -> Result<()> {
-        let info = self.take(from)?;
-        self.add(from, &info, name, None)
+        let found = self.take(from)?;
+        self.add(from, &found, name, Form::Plain, None)
     }
 
     pub fn claim_offsets(&mut self, name: &str) -> Result<()> {
-        let info = self.take(name)?;
+        let Found { info, shard, offset, .. } = self.take(name)?;
         ensure!(info.dtype == Dtype::I64 && info.shape.len() == 1, "tensor {name} is not a vector of I64");
-        let entry = TensorEntry { name: name.to_owned(), kind: TensorType::F32, columns: info.shape[0], rows: 1 };
-        let offset = self.data_start + info.data_offsets.0;
-        self.tensors.push(Conversion { entry, stored: None, offset, rotary_head: None });
+        let entry =
+            TensorEntry { name: name.to_owned(), kind: TensorType::F32, columns: info.shape[0], rows: 1, matrices: 1 };
+        self.tensors.push(Conversion { entry, stored: None, shard, offset, form: Form::Plain });
         Ok(())
     }
 
-    /// Matrices are quantised, and all else is kept as F32.
-    fn add(&mut self, from: &str, info: &TensorInfo, name: String, rotary_head: Option<usize>) -> Result<()> {
-        let stored = Some(match info.dtype {
+    /// `matrices` is set for a stack of experts.
+    fn add(&mut self, from: &str, found: &Found, name: String, form: Form, matrices: Option<usize>) -> Result<()> {
+        let stored = Some(match found.info.dtype {
             Dtype::F32 => TensorType::F32,
             Dtype::F16 => TensorType::F16,
             Dtype::BF16 => TensorType::BF16,
             other => bail!("tensor {from} is {other:?}, not F32, F16 or BF16"),
         });
-        let kind = match *info.shape {
-            [_, columns] if columns.is_multiple_of(TensorType::Q8_0.block().0) => TensorType::Q8_0,
-            [_, _] => TensorType::F16,
-            _ => TensorType::F32,
+        let (&columns, outer) = found.info.shape.split_last().expect("checked when taken");
+        let kind = match (outer.len() == 1 || matrices.is_some()) && form != Form::Unquantised {
+            true if columns.is_multiple_of(TensorType::Q8_0.block().0) => TensorType::Q8_0,
+            true => TensorType::F16,
+            false => TensorType::F32,
         };
-        let (&columns, outer) = info.shape.split_last().expect("checked when taken");
-        let entry = TensorEntry { name, kind, columns, rows: outer.iter().product() };
-        self.tensors.push(Conversion { entry, stored, offset: self.data_start + info.data_offsets.0, rotary_head });
+        let rows = outer.iter().product::<usize>() / if let Form::Half(_) = form { 2 } else { 1 };
+        let entry = TensorEntry { name, kind, columns, rows, matrices: matrices.unwrap_or(1) };
+        self.tensors.push(Conversion { entry, stored, shard: found.shard, offset: found.offset, form });
         Ok(())
     }
 
-    pub fn claim_llama(&mut self, config: &Config) -> Result<()> {
-        let [tokens, width, inner, head] =
-            [config.vocab_size, config.hidden_size, config.intermediate_size, config.head_width()].map(|n| n as usize);
-        let (queries, keys) = (config.num_attention_heads as usize * head, config.key_value_heads() as usize * head);
-        self.claim("model.embed_tokens", "token_embd", &[tokens, width], None)?;
-        for layer in 0..config.num_hidden_layers {
-            let parts: [(_, _, &[usize], _); 9] = [
-                ("input_layernorm", "attn_norm", &[width], None),
-                ("self_attn.q_proj", "attn_q", &[queries, width], Some(head)),
-                ("self_attn.k_proj", "attn_k", &[keys, width], Some(head)),
-                ("self_attn.v_proj", "attn_v", &[keys, width], None),
-                ("self_attn.o_proj", "attn_output", &[width, queries], None),
-                ("post_attention_layernorm", "ffn_norm", &[width], None),
-                ("mlp.gate_proj", "ffn_gate", &[inner, width], None),
-                ("mlp.up_proj", "ffn_up", &[inner, width], None),
-                ("mlp.down_proj", "ffn_down", &[width, inner], None),
-            ];
-            for (from, to, shape, rotary_head) in parts {
-                self.claim(&format!("model.layers.{layer}.{from}"), &format!("blk.{layer}.{to}"), shape, rotary_head)?;
-            }
-        }
-        self.claim("model.norm", "output_norm", &[width], None)?;
-        if config.tie_word_embeddings {
-            self.unclaimed.remove("lm_head.weight");
-        } else {
-            self.claim("lm_head", "output", &[tokens, width], None)?;
-        }
-        // Old checkpoints store the rotary frequencies, which follow from the base.
-        match self.unclaimed.keys().find(|name| !name.ends_with("rotary_emb.inv_freq")) {
-            Some(name) => bail!("tensor {} has no place in the import", quoted(name)),
-            None => Ok(()),
-        }
-    }
-}
-
-impl Safetensors {
-    pub fn open(path: &Path, claim: impl FnOnce(&mut Planner) -> Result<()>) -> Result<Self> {
+    fn open_shard(&mut self, path: &Path, shard: usize) -> Result<File> {
         let file = File::open(path)?;
         // SAFETY: the map is only read, and the cache replaces files by renaming, never in place.
         let map = unsafe { Mmap::map(&file) }?;
@@ -135,10 +126,36 @@ impl Safetensors {
         let claimed = map.first_chunk().map_or(0, |&length| u64::from_le_bytes(length));
         ensure!(claimed <= MAX_HEADER_BYTES, "this is not safetensors, or its header is over the limit of 4 MiB");
         let (header_bytes, header) = SafeTensors::read_metadata(&map)?;
-        let unclaimed = header.tensors().into_iter().map(|(name, info)| (name, info.clone())).collect();
-        let mut planner = Planner { unclaimed, data_start: size_of::<u64>() + header_bytes, tensors: Vec::new() };
-        claim(&mut planner)?;
-        Ok(Self { file, tensors: planner.tensors })
+        for (name, info) in header.tensors() {
+            ensure!(!self.found.contains_key(&name), "tensor {} is also in an earlier shard", quoted(&name));
+            let offset = size_of::<u64>() + header_bytes + info.data_offsets.0;
+            self.found.insert(name, Found { info: info.clone(), shard, offset, is_claimed: false });
+        }
+        ensure!(self.found.len() <= MAX_TENSORS, "the checkpoint has more than {MAX_TENSORS} tensors");
+        Ok(file)
+    }
+}
+
+impl Conversion {
+    /// The ranges of stored rows that make up the tensor.
+    fn spans(&self) -> Vec<Range<usize>> {
+        let TensorEntry { rows, matrices, .. } = self.entry;
+        let (each, step, first) = match self.form {
+            Form::Half(half) => (rows / matrices, 2 * rows / matrices, half * rows / matrices),
+            _ => (rows / matrices, rows / matrices, 0),
+        };
+        (0..matrices).map(|matrix| first + matrix * step..first + matrix * step + each).collect()
+    }
+}
+
+impl Safetensors {
+    pub fn open(folder: &Path, claim: impl FnOnce(&mut Planner) -> Result<()>) -> Result<Self> {
+        let (mut planner, names) = (Planner::default(), shards(folder)?);
+        let open =
+            |(shard, name): (usize, &String)| planner.open_shard(&folder.join(name), shard).context(name.clone());
+        let shards = names.iter().enumerate().map(open).collect::<Result<_>>()?;
+        claim(&mut planner).context(if names == [WEIGHTS] { WEIGHTS } else { INDEX })?;
+        Ok(Self { shards, tensors: planner.tensors })
     }
 
     pub fn entries(&self) -> Vec<TensorEntry> {
@@ -152,20 +169,23 @@ impl Safetensors {
 
     /// Yields the bytes of each of the [`entries`](Self::entries) in turn, a batch of rows at a time.
     pub fn convert(&self, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        for Conversion { entry, stored, offset, rotary_head } in &self.tensors {
+        for conversion in &self.tensors {
+            let (Conversion { entry, stored, offset, form, .. }, file) = (conversion, &self.shards[conversion.shard]);
+            let rotary_head = if let Form::Rotary(head) = *form { Some(head) } else { None };
             let Some(stored) = stored else {
                 let mut offsets = vec![0; entry.columns * size_of::<i64>()];
-                self.file.read_exact_at(&mut offsets, *offset as u64)?;
+                file.read_exact_at(&mut offsets, *offset as u64)?;
                 let sum = |(index, &offset)| i64::from_le_bytes(offset).saturating_add(index) as f32;
                 take(&entry.kind.encode(&Vec::from_iter((0..).zip(offsets.as_chunks().0).map(sum))))?;
                 continue;
             };
             let row_bytes = stored.bytes(entry.columns);
             let batch_rows = BATCH_BYTES.div_ceil(row_bytes).next_multiple_of(rotary_head.unwrap_or(1));
-            for first in (0..entry.rows).step_by(batch_rows) {
-                let rows = batch_rows.min(entry.rows - first);
+            let batches = |span: Range<usize>| span.clone().step_by(batch_rows).map(move |first| (first, span.end));
+            for (first, end) in conversion.spans().into_iter().flat_map(batches) {
+                let rows = batch_rows.min(end - first);
                 let mut batch = vec![0; rows * row_bytes];
-                self.file.read_exact_at(&mut batch, (offset + first * row_bytes) as u64)?;
+                file.read_exact_at(&mut batch, (offset + first * row_bytes) as u64)?;
                 let convert_row = |values: &mut Vec<f32>, row: usize| {
                     let from = rotary_head.map_or(row, |head| row / head * head + row % 2 * head / 2 + row % head / 2);
                     stored.decode(&batch[from * row_bytes..][..row_bytes], values);

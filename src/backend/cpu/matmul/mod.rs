@@ -19,7 +19,7 @@ use super::memory::{Account, Allocator, Array};
 use super::pool::{Divided, Pool, lock};
 use super::simd::{LANES, Portable, Simd, Variant, dispatch};
 use super::table::Table;
-use crate::backend::{Blueprint, MatrixId};
+use crate::backend::{Matrix, MatrixId};
 use crate::format::Tensor;
 use crate::support::Monitor;
 
@@ -36,6 +36,14 @@ pub struct PackedWeights {
     panels: Option<Array<u8>>,
     /// Where each part of each matrix lies among the panels.
     places: Vec<Vec<Range<usize>>>,
+}
+
+/// Neighbouring rows of an operand, and the matrix that multiplies them.
+pub struct Group<'a> {
+    /// The matrix's place in the list that was packed.
+    pub index: usize,
+    pub matrix: &'a Matrix,
+    pub rows: Range<usize>,
 }
 
 pub struct Work {
@@ -64,7 +72,7 @@ impl Work {
 }
 
 impl PackedWeights {
-    pub fn new(blueprint: &Blueprint, reference: bool, allocator: &mut Allocator) -> Result<Self> {
+    pub fn new(matrices: &[Matrix], reference: bool, allocator: &mut Allocator) -> Result<Self> {
         let mut end = 0usize;
         let mut place = |part: &Tensor| {
             let rows = if reference { part.rows } else { part.rows.next_multiple_of(LANES) };
@@ -72,7 +80,7 @@ impl PackedWeights {
             end = start + rows * part.row_bytes();
             start..end
         };
-        let places = blueprint.matrices.iter().map(|matrix| matrix.parts.iter().map(&mut place).collect()).collect();
+        let places = matrices.iter().map(|matrix| matrix.parts.iter().map(&mut place).collect()).collect();
         if reference {
             allocator.charge(Account::Weights, end);
             return Ok(Self { panels: None, places });
@@ -83,11 +91,11 @@ impl PackedWeights {
     }
 
     /// Reads the tensors rather than mapping them, so that they are not resident twice.
-    pub fn fill(&mut self, blueprint: &Blueprint, pool: &Pool, monitor: &dyn Monitor) -> Result<()> {
+    pub fn fill(&mut self, matrices: &[Matrix], task: &str, pool: &Pool, monitor: &dyn Monitor) -> Result<()> {
         let Some(panels) = &mut self.panels else { return Ok(()) };
         let staging: Vec<Mutex<Vec<u8>>> = (0..pool.threads()).map(|_| Mutex::default()).collect();
         let (failure, total) = (Mutex::new(Ok(())), panels.len() as u64);
-        let parts = blueprint.matrices.iter().flat_map(|matrix| &matrix.parts);
+        let parts = matrices.iter().flat_map(|matrix| &matrix.parts);
         for (part, place) in parts.zip(self.places.iter().flatten()) {
             let panel_bytes = LANES * part.row_bytes();
             let chunk = TASK_BYTES.next_multiple_of(panel_bytes);
@@ -104,7 +112,7 @@ impl PackedWeights {
                 }
             })?;
             std::mem::replace(&mut *lock(&failure), Ok(())).with_context(|| format!("cannot read {:?}", part.name))?;
-            monitor.progress("loading weights", place.end as u64, total);
+            monitor.progress(task, place.end as u64, total);
         }
         Ok(())
     }
@@ -118,25 +126,8 @@ impl PackedWeights {
         work: &mut Work,
     ) -> Result<()> {
         let (matrix, rows) = (&context.blueprint[id], context.pass.row_count());
-        ensure!(
-            operand.width == matrix.inputs(),
-            "{} values for a matrix that takes {}",
-            operand.width,
-            matrix.inputs()
-        );
-        let batches = batches(context.variant, rows);
-        if self.panels.is_some() && matrix.parts.iter().any(|part| part.kind.block().0 > 1) {
-            work.round(context, operand, &batches)?;
-        }
-        let (pieces, width) = (self.pieces(context, id), matrix.outputs());
-        let outputs = Outputs { values: Divided::new(product.reshape(rows, width)), width };
-        context.pool.run(pieces.len(), |task| match (&pieces[task.index], &self.panels) {
-            (piece, Some(panels)) => {
-                let factors = Factors { piece, panels, operand, rounded: &work.rounded, outputs: &outputs };
-                dispatch!(context.variant, |simd| factors.multiply(simd, &batches));
-            }
-            (piece, None) => piece.multiply_plainly(operand, rows, &outputs),
-        })?;
+        let width = matrix.outputs();
+        self.project_groups(context, &[Group { index: id.0, matrix, rows: 0..rows }], operand, product, work)?;
         if let Some(bias) = matrix.bias {
             for row in product.rows_mut(rows).chunks_exact_mut(width) {
                 row.iter_mut().zip(&context.blueprint[bias]).for_each(|(value, bias)| *value += bias);
@@ -145,15 +136,45 @@ impl PackedWeights {
         Ok(())
     }
 
-    fn pieces<'a>(&self, context: Context<'a>, id: MatrixId) -> Vec<Piece<'a>> {
-        let bytes: usize = self.places[id.0].iter().map(Range::len).sum();
-        let task_bytes = TASK_BYTES.min(bytes / (TASKS_PER_THREAD * context.pool.threads()));
-        let (mut pieces, mut column) = (Vec::new(), 0);
-        for (part, place) in context.blueprint[id].parts.iter().zip(&self.places[id.0]) {
-            let step = (task_bytes / (LANES * part.row_bytes())).max(1) * LANES;
-            let spans = (0..part.rows).step_by(step).map(|first| first..part.rows.min(first + step));
-            pieces.extend(spans.map(|span| Piece { part, place: place.start, column, span }));
-            column += part.rows;
+    /// Multiplies each group's rows by its own matrix, without a bias. The groups are in order, and of one shape.
+    pub fn project_groups(
+        &self,
+        context: Context<'_>,
+        groups: &[Group<'_>],
+        operand: &Table,
+        product: &mut Table,
+        work: &mut Work,
+    ) -> Result<()> {
+        let Group { matrix, rows, .. } = groups.last().context("there is no matrix")?;
+        let (inputs, width) = (matrix.inputs(), matrix.outputs());
+        ensure!(operand.width == inputs, "{} values for a matrix that takes {inputs}", operand.width);
+        let batches: Vec<_> = groups.iter().map(|group| batches(context.variant, group.rows.clone())).collect();
+        if self.panels.is_some() && matrix.parts.iter().any(|part| part.kind.block().0 > 1) {
+            work.round(context, operand, &batches.concat())?;
+        }
+        let pieces = self.pieces(groups, context.pool.threads());
+        let outputs = Outputs { values: Divided::new(product.reshape(rows.end, width)), width };
+        Ok(context.pool.run(pieces.len(), |task| match (&pieces[task.index], &self.panels) {
+            (piece, Some(panels)) => {
+                let factors = Factors { piece, panels, operand, rounded: &work.rounded, outputs: &outputs };
+                dispatch!(context.variant, |simd| factors.multiply(simd, &batches[piece.group]));
+            }
+            (piece, None) => piece.multiply_plainly(operand, groups[piece.group].rows.clone(), &outputs),
+        })?)
+    }
+
+    fn pieces<'a>(&self, groups: &[Group<'a>], threads: usize) -> Vec<Piece<'a>> {
+        let bytes: usize = groups.iter().flat_map(|group| &self.places[group.index]).map(Range::len).sum();
+        let task_bytes = TASK_BYTES.min(bytes / (TASKS_PER_THREAD * threads));
+        let mut pieces = Vec::new();
+        for (group, Group { index, matrix, .. }) in groups.iter().enumerate() {
+            let mut column = 0;
+            for (part, place) in matrix.parts.iter().zip(&self.places[*index]) {
+                let step = (task_bytes / (LANES * part.row_bytes())).max(1) * LANES;
+                let spans = (0..part.rows).step_by(step).map(|first| first..part.rows.min(first + step));
+                pieces.extend(spans.map(|span| Piece { part, group, place: place.start, column, span }));
+                column += part.rows;
+            }
         }
         pieces
     }
@@ -165,10 +186,10 @@ fn most_rows<S: Simd>(_: S) -> usize {
 }
 
 /// Cuts the rows of a pass into the sizes that there are kernels for.
-fn batches(variant: Variant, rows: usize) -> Vec<Range<usize>> {
+fn batches(variant: Variant, rows: Range<usize>) -> Vec<Range<usize>> {
     let most = dispatch!(variant, |simd| most_rows(simd));
-    let (mut batches, mut first) = (Vec::new(), 0);
-    while let Some(size) = [8, 6, 4, 3, 2, 1].into_iter().find(|&size| size <= most.min(rows - first)) {
+    let (mut batches, mut first) = (Vec::new(), rows.start);
+    while let Some(size) = [8, 6, 4, 3, 2, 1].into_iter().find(|&size| size <= most.min(rows.end - first)) {
         batches.push(first..first + size);
         first += size;
     }
@@ -183,6 +204,7 @@ struct Outputs<'a> {
 /// One task: some rows of one part of a matrix.
 struct Piece<'a> {
     part: &'a Tensor,
+    group: usize,
     /// Where the part starts among the panels, and among the product's columns.
     place: usize,
     column: usize,
@@ -194,15 +216,15 @@ impl Piece<'_> {
     #[inline(always)]
     fn store(&self, outputs: &Outputs<'_>, row: usize, first: usize, results: &[f32]) {
         let (start, count) = (row * outputs.width + self.column + first, results.len().min(self.span.end - first));
-        // SAFETY: these columns are in this piece, which only one task has.
+        // SAFETY: these columns of this row are in this piece, which only one task has.
         unsafe { outputs.values.part(start..start + count) }.copy_from_slice(&results[..count]);
     }
 
-    fn multiply_plainly(&self, operand: &Table, rows: usize, outputs: &Outputs<'_>) {
+    fn multiply_plainly(&self, operand: &Table, rows: Range<usize>, outputs: &Outputs<'_>) {
         let mut weights = vec![0.0; self.part.columns];
         for output in self.span.clone() {
             self.part.decode_row(output, &mut weights);
-            for row in 0..rows {
+            for row in rows.clone() {
                 self.store(outputs, row, output, &[math::dot(Portable, &weights, operand.row(row))]);
             }
         }

@@ -77,6 +77,7 @@ impl Translator<'_> {
             Op::DeltaNet(delta_net) => self.delta_net(delta_net),
             Op::NormalizeInto { from, norm, to, column } => self.normalize_into(from, norm, to, column),
             Op::Convolve(convolution) => self.convolve(convolution),
+            Op::Experts { .. } => unreachable!("refused when the blueprint is planned"),
             Op::Select => self.select(),
         }
         rest
