@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write the first inputs of both fuzz targets into fuzz/corpus. Needs the gguf package.
+"""Write the first inputs of the targets `gguf` and `checkpoint` into fuzz/corpus. Needs the gguf package.
 
 usage: seeds.py [GGUF ...]
 

@@ -9,6 +9,7 @@ use crate::draft::Draft;
 use crate::format::Gguf;
 use crate::hub;
 use crate::model::{Model, Source};
+pub use crate::serve::fuzzing::Server;
 use crate::support::{Refusal, Silent};
 use crate::text::Tokenizer;
 

@@ -31,6 +31,7 @@ pub mod fuzzing;
 mod hub;
 mod model;
 mod prefix;
+mod serve;
 mod support;
 mod text;
 mod tree;

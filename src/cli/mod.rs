@@ -14,6 +14,7 @@ mod report;
 mod rm;
 mod run;
 mod sampling_flags;
+mod serve;
 mod signals;
 mod terminal;
 mod tune;
@@ -40,6 +41,8 @@ struct Arguments {
 enum Command {
     /// Answer a prompt
     Run(Box<run::Arguments>),
+    /// Answer clients over HTTP, in OpenAI's and Anthropic's protocols
+    Serve(Box<serve::Arguments>),
     /// Time plain, chain and tree decoding on sets of prompts
     Bench(Box<bench::Arguments>),
     /// Compare the budgets on this machine, and store the result for --budget auto
@@ -64,6 +67,7 @@ enum Command {
 fn dispatch(command: Command, terminal: &Arc<Terminal>) -> Result<()> {
     match command {
         Command::Run(arguments) => run::run(*arguments, terminal),
+        Command::Serve(arguments) => serve::run(&arguments, terminal),
         Command::Bench(arguments) => bench::run(&arguments, terminal),
         Command::Tune(arguments) => tune::run(&arguments, terminal),
         Command::Report(arguments) => report::run(&arguments, terminal),

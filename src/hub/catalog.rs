@@ -1,5 +1,6 @@
 //! The models that have names: those of the built-in `models.toml`, and the user's own.
 
+use std::collections::BTreeMap;
 use std::io::{Error, ErrorKind};
 use std::path::{Path, PathBuf};
 
@@ -8,6 +9,7 @@ use serde::Deserialize;
 
 use super::address::{Repository, is_plain_name};
 use super::entry::Entry;
+use super::sampling::RecommendedSampling;
 use super::source::Source;
 use crate::format::quoted;
 use crate::support::{Refusal, dirs, plain_text};
@@ -58,12 +60,15 @@ impl Catalog {
             version == FORMAT_VERSION,
             "its version is {version}, but this draftree reads version {FORMAT_VERSION}"
         );
-        let Document { model, draft, .. } = toml::from_str(text)?;
+        let Document { model, draft, sampling, .. } = toml::from_str(text)?;
+        for (name, table) in &sampling {
+            table.default.check().and(table.thinking.check()).with_context(|| format!("sampling {}", quoted(name)))?;
+        }
         let mut added = Self(Vec::new());
         for (record, draft_only) in model.into_iter().map(|m| (m, false)).chain(draft.into_iter().map(|d| (d, true))) {
             let name = quoted(&record.name);
             ensure!(added.get(&record.name).is_none(), "{name} is listed twice");
-            added.0.push(record.into_entry(draft_only, base).with_context(|| format!("entry {name}"))?);
+            added.0.push(record.into_entry(draft_only, base, &sampling).with_context(|| format!("entry {name}"))?);
         }
         self.0.retain(|entry| added.get(&entry.name).is_none());
         self.0.append(&mut added.0);
@@ -90,6 +95,8 @@ struct Document {
     model: Vec<Record>,
     #[serde(default)]
     draft: Vec<Record>,
+    #[serde(default)]
+    sampling: BTreeMap<String, RecommendedSampling>,
 }
 
 #[derive(Deserialize)]
@@ -99,6 +106,7 @@ struct Record {
     #[serde(default)]
     note: String,
     draft: Option<String>,
+    sampling: Option<String>,
     sources: Vec<toml::Value>,
 }
 
@@ -111,8 +119,13 @@ struct SourceRecord {
 }
 
 impl Record {
-    fn into_entry(self, draft_only: bool, base: &Path) -> Result<Entry> {
-        let Self { name, note, draft, sources } = self;
+    fn into_entry(
+        self,
+        draft_only: bool,
+        base: &Path,
+        tables: &BTreeMap<String, RecommendedSampling>,
+    ) -> Result<Entry> {
+        let Self { name, note, draft, sampling, sources } = self;
         ensure!(is_name(&name), "a name has only letters, digits, `.`, `-` and `_`, and does not end in .gguf");
         ensure!(!RESERVED.contains(&&*name.to_lowercase()), "that name has a meaning of its own to --draft");
         ensure!(!sources.is_empty(), "it has no sources");
@@ -122,7 +135,11 @@ impl Record {
             name => name,
         };
         let sources = sources.into_iter().map(|value| source(value, base)).collect::<Result<_>>()?;
-        Ok(Entry { name, note, draft_only, partner, sources })
+        let table = |name: String| {
+            tables.get(&name).copied().with_context(|| format!("this file has no sampling table {}", quoted(&name)))
+        };
+        let sampling = sampling.map(table).transpose()?.unwrap_or_default();
+        Ok(Entry { name, note, draft_only, partner, sampling, sources })
     }
 }
 

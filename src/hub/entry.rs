@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::sampling::RecommendedSampling;
 use super::source::{Download, Source};
 use crate::support::{Interrupted, Monitor, Refusal};
 
@@ -18,6 +19,7 @@ pub struct Entry {
     pub draft_only: bool,
     /// The name or address of its draft.
     pub partner: Option<String>,
+    pub sampling: RecommendedSampling,
     /// In order of preference, each with the size of its download if that is known. Never empty.
     pub(super) sources: Vec<(Source, Option<u64>)>,
 }
@@ -40,6 +42,7 @@ impl Entry {
             note: String::new(),
             draft_only: false,
             partner: None,
+            sampling: RecommendedSampling::default(),
             sources: vec![(source, None)],
         }
     }

@@ -16,6 +16,7 @@ mod ollama;
 mod quantisation;
 mod removal;
 mod retry;
+mod sampling;
 mod source;
 
 use std::path::PathBuf;
@@ -31,6 +32,7 @@ pub use self::import::import_if_checkpoint;
 pub use self::inventory::{bytes_on_disk, inventory};
 pub use self::lookup::{look_up, look_up_draft};
 pub use self::removal::{Kept, Removal};
+pub use self::sampling::{RecommendedSampling, SamplingSettings};
 pub use self::source::Download;
 use crate::support::{Monitor, dirs, refuse};
 

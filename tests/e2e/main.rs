@@ -23,6 +23,7 @@ mod quantised;
 mod reference;
 mod released;
 mod sampling;
+mod serve;
 mod settings;
 mod stopping;
 mod stores;

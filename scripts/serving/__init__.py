@@ -1,0 +1,1 @@
+"""What the scripts and tests of `draftree serve` share."""

@@ -1,0 +1,207 @@
+//! `draftree serve`: answer clients over HTTP.
+
+mod monitor;
+mod sampling;
+
+use std::io::{self, Write};
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+use self::monitor::EngineMonitor;
+use self::sampling::{describe_sampling, given_sampling, recommended_sampling};
+use super::flags::{ModelFlags, SamplingFlags, size_or_zero, switch};
+use super::terminal::Terminal;
+use crate::decode::{Budget, Request};
+use crate::engine::{Engine, Pair};
+use crate::hub::RecommendedSampling;
+use crate::serve::{self, Access, Defaults, Settings, Socket};
+use crate::support::{Monitor, Refusal, plain_text, refuse};
+
+const KEY_VARIABLE: &str = "DRAFTREE_API_KEY";
+const MAX_REPLIES_BYTES: u64 = 16 << 20;
+
+#[derive(Parser)]
+#[command(args_override_self = true, allow_negative_numbers = true)]
+#[command(mut_arg("ctx", |ctx| ctx.help("Prompt and new tokens together at most [default: the most that fits]")))]
+pub struct Arguments {
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1", help_heading = "Server")]
+    host: String,
+    /// 0 takes a free one
+    #[arg(long, default_value_t = 8080, help_heading = "Server")]
+    port: u16,
+    /// The key that clients must send; needed on any address but loopback [default: $DRAFTREE_API_KEY]
+    #[arg(long, value_name = "KEY", allow_hyphen_values = true, help_heading = "Server")]
+    api_key: Option<String>,
+    /// Serve without a key, on any address
+    #[arg(long, conflicts_with = "api_key", help_heading = "Server")]
+    no_auth: bool,
+    /// A web origin that may call the server, besides loopback's, or * for all; may be repeated
+    #[arg(long, value_name = "URL", value_delimiter = ',', value_parser = origin, help_heading = "Server")]
+    allow_origin: Vec<String>,
+    /// A name that clients may use for this machine, besides localhost, or * for all; may be repeated
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = host_name, help_heading = "Server")]
+    allow_host: Vec<String>,
+    /// Waiting requests at most; one more gets 429
+    #[arg(long, value_name = "N", default_value_t = 64, help_heading = "Server")]
+    queue: usize,
+    /// Host memory for conversations; 0 makes every request cold [default: a quarter of what is free]
+    #[arg(long, value_name = "SIZE", value_parser = size_or_zero, help_heading = "Server")]
+    cache_memory: Option<u64>,
+
+    #[command(flatten)]
+    models: ModelFlags,
+    /// New tokens at most, for a request that names no limit [default: the room that its prompt leaves]
+    #[arg(short = 'n', long, value_name = "N", help_heading = "Decoding")]
+    max_tokens: Option<usize>,
+    /// Draft nodes per step: auto, or 0 (plain decoding) to 255
+    #[arg(long, value_name = "N", default_value = "auto", help_heading = "Decoding")]
+    budget: Budget,
+    /// No siblings: verify only the draft's own best sequence
+    #[arg(long, help_heading = "Decoding")]
+    chain: bool,
+    /// Whether guesses from earlier in the text join the draft's tree [default: on; off with --chain]
+    #[arg(long, value_name = "on|off", value_parser = switch(), ignore_case = true, hide_possible_values = true)]
+    #[arg(help_heading = "Decoding")]
+    lookup: Option<bool>,
+    /// The reasoning effort of a request that says nothing of reasoning [default: the template's]
+    #[arg(long, value_name = "LEVEL", help_heading = "Decoding")]
+    #[arg(value_parser = ["none", "minimal", "low", "medium", "high", "xhigh", "max"])]
+    effort: Option<String>,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+
+    /// Make the requests say the strings of this JSON array, in turn
+    #[arg(long, value_name = "FILE", hide = true)]
+    replies: Option<PathBuf>,
+    /// Milliseconds of silence in a stream before a heartbeat
+    #[arg(long, value_name = "MS", default_value_t = 5000, value_parser = clap::value_parser!(u32).range(1..), hide = true)]
+    heartbeat: u32,
+    /// Make the target's pass fail in this step of a request
+    #[arg(long, value_name = "STEP", hide = true)]
+    fail_at_step: Option<usize>,
+}
+
+pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
+    let address = arguments.address()?;
+    let (access, mut defaults) = (arguments.access(address, terminal)?, arguments.defaults()?);
+    let replies = arguments.replies.as_deref().map(read_replies).transpose()?.unwrap_or_default();
+    let socket = Socket::bind(address)
+        .map_err(|error| Refusal(format!("cannot listen on {address}: {error}; choose another --host or --port")))?;
+
+    let monitor = Arc::new(EngineMonitor::new(terminal));
+    let mut setup = arguments.models.setup(arguments.budget, false);
+    setup.cache_memory = arguments.cache_memory;
+    if arguments.chain && setup.declines_draft() {
+        refuse!("--chain contradicts --draft none: a chain is the draft's best sequence");
+    }
+    let mut pair = Pair::open(&setup, monitor.clone())?;
+    defaults.recommended = recommended_sampling(&pair, terminal)?;
+    defaults.request.constraint = arguments.sampling.constraint(&pair.models.grammars)?;
+    let plan = match arguments.models.ctx {
+        Some(context) => pair.plan(context)?,
+        None => pair.plan_largest()?,
+    };
+    let model = model_name(&setup.model);
+    terminal.say(&format!("{model}, with a context of {} tokens; {}", plan.context, describe_sampling(&defaults)));
+    let engine = Engine::upload(pair, plan)?;
+
+    let log = Arc::clone(terminal);
+    let settings = Settings {
+        model,
+        access,
+        defaults,
+        queue_limit: arguments.queue,
+        heartbeat: Duration::from_millis(arguments.heartbeat.into()),
+        replies,
+        fail_at_step: arguments.fail_at_step,
+        log: Box::new(move |line| log.say(line)),
+    };
+    serve::serve(engine, socket, settings, &**terminal, |address| {
+        monitor.begin_serving();
+        terminal.promise_result();
+        writeln!(io::stdout(), "listening on http://{address}").context("cannot write to standard output")
+    })
+}
+
+impl Arguments {
+    fn address(&self) -> Result<SocketAddr> {
+        let wrong = |cause: &dyn std::fmt::Display| Refusal(format!("--host {} is not an address: {cause}", self.host));
+        let found = (self.host.trim_matches(['[', ']']), self.port).to_socket_addrs().map_err(|error| wrong(&error))?;
+        // Where a name has both kinds, IPv4 is the one that every client tries.
+        Ok(found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| wrong(&"it resolves to nothing"))?)
+    }
+
+    fn access(&self, address: SocketAddr, terminal: &Terminal) -> Result<Access> {
+        let from_variable = std::env::var_os(KEY_VARIABLE).filter(|key| !key.is_empty());
+        if self.no_auth && from_variable.is_some() {
+            terminal.notice(&format!("{KEY_VARIABLE} has no effect with --no-auth"));
+        }
+        let from_variable = from_variable.filter(|_| !self.no_auth).map(|key| key.to_string_lossy().into_owned());
+        let key = self.api_key.clone().or(from_variable).map(|key| key.trim().to_owned());
+        match &key {
+            Some(key) if key.is_empty() || !key.bytes().all(|byte| (b' '..=b'~').contains(&byte)) => {
+                refuse!(
+                    "--api-key, or {KEY_VARIABLE}, must be printable ASCII and not empty, since it is sent in a header"
+                )
+            }
+            None if !self.no_auth && !address.ip().to_canonical().is_loopback() => refuse!(
+                "--host {} is open to other machines: give --api-key or {KEY_VARIABLE}, or --no-auth to let anybody in",
+                self.host
+            ),
+            _ => {}
+        }
+        let hosts = self.allow_host.iter().chain([&self.host]).cloned().collect();
+        Ok(Access { key, origins: self.allow_origin.clone(), hosts })
+    }
+
+    fn defaults(&self) -> Result<Defaults> {
+        let (max_tokens, sampling) = (self.max_tokens.unwrap_or(usize::MAX), given_sampling(&self.sampling));
+        let request = Request {
+            max_tokens,
+            budget: Some(self.budget),
+            chain: self.chain,
+            lookup: self.lookup,
+            ..Request::default()
+        };
+        request.check()?;
+        sampling.check().map_err(|cause| Refusal(cause.to_string()))?;
+        let (seed, effort) = (self.sampling.seed, self.effort.clone());
+        Ok(Defaults { request, sampling, recommended: RecommendedSampling::default(), seed, effort })
+    }
+}
+
+/// As a browser sends it: in lower case, with no path and no default port.
+fn origin(text: &str) -> Result<String, &'static str> {
+    match url::Url::parse(text).ok().filter(url::Url::has_host) {
+        Some(url) if url.origin().is_tuple() => Ok(url.origin().ascii_serialization()),
+        // Editors and desktop apps have schemes of their own.
+        Some(_) => Ok(text.trim_end_matches('/').to_owned()),
+        None if text == "*" => Ok(text.to_owned()),
+        None => Err("expected an origin such as https://chat.example.com, or *"),
+    }
+}
+
+fn host_name(text: &str) -> Result<String, &'static str> {
+    let url = url::Url::parse(&format!("http://{text}")).ok().filter(|_| !text.contains('/'));
+    url.and_then(|url| url.host_str().map(str::to_owned)).ok_or("expected a name such as gpu-box.lan, or *")
+}
+
+fn read_replies(path: &Path) -> Result<Vec<String>> {
+    match serde_json::from_str::<Vec<String>>(&plain_text::read(path, MAX_REPLIES_BYTES)?) {
+        Ok(replies) if replies.is_empty() => refuse!("{} holds no replies", path.display()),
+        Ok(replies) => Ok(replies),
+        Err(error) => refuse!("{} is not a JSON array of strings: {error}", path.display()),
+    }
+}
+
+/// Clients see this, so it holds none of this machine's folders.
+fn model_name(model: &str) -> String {
+    let name = model.rsplit('/').next().unwrap_or(model);
+    name.strip_suffix(".gguf").unwrap_or(name).to_owned()
+}

@@ -1,0 +1,280 @@
+//! Turns a query into work for the engine: tokens, a grammar, and settled sampling. It never needs the engine itself.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::call_grammar::{CallGrammar, Otherwise};
+use super::error::{ApiError, Overflow, Result};
+use super::journal::Journal;
+use super::query::{Input, Query, RawPrompt, ToolChoice, ToolUse};
+use crate::chat::{Chat, ChatPrompt, Conversation, Reasoning, Tool};
+use crate::constraint::{Constraint, GrammarCompiler, Penalties};
+use crate::decode::Request;
+use crate::engine::Engine;
+use crate::format::quoted;
+use crate::hub::{RecommendedSampling, SamplingSettings};
+use crate::text::Tokenizer;
+use crate::tree::Sampling;
+
+const MAX_TOOLS: usize = 1024;
+const MAX_TOOL_NAME_BYTES: usize = 256;
+
+/// What a request gets where it says nothing.
+pub struct Defaults {
+    /// For the budget, the limit of new tokens and the schema.
+    pub request: Request,
+    /// From the flags, and so before the model's own.
+    pub sampling: SamplingSettings,
+    pub recommended: RecommendedSampling,
+    pub seed: Option<u64>,
+    pub effort: Option<String>,
+}
+
+pub struct Work {
+    pub prompts: Vec<Prompt>,
+    /// For the first choice of each prompt. Later choices take the next seeds.
+    pub request: Request,
+    pub choices: usize,
+    /// The tools whose calls are looked for.
+    pub tools: Vec<Tool>,
+    pub single_call: bool,
+    pub logprobs: Option<usize>,
+    /// Only the prompt is wanted, for its log-probabilities.
+    pub prompt_only: bool,
+}
+
+pub enum Prompt {
+    Chat(ChatPrompt),
+    Raw { tokens: Vec<u32>, echo: Option<String> },
+}
+
+impl Prompt {
+    pub fn tokens(&self) -> &[u32] {
+        match self {
+            Self::Chat(prompt) => &prompt.tokens,
+            Self::Raw { tokens, .. } => tokens,
+        }
+    }
+}
+
+pub struct Preparer {
+    chat: Arc<Chat>,
+    grammars: Arc<GrammarCompiler>,
+    defaults: Defaults,
+    pub context: usize,
+    vocabulary: usize,
+    /// The most bytes that one token spells.
+    longest_token: usize,
+}
+
+impl Preparer {
+    pub fn new(engine: &Engine, defaults: Defaults) -> Self {
+        let models = &engine.pair.models;
+        let vocabulary = models.target.vocabulary();
+        let lengths = (0..vocabulary as u32).map(|token| models.tokenizer.spelling(token).len());
+        Self {
+            chat: Arc::clone(&models.chat),
+            grammars: Arc::clone(&models.grammars),
+            defaults,
+            context: engine.plan.context,
+            vocabulary,
+            longest_token: lengths.fold(1, usize::max),
+        }
+    }
+
+    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
+        self.chat.tokenizer()
+    }
+
+    pub fn count_tokens(&self, query: Query) -> Result<usize> {
+        let Input::Conversation(mut conversation) = query.input else { unreachable!("messages are a conversation") };
+        Ok(self.chat_prompt(&mut conversation)?.tokens.len())
+    }
+
+    pub fn prepare(&self, query: Query, journal: &Journal) -> Result<Work> {
+        query.ignored.iter().for_each(|what| journal.notice_once(&format!("a request has {what}, which is ignored")));
+        let (prompts, mut tools) = match query.input {
+            Input::Conversation(mut conversation) => {
+                self.check_length(text_bytes(&conversation))?;
+                let prompt = self.chat_prompt(&mut conversation)?;
+                prompt.notices.iter().for_each(|notice| journal.notice_once(notice));
+                (vec![Prompt::Chat(prompt)], conversation.tools)
+            }
+            Input::Raw(prompts) => {
+                let prompts = prompts.into_iter().map(|prompt| self.raw_prompt(prompt, query.echo));
+                (prompts.collect::<Result<_>>()?, Vec::new())
+            }
+        };
+        prompts.iter().try_for_each(|prompt| self.check_tokens(prompt.tokens()))?;
+
+        let chat = if let [Prompt::Chat(prompt)] = &prompts[..] { Some(prompt) } else { None };
+        let thinks = chat.is_some_and(|prompt| prompt.reasoning != Reasoning::Off);
+        let settings = query.sampling.or(self.defaults.sampling).or(self.defaults.recommended.when(thinks));
+        let constraint = self.constraint(&tools, &query.tool_use, query.schema.as_ref(), journal)?;
+        let request = Request {
+            max_tokens: query.max_tokens.unwrap_or(self.defaults.request.max_tokens).clamp(1, self.context),
+            sampling: sampling(settings, query.seed.or(self.defaults.seed)),
+            penalties: penalties(settings),
+            constraint: constraint.or_else(|| self.defaults.request.constraint.clone()),
+            stop: query.stop,
+            ignore_eos: query.ignore_eos,
+            logprobs: query.logprobs.map_or(0, |top| top.max(1)),
+            prompt_logprobs: query.echo && query.logprobs.is_some(),
+            checkpoints: chat.map(|prompt| prompt.marks.clone()).unwrap_or_default(),
+            ..self.defaults.request.clone()
+        };
+        request.check()?;
+        if query.tool_use.choice == ToolChoice::None {
+            tools.clear();
+        }
+        Ok(Work {
+            prompts,
+            request,
+            choices: query.choices,
+            tools,
+            single_call: query.tool_use.single_call,
+            logprobs: query.logprobs,
+            prompt_only: query.max_tokens == Some(0),
+        })
+    }
+
+    fn chat_prompt(&self, conversation: &mut Conversation) -> Result<ChatPrompt> {
+        check_tools(&conversation.tools)?;
+        if conversation.think.is_none() && conversation.effort.is_none() {
+            conversation.effort.clone_from(&self.defaults.effort);
+        }
+        Ok(self.chat.prompt(conversation)?)
+    }
+
+    fn raw_prompt(&self, prompt: RawPrompt, echo: bool) -> Result<Prompt> {
+        Ok(match prompt {
+            RawPrompt::Text(text) => {
+                self.check_length(text.len())?;
+                Prompt::Raw { tokens: self.tokenizer().encode_raw(&text)?, echo: echo.then_some(text) }
+            }
+            RawPrompt::Tokens(tokens) => {
+                self.check_tokens(&tokens)?;
+                let bytes = || Vec::from_iter(tokens.iter().flat_map(|&id| self.tokenizer().token_bytes(id)).copied());
+                Prompt::Raw { echo: echo.then(|| String::from_utf8_lossy(&bytes()).into_owned()), tokens }
+            }
+        })
+    }
+
+    /// Refuses a text that cannot fit however it is encoded, since encoding a large one takes seconds.
+    fn check_length(&self, bytes: usize) -> Result<()> {
+        let (tokens, context) = (bytes / self.longest_token, self.context);
+        if tokens > context { Err(ApiError::overflow(Overflow { tokens, lower_bound: true, context })) } else { Ok(()) }
+    }
+
+    fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
+        if tokens.is_empty() {
+            return Err(ApiError::invalid("the prompt has no tokens"));
+        }
+        if tokens.len() >= self.context {
+            return Err(ApiError::overflow(Overflow {
+                tokens: tokens.len(),
+                lower_bound: false,
+                context: self.context,
+            }));
+        }
+        match tokens.iter().find(|&&token| token as usize >= self.vocabulary) {
+            Some(token) => {
+                Err(ApiError::in_field("prompt", format_args!("holds token {token}, which the model lacks")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn constraint(
+        &self,
+        tools: &[Tool],
+        tool_use: &ToolUse,
+        schema: Option<&Value>,
+        journal: &Journal,
+    ) -> Result<Option<Constraint>> {
+        let ToolUse { choice, single_call, strict } = tool_use;
+        let is_callable = |tool: &&Tool| match choice {
+            ToolChoice::None => false,
+            ToolChoice::Named(name) => tool.name() == name,
+            ToolChoice::Auto | ToolChoice::Required => true,
+        };
+        let callable = Vec::from_iter(tools.iter().filter(is_callable));
+        let otherwise = match (choice, schema) {
+            (ToolChoice::Required, _) if callable.is_empty() => {
+                return Err(ApiError::in_field("tool_choice", "requires a call, but there are no tools"));
+            }
+            (ToolChoice::Named(name), _) if callable.is_empty() => {
+                return Err(ApiError::in_field(
+                    "tool_choice",
+                    format_args!("names {}, which is not a tool", quoted(name)),
+                ));
+            }
+            (ToolChoice::Required | ToolChoice::Named(_), _) => Otherwise::Nothing,
+            (_, Some(schema)) if callable.is_empty() => return Ok(Some(self.grammars.json_schema(schema)?)),
+            (_, Some(schema)) => Otherwise::Json(schema),
+            (_, None) if tools.is_empty() || *choice == ToolChoice::Auto && !strict => return Ok(None),
+            (_, None) => Otherwise::Text,
+        };
+        let (format, single_call) = (self.chat.call_format(), *single_call || matches!(choice, ToolChoice::Named(_)));
+        let compile = |follow_schemas| {
+            self.grammars
+                .lark(&CallGrammar { format, tools: &callable, single_call, otherwise, follow_schemas }.lark()?)
+        };
+        match compile(true) {
+            Err(_) if !strict => {
+                let loose = compile(false)?;
+                journal.notice_once("a tool's schema cannot be enforced, so arguments need only be well formed");
+                Ok(Some(loose))
+            }
+            outcome => Ok(Some(outcome?)),
+        }
+    }
+}
+
+fn text_bytes(conversation: &Conversation) -> usize {
+    let texts = conversation.messages.iter().map(|message| message.content.trim().len());
+    let calls = conversation.messages.iter().flat_map(|message| &message.tool_calls).map(|call| call.arguments.len());
+    let tools = conversation.tools.iter().map(|tool| serde_json::to_vec(tool).map_or(0, |json| json.len()));
+    texts.chain(calls).chain(tools).sum()
+}
+
+/// The model writes a name bare inside a tag, where it must not be able to end that tag.
+fn check_tools(tools: &[Tool]) -> Result<()> {
+    if tools.len() > MAX_TOOLS {
+        return Err(ApiError::in_field("tools", format_args!("has more than the limit of {MAX_TOOLS} tools")));
+    }
+    let is_plain = |name: &str| {
+        (1..=MAX_TOOL_NAME_BYTES).contains(&name.len()) && !name.contains(|c: char| c.is_control() || "<>".contains(c))
+    };
+    match tools.iter().find(|tool| !is_plain(tool.name())) {
+        Some(tool) => {
+            let rule = format!("a name has 1 to {MAX_TOOL_NAME_BYTES} bytes, and no line break or angle bracket");
+            Err(ApiError::in_field("tools", format_args!("has one called {}, but {rule}", quoted(tool.name()))))
+        }
+        None => Ok(()),
+    }
+}
+
+fn sampling(settings: SamplingSettings, seed: Option<u64>) -> Option<Sampling> {
+    // Below this the engine takes no temperature, and sampling is greedy in all but name.
+    let temperature = settings.temperature.filter(|&temperature| temperature >= 1e-20)?;
+    Some(Sampling {
+        temperature,
+        top_k: settings.top_k.unwrap_or(0),
+        // The best token always stays, so the least value above zero means what zero does.
+        top_p: settings.top_p.unwrap_or(1.0).max(f32::MIN_POSITIVE),
+        min_p: settings.min_p.unwrap_or(0.0),
+        seed: seed.unwrap_or_else(rand::random),
+    })
+}
+
+fn penalties(settings: SamplingSettings) -> Penalties {
+    let off = Penalties::default();
+    Penalties {
+        presence: settings.presence_penalty.unwrap_or(off.presence),
+        frequency: settings.frequency_penalty.unwrap_or(off.frequency),
+        repeat: settings.repeat_penalty.unwrap_or(off.repeat),
+        repeat_last_n: settings.repeat_last_n.unwrap_or(off.repeat_last_n),
+    }
+}
