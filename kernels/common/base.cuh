@@ -53,6 +53,9 @@ INLINE float4 operator*(float4 a, float b) { return make_float4(a.x * b, a.y * b
 INLINE float4 fma4(float4 a, float b, float4 c) {
   return make_float4(fmaf(a.x, b, c.x), fmaf(a.y, b, c.y), fmaf(a.z, b, c.z), fmaf(a.w, b, c.w));
 }
+INLINE float4 fma4(float4 a, float4 b, float4 c) {
+  return make_float4(fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z), fmaf(a.w, b.w, c.w));
+}
 INLINE float dot4(float4 a, float4 b, float sum = 0) {
   return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
 }

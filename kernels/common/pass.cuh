@@ -19,6 +19,8 @@ struct Pass {
 
   // The recurrent layers' route: a node in the low byte, and flags above it.
   INLINE const u16* steps() const { return (const u16*)(this + 1); }
+  // A tree has its routes there (see delta_tree.cu), and `step_count` is their length in the same units.
+  INLINE const u32* routes() const { return (const u32*)(this + 1); }
   // The nodes that a row of a tree sees, by depth.
   INLINE const u8* mask_row(int row) const { return (const u8*)(steps() + step_count) + row * mask_stride; }
   INLINE int position(int row) const { return start + depths[first_node + row]; }

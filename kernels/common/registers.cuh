@@ -53,7 +53,7 @@ struct Product {
 
   // Four columns from each of several places. Loads go out in batches, since each costs a round trip to L2.
   template <int BATCH = 3, int PLACES>
-  INLINE void at4(int row, const int (&columns)[PLACES], float4 (&sums)[PLACES]) const {
+  INLINE void at4(const int (&rows)[PLACES], const int (&columns)[PLACES], float4 (&sums)[PLACES]) const {
 #pragma unroll
     for (int place = 0; place < PLACES; place++) sums[place] = bias ? load4(bias + columns[place]) : zero4();
 #pragma unroll 1
@@ -62,11 +62,19 @@ struct Product {
 #pragma unroll
       for (int i = 0; i < PLACES * BATCH; i++) {
         int slice = first + i / PLACES;
-        parts[i] = slice < slices ? load4(row_at(row) + slice * slice_stride + columns[i % PLACES]) : zero4();
+        parts[i] = slice < slices ? load4(row_at(rows[i % PLACES]) + slice * slice_stride + columns[i % PLACES]) : zero4();
       }
 #pragma unroll
       for (int i = 0; i < PLACES * BATCH; i++) sums[i % PLACES] = sums[i % PLACES] + parts[i];
     }
+  }
+
+  template <int BATCH = 3, int PLACES>
+  INLINE void at4(int row, const int (&columns)[PLACES], float4 (&sums)[PLACES]) const {
+    int rows[PLACES];
+#pragma unroll
+    for (int place = 0; place < PLACES; place++) rows[place] = row;
+    at4<BATCH>(rows, columns, sums);
   }
 
   template <int BATCH = 5>

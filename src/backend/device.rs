@@ -90,6 +90,11 @@ pub trait Backend: Any {
     /// The rest of the tree is forgotten.
     fn commit(&mut self, sequence: SequenceId, start: usize, path: &[usize]) -> Result<()>;
 
+    /// The device's own time for the commits that have ended since the last call, where `commit` does not wait for them.
+    fn commit_time(&mut self) -> Duration {
+        Duration::ZERO
+    }
+
     /// Empties a sequence, for the next prompt.
     fn reset(&mut self, sequence: SequenceId) -> Result<()>;
 

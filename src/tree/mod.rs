@@ -5,7 +5,7 @@ mod route;
 mod sampling;
 
 pub use mask::Mask;
-pub use route::{Step, route};
+pub use route::{Step, parallel_routes, route};
 pub use sampling::{Noise, Sampling};
 
 /// The most nodes in a tree, root included: a node's index fits a byte.

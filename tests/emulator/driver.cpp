@@ -25,7 +25,7 @@
 #include "status.h"
 
 namespace {
-constexpr int INVALID_VALUE = 1, OUT_OF_MEMORY = 2, ILLEGAL_ADDRESS = 700, PEER_ALREADY_ENABLED = 704;
+constexpr int INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_READY = 600, ILLEGAL_ADDRESS = 700, PEER_ALREADY_ENABLED = 704;
 constexpr size_t PAGE = 4096;
 // Few, so that the shares of small matrices are long; and odd, so that they cut tiles.
 constexpr int MULTIPROCESSORS = 5;
@@ -180,6 +180,10 @@ int cuEventRecord(Event* event, Stream* stream) {
   return lasting_error;
 }
 int cuEventSynchronize(Event* event) { return own(event)->stream ? event->stream->host_waits_until(event->moment) : lasting_error; }
+// Each piece of work takes a microsecond.
+int cuEventElapsedTime(float* milliseconds, Event* first, Event* last) {
+  return own(last)->stream->done < last->moment ? NOT_READY : give(milliseconds, 1e-3 * (last->moment - own(first)->moment));
+}
 int cuStreamWaitEvent(Stream* stream, Event* event) {
   if (!event->card || !event->stream) fail("a wait for an event that is gone, or was never recorded");
   return own(stream)->add([other = event->stream, moment = event->moment] { other->run_until(moment); });

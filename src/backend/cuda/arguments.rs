@@ -57,6 +57,7 @@ mirrored! {
         column: u32, columns: u32, slice: u32, end_slice: u32,
     }
     DeltaLayer { state: Address, log: Address, key_heads: u32, value_heads: u32, log_nodes: u32, log_pitch: u32 }
+    DeltaWeights { convolution: Address, decay_rate: Address, decay_bias: Address, norm: Address, epsilon: f32, padding: u32 }
     Cache { data: Address, kv_heads: u32, slots: u32 }
     HeadForm {
         query_norm: Address, key_norm: Address, frequencies: Address, query_epsilon: f32, key_epsilon: f32,

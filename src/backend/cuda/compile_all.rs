@@ -68,7 +68,13 @@ fn every_module(variant: &Variant) -> Vec<ModuleKind> {
         let head = HeadLayout::new(size, kv_type);
         modules.extend([ModuleKind::Attention(head), ModuleKind::KvCache(head)]);
     }
-    modules.extend([ModuleKind::DeltaNet, ModuleKind::Drafts, ModuleKind::Rows, ModuleKind::Select]);
+    modules.extend([
+        ModuleKind::DeltaNet,
+        ModuleKind::DeltaTree,
+        ModuleKind::Drafts,
+        ModuleKind::Rows,
+        ModuleKind::Select,
+    ]);
     // Repacking differs only in how halves are packed, which the oldest and the newest cards cover.
     let every_repack = matches!(variant.mma, Mma::K4 | Mma::Warpgroup);
     modules.extend(

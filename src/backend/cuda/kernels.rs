@@ -47,8 +47,8 @@ impl Kernels {
     }
 
     /// The first starts only when all earlier work has ended, so the others may read that work's results at once.
-    pub fn launch(&self, launches: &[Launch]) -> Result<()> {
-        for (index, launch) in launches.iter().enumerate() {
+    pub fn launch<'a>(&self, launches: impl IntoIterator<Item = &'a Launch>) -> Result<()> {
+        for (index, launch) in launches.into_iter().enumerate() {
             let (function, early) = (&self.functions[&launch.module][launch.kernel], self.early_launch && index > 0);
             let launched = self.gpu.launch(function, &launch.geometry, &launch.arguments, early);
             launched.with_context(|| format!("cannot launch the kernel {}", launch.kernel))?;

@@ -1,20 +1,24 @@
 //! A blueprint on a card.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 
+use super::commits::Commits;
 use super::device::CudaDevice;
-use super::driver::{Address, Gpu};
+use super::driver::{Address, Gpu, Staging};
 use super::faults::Faults;
 use super::kernels::Kernels;
 use super::launch::Launch;
 use super::memory_map::{MemoryMap, Use};
-use super::pass::{encode, encode_commit};
+use super::pass::encode;
 use super::profile::Profile;
 use super::requirements::{Heap, Requirements};
+use super::routes::Routing;
 use super::routine::Routine;
 use super::selector::Selector;
 use super::translate::{Placed, bucket, buckets};
@@ -22,15 +26,21 @@ use super::upload::upload;
 use crate::backend::{Backend, Blueprint, BufferId, Checks, Choice, Meter, Pass, ProgramId, ProgramKind, SequenceId};
 use crate::support::Monitor;
 
+/// The writes that go through pinned memory. The driver sends smaller ones with its commands, which is quicker.
+const STAGED_BYTES: Range<usize> = 64 << 10..2 << 20;
+
 pub struct Loaded {
     blueprint: Blueprint,
     pub(super) map: MemoryMap,
     /// By program and bucket.
-    routines: HashMap<(ProgramId, usize), Box<dyn Routine>>,
+    routines: HashMap<(ProgramId, usize), (Box<dyn Routine>, Option<Routing>)>,
     /// By program.
     selectors: Vec<Option<Selector>>,
-    /// By sequence: the launches that commit its caches, and its states.
-    commits: Vec<(Vec<Launch>, Vec<Launch>)>,
+    commits: Commits,
+    /// Whether the latest tree had more than its root.
+    drafting: bool,
+    /// Pinned memory for a step's rows, if any could be had.
+    staging: Option<Staging>,
     profile: Option<Profile>,
     kernels: Kernels,
     pub(super) heap: Heap,
@@ -78,14 +88,35 @@ impl Loaded {
                     }
                     None => Box::new(launches),
                 };
-                routines.insert((ProgramId(index), bucket), faults.wrap(routine));
+                routines.insert(
+                    (ProgramId(index), bucket),
+                    (faults.wrap(routine), Routing::of(&blueprint, program, bucket, hardware)),
+                );
             }
         }
         let selectors = blueprint.programs.iter().map(|program| placed.selector(program, &mut scratch)).collect();
-        let commits = (0..blueprint.sequences.len()).map(|sequence| placed.commit(SequenceId(sequence))).collect();
-        let mut loaded =
-            Self { blueprint, map, routines, selectors, commits, profile, kernels, heap, gpu, checks, monitor };
-        (0..loaded.commits.len()).try_for_each(|sequence| loaded.reset(SequenceId(sequence)))?;
+        let commits = Commits::new(placed, &gpu)?;
+        let is_large = blueprint.buffers.iter().any(|buffer| 4 * buffer.width * 16 > STAGED_BYTES.start);
+        let staging = is_large.then(|| gpu.staging(STAGED_BYTES.end)).and_then(|staging| {
+            let notice = |error: &_| format!("going on without pinned memory for rows, which is slower: {error:#}");
+            staging.inspect_err(|error| monitor.notice(&notice(error))).ok()
+        });
+        let mut loaded = Self {
+            blueprint,
+            map,
+            routines,
+            selectors,
+            commits,
+            drafting: false,
+            staging,
+            profile,
+            kernels,
+            heap,
+            gpu,
+            checks,
+            monitor,
+        };
+        (0..loaded.blueprint.sequences.len()).try_for_each(|sequence| loaded.reset(SequenceId(sequence)))?;
         loaded.synchronize()?;
         Ok(loaded)
     }
@@ -108,7 +139,12 @@ impl Drop for Loaded {
 impl Backend for Loaded {
     fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
         assert!(values.len() <= self.blueprint[buffer].rows * self.blueprint[buffer].width);
-        self.gpu.upload(self.map.buffers[buffer.0], bytemuck::cast_slice(values))
+        let (address, bytes) = (self.map.buffers[buffer.0], bytemuck::cast_slice(values));
+        let Some(staging) = self.staging.as_mut().filter(|_| STAGED_BYTES.contains(&bytes.len())) else {
+            return self.gpu.upload(address, bytes);
+        };
+        staging.bytes_mut()?[..bytes.len()].copy_from_slice(bytes);
+        self.gpu.upload_staged(address, staging, bytes.len())
     }
 
     fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>> {
@@ -124,35 +160,39 @@ impl Backend for Loaded {
         if program.kind == ProgramKind::Prefill {
             self.monitor.check()?;
         }
-        let selector = &self.selectors[id.0];
-        gpu.upload(self.map.pass, &selector.as_ref().map_or_else(|| encode(pass, 0), |own| own.encode(pass)))?;
-        self.routines[&(id, bucket(rows))].start(&self.kernels)?;
+        let (selector, (routine, routing)) = (&self.selectors[id.0], &self.routines[&(id, bucket(rows))]);
+        self.commits.settle_for(id, &self.kernels)?;
+        if program.kind == ProgramKind::Tree {
+            self.drafting = rows > 1;
+        }
+        let encoded = selector.as_ref().map_or_else(|| encode(pass, 0, *routing), |own| own.encode(pass, *routing));
+        gpu.upload(self.map.pass, &encoded)?;
+        routine.start(&self.kernels)?;
         if let Some(profile) = &mut self.profile {
             profile.record(id, bucket(rows))?;
         }
-        selector.as_ref().map_or(Ok(Vec::new()), |selector| selector.choices(&self.kernels, pass))
+        let Some(selector) = selector else { return Ok(Vec::new()) };
+        let choices = selector.choices(&self.kernels, pass)?;
+        self.commits.settle(&self.kernels)?;
+        Ok(choices)
     }
 
     fn commit(&mut self, sequence: SequenceId, start: usize, path: &[usize]) -> Result<()> {
-        let (caches, states) = &self.commits[sequence.0];
-        // Along a chain, the keys and values are already in their slots.
-        let moves = path.iter().enumerate().any(|(depth, &node)| node != depth);
-        if path.is_empty() || (!moves && states.is_empty()) {
-            return Ok(());
-        }
-        self.gpu.upload(self.map.pass, &encode_commit(start, path))?;
-        if moves {
-            self.kernels.launch(caches)?;
-        }
-        self.kernels.launch(states)
+        self.commits.add(sequence, start, path, self.drafting, &self.kernels)
+    }
+
+    fn commit_time(&mut self) -> Duration {
+        self.commits.take_time()
     }
 
     fn reset(&mut self, sequence: SequenceId) -> Result<()> {
+        self.commits.settle(&self.kernels)?;
         let mut groups = self.map.state_groups.iter().filter(|group| group.sequence == sequence);
         groups.try_for_each(|group| self.gpu.fill(group.first.state, group.state_bytes, 0))
     }
 
     fn synchronize(&mut self) -> Result<()> {
+        self.commits.settle(&self.kernels)?;
         self.gpu.synchronize()
     }
 

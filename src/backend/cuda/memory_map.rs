@@ -167,9 +167,9 @@ impl MemoryMap {
     }
 }
 
-/// Floats in one node's entry of the log, as `kernels/delta_net.cu` lays it out.
+/// Floats in one node's entry of the log, as `kernels/common/delta.cuh` lays it out.
 fn log_pitch(state: DeltaState) -> usize {
-    (2 * state.channels() + 2 * state.value_heads).next_multiple_of(32)
+    (state.channels() + (state.key_heads + state.value_heads) * DELTA_HEAD + 2 * state.value_heads).next_multiple_of(32)
 }
 
 /// Memory that all programs share, since they run one at a time. Programs are first translated to learn the sizes,

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod attention;
+mod commits;
 mod compile_all;
 mod compiler;
 mod device;
@@ -16,6 +17,7 @@ mod pass;
 mod plan;
 mod profile;
 mod requirements;
+mod routes;
 mod routine;
 mod selector;
 mod self_test;

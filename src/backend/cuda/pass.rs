@@ -3,15 +3,15 @@
 use bytemuck::Zeroable;
 
 use super::arguments::Pass as Header;
+use super::routes::{ROUTE_BYTES, Routing};
 use crate::backend::{Choice, Pass, Rows, Rule};
-use crate::tree::{MAX_NODES, Mask, Noise, Step, route};
+use crate::tree::{MAX_NODES, Mask, Noise};
 
-/// Room for the header, the longest route and the largest mask. A side branch has at most half the nodes, and its
-/// route is longest when half of those are leaves at the end of a chain.
-pub const PASS_BYTES: usize = size_of::<Header>() + 2 * (MAX_NODES * MAX_NODES / 4) + MAX_NODES * MAX_NODES;
+/// Room for the header, the longest routes and the largest mask.
+pub const PASS_BYTES: usize = size_of::<Header>() + ROUTE_BYTES + MAX_NODES * MAX_NODES;
 
 /// `top` is the number of tokens to list, already cut to the vocabulary.
-pub fn encode(pass: &Pass<'_>, top: usize) -> Vec<u8> {
+pub fn encode(pass: &Pass<'_>, top: usize, routing: Option<Routing>) -> Vec<u8> {
     let rows = pass.row_count();
     let mut header = Header { start: pass.start as u32, rows: rows as u32, top: top as u32, ..Header::zeroed() };
     for (cell, &source) in header.sources.iter_mut().zip(pass.sources) {
@@ -36,8 +36,7 @@ pub fn encode(pass: &Pass<'_>, top: usize) -> Vec<u8> {
             for node in 1..rows {
                 (header.parents[node], header.depths[node]) = (node as u8 - 1, node as u8);
             }
-            let steps: Vec<_> = (0..rows).map(|node| Step { output: true, ..Step::replay(node) }).collect();
-            assemble(header, &steps, &[])
+            assemble(header, &Vec::from_iter((0..rows as u16).map(|node| node | 3 << 9)), &[])
         }
         Rows::Nodes { tree, first } => {
             for node in 0..tree.size() {
@@ -46,27 +45,22 @@ pub fn encode(pass: &Pass<'_>, top: usize) -> Vec<u8> {
             }
             let mask = Mask::new(tree, first);
             (header.is_tree, header.first_node, header.mask_stride) = (1, first as u32, mask.stride() as u32);
-            assemble(header, &route(tree, first), mask.cells())
+            let routes = routing.map_or(Vec::new(), |routing| routing.encode(tree, first));
+            assemble(header, bytemuck::cast_slice(&routes), mask.cells())
         }
     }
 }
 
 /// A commit is a pass whose route is the accepted path.
 pub fn encode_commit(start: usize, path: &[usize]) -> Vec<u8> {
-    let steps: Vec<_> = path.iter().copied().map(Step::replay).collect();
+    let steps: Vec<_> = path.iter().map(|&node| node as u16).collect();
     assemble(Header { start: start as u32, ..Header::zeroed() }, &steps, &[])
 }
 
-fn assemble(mut header: Header, steps: &[Step], mask: &[u8]) -> Vec<u8> {
+fn assemble(mut header: Header, steps: &[u16], mask: &[u8]) -> Vec<u8> {
     header.step_count = steps.len() as u32;
     let mut bytes = bytemuck::bytes_of(&header).to_vec();
-    for step in steps {
-        let flags = u8::from(step.restore)
-            | u8::from(step.output) << 1
-            | u8::from(step.advance) << 2
-            | u8::from(step.save) << 3;
-        bytes.extend([step.node as u8, flags]);
-    }
+    bytes.extend(bytemuck::cast_slice::<_, u8>(steps));
     bytes.extend(mask);
     assert!(bytes.len() <= PASS_BYTES);
     bytes

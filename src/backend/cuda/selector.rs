@@ -10,6 +10,7 @@ use super::kernels::Kernels;
 use super::launch::Launch;
 use super::memory_map::{Scratch, Use};
 use super::pass::{choice_words, decode_choice, encode};
+use super::routes::Routing;
 use super::sources::ModuleKind;
 use crate::backend::{Choice, MAX_ROWS, MAX_TOP, Occurrences, Pass, Rows, Rule, Selection, Steering};
 
@@ -65,9 +66,9 @@ impl Selector {
     }
 
     /// The pass as its program should see it. If it is steered, the plain choices need not be sampled.
-    pub fn encode(&self, pass: &Pass<'_>) -> Vec<u8> {
+    pub fn encode(&self, pass: &Pass<'_>, routing: Option<Routing>) -> Vec<u8> {
         let rule = if pass.steering.is_some() { Rule::Greedy } else { pass.selection.rule };
-        encode(&Pass { selection: Selection { rule, ..pass.selection }, ..*pass }, self.top(pass))
+        encode(&Pass { selection: Selection { rule, ..pass.selection }, ..*pass }, self.top(pass), routing)
     }
 
     /// Steers a pass that has been started, if it asks for that, and waits for its choices.
@@ -94,7 +95,7 @@ impl Selector {
         let parts: [&[u32]; 4] = [tokens, cast_slice(occurrences), &masks.starts, &masks.words];
         let first = self.steering + (4 * SAVED_ROWS * size) as u64;
         let address = |part: usize| first + parts[..part].iter().map(|words| 4 * words.len() as u64).sum::<u64>();
-        kernels.gpu.upload(self.frame.pass, &encode(pass, self.top(pass)))?;
+        kernels.gpu.upload(self.frame.pass, &encode(pass, self.top(pass), None))?;
         kernels.gpu.upload(first, cast_slice(&parts.concat()))?;
 
         let arguments = SteeringArguments {

@@ -18,6 +18,7 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = &files![
     "attention.cu",
     "delta_net.cu",
+    "delta_tree.cu",
     "drafts.cu",
     "kv_cache.cu",
     "matmul.cu",
@@ -27,6 +28,7 @@ const FILES: &[(&str, &str)] = &files![
     "attention/fetch.cuh",
     "attention/softmax.cuh",
     "common/base.cuh",
+    "common/delta.cuh",
     "common/kv_cache.cuh",
     "common/mma.cuh",
     "common/panel.cuh",
@@ -34,6 +36,8 @@ const FILES: &[(&str, &str)] = &files![
     "common/ptx.cuh",
     "common/registers.cuh",
     "common/ring.cuh",
+    "delta/batch.cuh",
+    "delta/share.cuh",
     "matmul/expand.cuh",
     "matmul/producer.cuh",
     "matmul/store.cuh",
@@ -72,6 +76,7 @@ impl HeadLayout {
 pub enum ModuleKind {
     Attention(HeadLayout),
     DeltaNet,
+    DeltaTree,
     Drafts,
     KvCache(HeadLayout),
     Matmul { rows: usize, types: Vec<TensorType> },
@@ -91,6 +96,7 @@ impl ModuleKind {
                 ("attention.cu", [head(layout), vec![format!("STAGES {}", variant.attention_stages())]].concat())
             }
             Self::DeltaNet => ("delta_net.cu", vec![]),
+            Self::DeltaTree => ("delta_tree.cu", vec![]),
             Self::Drafts => ("drafts.cu", vec![]),
             Self::KvCache(layout) => ("kv_cache.cu", head(layout)),
             Self::Matmul { rows, types } => {

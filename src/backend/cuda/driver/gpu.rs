@@ -43,7 +43,7 @@ pub struct Memory {
 
 /// A moment in the work of the stream that made it. Any stream may wait for it, on any card.
 pub struct Event {
-    handle: sys::CUevent,
+    pub(super) handle: sys::CUevent,
     release: Release,
 }
 
@@ -87,8 +87,12 @@ impl Gpu {
     }
 
     pub fn event(self: &Rc<Self>) -> Result<Event> {
+        self.event_with(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    pub(super) fn event_with(self: &Rc<Self>, flags: sys::CUevent_flags) -> Result<Event> {
         let mut handle = null_mut();
-        acquire!(self, cuEventCreate(&mut handle, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+        acquire!(self, cuEventCreate(&mut handle, flags as u32))?;
         Ok(Event { handle, release: self.on_drop(move || call!(cuEventDestroy_v2(handle))) })
     }
 

@@ -10,6 +10,7 @@ mod connection;
 mod gpu;
 mod library;
 mod status;
+mod timer;
 
 pub use self::absence::remedy;
 pub use self::card::{Card, cards};
@@ -18,3 +19,4 @@ pub use self::connection::Connection;
 pub use self::gpu::{Address, Event, Gpu, Memory, Staging};
 pub use self::library::path as driver_path;
 pub use self::status::is_out_of_memory;
+pub use self::timer::Timer;

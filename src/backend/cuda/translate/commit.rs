@@ -14,8 +14,8 @@ impl Placed<'_> {
         });
         let states = self.map.state_groups.iter().filter(|group| group.sequence == sequence);
         let states = states.map(|group| {
-            let grid = [2, group.first.value_heads as usize, group.layers];
-            self.launch(ModuleKind::DeltaNet, "delta_commit", grid, 256).with(group.first)
+            let grid = [group.first.value_heads as usize, group.layers, 1];
+            self.launch(ModuleKind::DeltaTree, "delta_commit", grid, 256).with(group.first)
         });
         (caches.collect(), states.collect())
     }

@@ -9,9 +9,8 @@ impl Translator<'_> {
     pub fn delta_net(&mut self, delta_net: DeltaNet) {
         let Placed { blueprint, map, .. } = self.placed;
         let (shape, mut layer) = (blueprint[delta_net.state], map.states[delta_net.state.0]);
-        if !self.is_tree() {
-            layer.log = self.scratch.take(Use::Log, 4 * self.rows * layer.log_pitch as usize);
-        }
+        layer.log_pitch = (2 * shape.channels() + 2 * shape.value_heads).next_multiple_of(32) as u32;
+        layer.log = self.scratch.take(Use::Log, 4 * self.rows * layer.log_pitch as usize);
         let gate_blocks = (self.rows.min(32) * shape.value_heads).div_ceil(512);
         let grid = [shape.channels() / DELTA_HEAD + gate_blocks, self.rows.div_ceil(32), 1];
         let mut launch =

@@ -3,6 +3,7 @@
 mod attention;
 mod commit;
 mod delta_net;
+mod delta_tree;
 mod drafts;
 mod matmul;
 mod rows;
@@ -14,6 +15,7 @@ use self::translator::Translator;
 use super::arguments::{Operand, Product};
 use super::launch::Launch;
 use super::memory_map::Scratch;
+use super::routes::Routing;
 use super::selector::Selector;
 use crate::backend::{Op, Program};
 
@@ -42,6 +44,7 @@ impl<'a> Placed<'a> {
             scratch,
             kind: program.kind,
             bucket,
+            routing: Routing::of(self.blueprint, program, bucket, self.hardware),
             rows: bucket.min(program.rows),
             operand: Operand::default(),
             product: Product::default(),
@@ -74,7 +77,10 @@ impl Translator<'_> {
             Op::SwiGlu => self.swiglu(),
             Op::Attend(attention) => self.attend(attention),
             Op::StoreKv(keys) => self.store_heads(keys, None, 0),
-            Op::DeltaNet(delta_net) => self.delta_net(delta_net),
+            Op::DeltaNet(delta_net) => match self.routing {
+                Some(routing) => self.delta_tree(delta_net, routing),
+                None => self.delta_net(delta_net),
+            },
             Op::NormalizeInto { from, norm, to, column } => self.normalize_into(from, norm, to, column),
             Op::Convolve(convolution) => self.convolve(convolution),
             Op::Experts { .. } => unreachable!("refused when the blueprint is planned"),

@@ -4,6 +4,7 @@ use crate::backend::cuda::arguments::{Frame, Operand, Product};
 use crate::backend::cuda::driver::Address;
 use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::memory_map::{Hardware, MemoryMap, Scratch, Use};
+use crate::backend::cuda::routes::Routing;
 use crate::backend::cuda::selector::Selector;
 use crate::backend::cuda::sources::ModuleKind;
 use crate::backend::cuda::tiling::{CHUNK, operand_chunk_bytes};
@@ -38,6 +39,7 @@ pub struct Translator<'a> {
     pub bucket: usize,
     /// The most rows that a pass of this bucket can have.
     pub rows: usize,
+    pub routing: Option<Routing>,
     pub operand: Operand,
     pub product: Product,
     pub product_width: usize,

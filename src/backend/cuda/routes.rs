@@ -1,0 +1,115 @@
+//! A tree's routes through a recurrent layer, as `kernels/delta_tree.cu` reads them.
+
+use super::memory_map::Hardware;
+use crate::backend::{Blueprint, CONV_TAPS, Op, Program, ProgramKind};
+use crate::tree::{Step, Tree, parallel_routes};
+
+const HISTORY: usize = CONV_TAPS - 1;
+const MOST_ROUTES: usize = 4;
+/// Room for the routes of any tree. The longest are those of many short branches at the end of a side branch.
+pub const ROUTE_BYTES: usize = 64 << 10;
+/// The size of `Batch` in `kernels/delta/batch.cuh` without its places, and the size of each of those.
+const BATCH_BYTES: usize = 11264;
+const PLACE_BYTES: usize = 3600;
+
+/// How the trees of one program and bucket are walked. No result depends on it.
+#[derive(Clone, Copy)]
+pub struct Routing {
+    pub routes: usize,
+    /// The most visits in a batch.
+    pub batch_visits: usize,
+    /// Whether the kernel keeps a spare state.
+    pub has_spare: bool,
+}
+
+impl Routing {
+    /// `None` for a program that takes no trees through a recurrent layer.
+    pub fn of(blueprint: &Blueprint, program: &Program, bucket: usize, hardware: Hardware) -> Option<Self> {
+        let heads = program.ops.iter().find_map(|op| match op {
+            Op::DeltaNet(layer) if program.kind == ProgramKind::Tree => Some(blueprint[layer.state].value_heads),
+            _ => None,
+        })?;
+        // A block fills a multiprocessor, so more routes than this would run one after another.
+        let routes = (hardware.multiprocessors / heads).clamp(1, MOST_ROUTES);
+        let room = (hardware.variant.shared_bytes - BATCH_BYTES) / PLACE_BYTES;
+        Some(Self { routes, batch_visits: room.min(bucket).min(48), has_spare: bucket > 8 })
+    }
+
+    pub fn shared_bytes(self) -> usize {
+        BATCH_BYTES + self.batch_visits * PLACE_BYTES
+    }
+
+    /// Batches of equal length, starting with the first of each route.
+    pub fn encode(self, tree: &Tree, first: usize) -> Vec<u32> {
+        let stride = 1 + self.batch_visits;
+        let mut words = vec![0; self.routes * stride];
+        for (mut batch, steps) in parallel_routes(tree, first, self.routes, self.has_spare).into_iter().enumerate() {
+            let mut visits = Vec::new();
+            for step in steps {
+                let before = visits.len();
+                add_visit(&mut visits, tree, step);
+                if visits.len() > self.batch_visits {
+                    let next = words.len() / stride;
+                    words.resize(words.len() + stride, 0);
+                    write_batch(&mut words[batch * stride..], &visits[..before], next);
+                    (batch, visits) = (next, Vec::new());
+                    add_visit(&mut visits, tree, step);
+                }
+            }
+            write_batch(&mut words[batch * stride..], &visits, 0);
+        }
+        words
+    }
+}
+
+fn write_batch(words: &mut [u32], visits: &[u32], next: usize) {
+    words[0] = (visits.len() | next << 8) as u32;
+    words[1..][..visits.len()].copy_from_slice(visits);
+}
+
+/// The node convolves over its ancestors, so those that the batch lacks are added first, as visits that do nothing.
+fn add_visit(visits: &mut Vec<u32>, tree: &Tree, step: Step) {
+    let flags = [step.restore, step.output, step.advance, step.save].into_iter().zip(8..);
+    let mut bits = flags.fold(step.node as u32, |bits, (flag, bit)| bits | u32::from(flag) << bit);
+    let (mut ancestor, mut history) = (Some(step.node), HISTORY);
+    for tap in (0..HISTORY).rev() {
+        ancestor = ancestor.and_then(|node| tree.parent(node));
+        let place = if let Some(node) = ancestor {
+            let known = visits.iter().position(|visit| visit & 255 == node as u32);
+            HISTORY
+                + known.unwrap_or_else(|| {
+                    visits.push(node as u32);
+                    visits.len() - 1
+                })
+        } else {
+            history -= 1;
+            history
+        };
+        bits |= (place as u32) << (12 + 6 * tap);
+    }
+    visits.push(bits);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tree::MAX_NODES;
+
+    /// Two chains from the root, each of which ends in branches of two nodes.
+    #[test]
+    fn the_routes_of_the_worst_trees_fit() {
+        for (chain, routes) in (1..120).flat_map(|chain| (1..=MOST_ROUTES).map(move |routes| (chain, routes))) {
+            let mut tree = Tree::new(0);
+            for end in [MAX_NODES / 2, MAX_NODES] {
+                let fork = (0..chain).fold(0, |parent, _| tree.push(parent, end as u32));
+                while tree.size() + 2 <= end {
+                    let branch = tree.push(fork, tree.size() as u32);
+                    tree.push(branch, 0);
+                }
+            }
+            for (first, batch_visits, has_spare) in [(0, 14, true), (tree.size() - 8, 8, false)] {
+                assert!(4 * Routing { routes, batch_visits, has_spare }.encode(&tree, first).len() <= ROUTE_BYTES);
+            }
+        }
+    }
+}
