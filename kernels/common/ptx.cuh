@@ -99,7 +99,12 @@ INLINE u64 nanoseconds_now() {
   return now;
 }
 INLINE void sync_first_threads(int count) { asm volatile("bar.sync 1, %0;" ::"r"(count) : "memory"); }
-INLINE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+// An RTX 40 is reported to ignore this instruction, so it is not given it.
+INLINE void prefetch_line(const void* from) {
+#if __CUDA_ARCH__ != 890
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+#endif
+}
 
 // sm_70
 #define MMA_M8N8K4(B_ORDER)                                                                                        \
@@ -173,12 +178,19 @@ INLINE void mbarrier_expect_bytes(u64* barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
                : "memory");
 }
+// An RTX 50 has no hardware for a copy to a cluster's shared memory, and would call the driver, which reserves gigabytes
+// for that. The NVRTC of Hopper's day knows only that form.
+#if __CUDA_ARCH__ >= 1000
+#define OWN_SHARED "shared::cta"
+#else
+#define OWN_SHARED "shared::cluster"
+#endif
 // Bytes that are read `once` leave L2 first, so that the weights streaming by do not push out everything else.
 INLINE void bulk_copy(void* to, const void* from, u32 bytes, u64* barrier, bool once) {
   u64 policy;
   if (once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+  asm volatile("cp.async.bulk." OWN_SHARED ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy) : "memory");
 }
 INLINE void bulk_prefetch(const void* from, u32 bytes) {

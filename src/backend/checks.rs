@@ -45,6 +45,8 @@ pub enum Defect {
     Results,
     /// They write to an illegal address, after which the process cannot use the card.
     Address,
+    /// Their check, in a process of its own, never ends.
+    Stall,
 }
 
 /// Counts the events of one kind on all devices that share it, and picks the one that is to fail.

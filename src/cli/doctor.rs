@@ -188,13 +188,11 @@ fn compile_only(terminal: &Terminal) -> Result<()> {
             &format!("sm_{}", done.architecture),
             &format!("{} modules of the {} kernels", done.modules, done.variant),
         )?;
-        for (module, bytes) in &done.spills {
-            line("  FAILED", &format!("{module} spills {bytes} bytes"))?;
-        }
+        done.faults.iter().try_for_each(|fault| line("  FAILED", fault))?;
     }
-    match compilations.iter().map(|done| done.spills.len()).sum() {
+    match compilations.iter().map(|done| done.faults.len()).sum() {
         0_usize => Ok(()),
-        spilling => bail!("{spilling} of the modules above spill registers"),
+        faults => bail!("{faults} of the modules above failed"),
     }
 }
 

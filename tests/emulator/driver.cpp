@@ -6,6 +6,7 @@
 //
 //   EMULATED_CARDS   each card's memory in MiB, such as 8192,200. By default one card of 8192.
 //   EMULATED_PEERS   "no": the cards cannot write to each other. "lossy": they say that they can, and the data is lost.
+//   EMULATED_CAPABILITY, EMULATED_DRIVER   the cards' compute capability (90) and the driver's CUDA version (12090).
 //   EMULATED_COUNTS  a file that gets the counts below at exit, as JSON.
 #include <dlfcn.h>
 #include <setjmp.h>
@@ -142,14 +143,16 @@ Work copying(void* to, const void* from, size_t bytes) { return [=] { memcpy(to,
 
 extern "C" {
 int cuInit() { return SUCCESS; }
-int cuDriverGetVersion(int* version) { return give(version, 12090); }
+int cuDriverGetVersion(int* version) { return give(version, stoi(setting("EMULATED_DRIVER", "12090"))); }
 int cuDeviceGetCount(int* count) { return give(count, cards.size()); }
 int cuDeviceGet(int* device, int ordinal) { return give(device, ordinal); }
 int cuDeviceGetName(char* name) { return copy_out(name, "Emulated GPU"); }
 int cuDeviceTotalMem_v2(size_t* bytes, int device) { return give(bytes, cards.at(device).memory); }
 int cuDeviceGetAttribute(int* value, int attribute) {
   enum { MULTIPROCESSOR_COUNT = 16, L2_BYTES = 38, MAJOR = 75, MINOR = 76 };
-  const std::map<int, int> values{{MULTIPROCESSOR_COUNT, MULTIPROCESSORS}, {L2_BYTES, 1 << 20}, {MAJOR, 9}, {MINOR, 0}};
+  int capability = stoi(setting("EMULATED_CAPABILITY", "90"));
+  const std::map<int, int> values{
+      {MULTIPROCESSOR_COUNT, MULTIPROCESSORS}, {L2_BYTES, 1 << 20}, {MAJOR, capability / 10}, {MINOR, capability % 10}};
   return values.count(attribute) ? give(value, values.at(attribute)) : INVALID_VALUE;
 }
 int cuGetErrorString(int status, const char** text) {

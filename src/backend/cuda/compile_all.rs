@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 
 use super::compiler::{Compiler, TURING, Target, WORKER_STACK_BYTES};
-use super::sources::{HeadLayout, ModuleKind, target};
+use super::sources::{HeadLayout, ModuleKind};
 use super::tiling::stored_type;
 use super::translate::bucket;
 use super::variant::{Mma, VARIANTS, Variant};
@@ -17,8 +17,8 @@ pub struct Compilation {
     pub architecture: u32,
     pub variant: &'static str,
     pub modules: usize,
-    /// The modules that spill registers, with the most bytes that one of their kernels spills.
-    pub spills: Vec<(String, usize)>,
+    /// A line for each module that spills registers, or that has an instruction which the card lacks.
+    pub faults: Vec<String>,
 }
 
 pub fn compile_everything(monitor: &dyn Monitor) -> Result<Vec<Compilation>> {
@@ -42,19 +42,27 @@ fn compile_for(
     compiler: &Compiler,
     monitor: &dyn Monitor,
 ) -> Result<Compilation> {
-    // Only the assembler knows of spills.
-    let target = Target { ptx: false, ..target(variant, architecture) };
-    let modules = every_module(variant);
+    let target = variant.cubin_for(architecture);
+    let is_first = variant.architectures.first().is_none_or(|&first| first == architecture);
+    let mut modules = every_module(variant);
+    // A variant's other architectures differ little, and the matmul with every type takes longest by far.
+    for module in modules.iter_mut().filter(|_| !is_first) {
+        if let ModuleKind::Matmul { types, .. } = module {
+            types.retain(|kind| matches!(kind, TensorType::Q4_K | TensorType::Q6_K));
+        }
+    }
     let compile = |module: &ModuleKind| {
         monitor.check()?;
         let (name, source) = module.source(variant);
         let compiled = compiler.compile(&name, &source, target).with_context(|| format!("{module:?} for {target}"))?;
         let spilled = spilled_bytes(&compiled.log).with_context(|| format!("no report of registers for {module:?}"))?;
-        Ok((format!("{module:?}"), spilled))
+        let spills = (spilled > 0).then(|| format!("{module:?} spills {spilled} bytes"));
+        let calls = calls_driver(&compiled.image).then(|| format!("{module:?} calls the driver for an instruction"));
+        Ok([spills, calls])
     };
-    let mut spills: Vec<(String, usize)> = modules.par_iter().map(compile).collect::<Result<_>>()?;
-    spills.retain(|&(_, bytes)| bytes > 0);
-    Ok(Compilation { architecture, variant: variant.name, modules: modules.len(), spills })
+    let faults: Vec<_> = modules.par_iter().map(compile).collect::<Result<_>>()?;
+    let faults = faults.into_iter().flatten().flatten().collect();
+    Ok(Compilation { architecture, variant: variant.name, modules: modules.len(), faults })
 }
 
 /// Types and heads are written once for all architectures, so every one of them is compiled only where registers are
@@ -87,4 +95,32 @@ fn every_module(variant: &Variant) -> Vec<ModuleKind> {
 fn spilled_bytes(log: &str) -> Option<usize> {
     let counts = log.split(',').filter_map(|part| part.trim().strip_suffix(" bytes spill stores")?.parse().ok());
     counts.max()
+}
+
+/// The assembler turns some instructions that a card lacks into calls, for which the driver reserves much memory.
+fn calls_driver(cubin: &[u8]) -> bool {
+    const PREFIX: &[u8] = b"__cuda_syscall";
+    cubin.windows(PREFIX.len()).any(|window| window == PREFIX)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+    use crate::support::{Silent, dirs};
+
+    #[test]
+    fn an_rtx_50_calls_the_driver_only_for_a_copy_to_a_cluster() {
+        if dirs::env_path("DRAFTREE_NVRTC").is_none() {
+            return writeln!(std::io::stderr(), "SKIPPED the RTX 50's copies: DRAFTREE_NVRTC is not set").unwrap();
+        }
+        let variant = Variant::for_architecture(120);
+        let target = variant.cubin_for(120);
+        let compiler = Compiler::find(target, None, &Silent).unwrap();
+        let (name, source) = ModuleKind::Matmul { rows: 8, types: vec![TensorType::Q8_0] }.source(variant);
+        let calls = |source: &str| calls_driver(&compiler.compile(&name, source, target).unwrap().image);
+        assert!(!calls(&source));
+        assert!(calls(&source.replace("\"shared::cta\"", "\"shared::cluster\"")));
+    }
 }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::compiler::{Compiler, Target};
 use super::driver::{Card, Connection};
 use super::memory_map::Hardware;
-use super::sources::{self, ModuleKind};
+use super::sources::ModuleKind;
 use super::variant::{VARIANTS, Variant};
 use crate::backend::{Checks, Defect};
 use crate::support::{Monitor, refuse, system};
@@ -30,7 +30,7 @@ pub struct CudaDevice {
     pub(super) forced: bool,
     pub(super) connection: Arc<Connection>,
     /// For this variant. It is looked for only when it is needed, which a dry run never does.
-    compiler: Arc<OnceLock<Compiler>>,
+    compiler: Arc<OnceLock<(Compiler, Target)>>,
     pub(super) checks: Checks,
     pub(super) monitor: Arc<dyn Monitor>,
 }
@@ -82,15 +82,26 @@ impl CudaDevice {
     }
 
     pub(super) fn find_compiler(&self) -> Result<&Compiler> {
-        if let Some(compiler) = self.compiler.get() {
-            return Ok(compiler);
-        }
-        let found = Compiler::find(self.target(), Some(self.card.driver_version), &*self.monitor)?;
-        Ok(self.compiler.get_or_init(|| found))
+        Ok(&self.compiler_and_target()?.0)
     }
 
-    pub(super) fn target(&self) -> Target {
-        sources::target(self.variant, self.card.architecture())
+    pub(super) fn target(&self) -> Result<Target> {
+        Ok(self.compiler_and_target()?.1)
+    }
+
+    /// A cubin whenever some NVRTC knows the card, because a driver reads no PTX that is newer than itself.
+    fn compiler_and_target(&self) -> Result<&(Compiler, Target)> {
+        if let Some(found) = self.compiler.get() {
+            return Ok(found);
+        }
+        let (variant, architecture) = (self.variant, self.card.architecture());
+        let find =
+            |target| anyhow::Ok((Compiler::find(target, Some(self.card.driver_version), &*self.monitor)?, target));
+        let found = find(variant.cubin_for(architecture)).or_else(|error| {
+            self.monitor.check()?;
+            variant.ptx_for(architecture).map_or(Err(error), find)
+        })?;
+        Ok(self.compiler.get_or_init(|| found))
     }
 
     /// A module's name for messages, and its text.

@@ -34,7 +34,8 @@ pub struct Kernels {
 
 impl Kernels {
     pub fn load(needs: &Needs, device: &CudaDevice, gpu: &Rc<Gpu>) -> Result<Self> {
-        let images = device.find_compiler()?.build_cached(&needs.sources(device), device.target(), &*device.monitor)?;
+        let images =
+            device.find_compiler()?.build_cached(&needs.sources(device), device.target()?, &*device.monitor)?;
         let mut functions = HashMap::new();
         for ((kind, kernels), image) in needs.0.iter().zip(images) {
             // SAFETY: the image is the compiler's whole output, fresh or from a cache that has verified its checksum.

@@ -3,6 +3,7 @@
 //! A kernel that hangs, or touches an illegal address, ends its process's use of the card for good. So where the program
 //! can start itself again, the check has a process of its own.
 
+use std::fmt;
 use std::io::Read;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -29,6 +30,8 @@ const FORMAT: u32 = 1;
 const LENIENCY: f64 = 4.0;
 /// Room for a driver that has PTX to compile, on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// For a check that was asked to stall.
+const BRIEF_PATIENCE: Duration = Duration::from_millis(300);
 const POLL: Duration = Duration::from_millis(5);
 
 #[derive(Serialize, Deserialize)]
@@ -36,6 +39,18 @@ struct Record {
     format: u32,
     fault: Option<String>,
 }
+
+/// The check did not end in time. A busy machine can cause that, so it says nothing lasting about the kernels.
+#[derive(Debug)]
+struct Stalled(Duration);
+
+impl fmt::Display for Stalled {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "it had not ended after {:?}, and the next start will try again", self.0)
+    }
+}
+
+impl std::error::Error for Stalled {}
 
 /// What to check, as it is handed to the other process.
 #[derive(Serialize, Deserialize)]
@@ -89,11 +104,15 @@ impl<'a> SelfTest<'a> {
         if let Some(Record { format: FORMAT, fault }) = record {
             return Ok(fault);
         }
-        let found = match self.compiler.build_cached(&self.sources, self.device.target(), &**monitor) {
+        let found = match self.compiler.build_cached(&self.sources, self.device.target()?, &**monitor) {
             Err(error) if error.is::<Rejected>() => Ok(Some(headline(&error))),
             Err(error) => return Err(error),
-            // A card in exclusive mode, or one that is nearly full, has no room for a second process.
-            Ok(_) => self.in_own_process(command).or_else(|_| self.in_this_process()),
+            Ok(_) => match self.in_own_process(command) {
+                Err(error) if error.is::<Stalled>() => return Ok(Some(error.to_string())),
+                // A card in exclusive mode, or one that is nearly full, has no room for a second process.
+                Err(_) => self.in_this_process(),
+                found => found,
+            },
         };
         monitor.check()?;
         let Ok(fault) = found.inspect_err(|cause| {
@@ -123,13 +142,14 @@ impl<'a> SelfTest<'a> {
         let mut command = Command::new(program);
         command.args(arguments).arg(serde_json::to_string(&self.order)?);
         let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let patience = if self.order.defect == Some(Defect::Stall) { BRIEF_PATIENCE } else { PATIENCE };
         let began = Instant::now();
         // Its answer is one short line, so it never waits for us to read.
         while child.try_wait()?.is_none() {
-            if self.device.monitor.interrupted() || began.elapsed() > PATIENCE {
+            if self.device.monitor.interrupted() || began.elapsed() > patience {
                 child.kill().and_then(|()| child.wait())?;
                 self.device.monitor.check()?;
-                return Ok(Some(format!("it had not ended after {} s", PATIENCE.as_secs())));
+                bail!(Stalled(patience));
             }
             thread::sleep(POLL);
         }
@@ -145,6 +165,9 @@ impl<'a> SelfTest<'a> {
 /// The other process's side: checks what `order` says, and returns the line to print.
 pub fn answer(order: &str, monitor: &Arc<dyn Monitor>) -> Result<String> {
     let Order { ordinal, variant, defect, scope } = serde_json::from_str(order)?;
+    if defect == Some(Defect::Stall) {
+        thread::sleep(PATIENCE);
+    }
     let open = || {
         let card = cards()?.into_iter().find(|card| card.ordinal == ordinal).context("the card is gone")?;
         CudaDevice::open(&card, Some(&variant), Checks { defect, ..Checks::POISONED }, monitor.clone())

@@ -4,8 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Write;
 
 use super::arguments::layout_assertions;
-use super::compiler::{TURING, Target};
-use super::variant::{Mma, Variant};
+use super::variant::Variant;
 use crate::backend::KvType;
 use crate::format::TensorType;
 
@@ -139,13 +138,4 @@ fn append(path: &'static str, included: &mut HashSet<&'static str>, text: &mut S
             text.extend([line, "\n"]);
         }
     }
-}
-
-/// A card that a variant was not made for may be unknown to NVRTC too, so it gets PTX, and its driver finishes the job.
-pub fn target(variant: &Variant, architecture: u32) -> Target {
-    let arch = variant.oldest.max(TURING);
-    if architecture >= arch && !variant.architectures.contains(&architecture) {
-        return Target { arch, specific: false, ptx: true };
-    }
-    Target { arch: architecture, specific: variant.mma == Mma::Warpgroup, ptx: false }
 }

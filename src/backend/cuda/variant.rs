@@ -1,5 +1,7 @@
 //! The one table that says which kernels a card gets.
 
+use super::compiler::{TURING, Target};
+
 /// Tensor-core instructions, in the order of `MMA_KIND` in `kernels/common/base.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mma {
@@ -22,7 +24,7 @@ pub enum Copying {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Variant {
     pub name: &'static str,
-    /// The compute capabilities, without their dot, that take this variant.
+    /// The compute capabilities, without their dot, that take this variant. The most common comes first.
     pub architectures: &'static [u32],
     /// The oldest that can be forced to run it.
     pub oldest: u32,
@@ -49,7 +51,7 @@ const PORTABLE: Variant = Variant {
 
 const AMPERE: Variant = Variant {
     name: "ampere",
-    architectures: &[80, 86, 89],
+    architectures: &[86, 80, 89],
     oldest: 80,
     mma: Mma::K16,
     copying: Copying::Async,
@@ -60,7 +62,7 @@ const AMPERE: Variant = Variant {
 
 const BLACKWELL: Variant = Variant {
     name: "blackwell",
-    architectures: &[100, 120],
+    architectures: &[120, 121, 100, 103],
     oldest: 90,
     copying: Copying::Bulk,
     early_launch: true,
@@ -91,6 +93,17 @@ impl Variant {
 
     pub fn runs_on(&self, architecture: u32) -> bool {
         if self.mma == Mma::Warpgroup { architecture == self.oldest } else { architecture >= self.oldest }
+    }
+
+    pub fn cubin_for(&self, architecture: u32) -> Target {
+        Target { arch: architecture, specific: self.mma == Mma::Warpgroup, ptx: false }
+    }
+
+    /// For a card that these kernels were not made for and that NVRTC does not know. Its driver compiles the PTX.
+    pub fn ptx_for(&self, architecture: u32) -> Option<Target> {
+        let arch = self.oldest.max(TURING);
+        let is_foreign = architecture >= arch && !self.architectures.contains(&architecture);
+        is_foreign.then_some(Target { arch, specific: false, ptx: true })
     }
 
     /// What is left for a matmul's ring and codebook, beside its barriers and tables.

@@ -123,6 +123,32 @@ fn kernels_that_are_wrong_crash_or_do_not_compile_give_way_unless_they_are_force
     assert!(!forced.expect_says(&["broken, as asked"]).stderr.contains("portable"));
 }
 
+#[test]
+fn a_check_that_stalls_costs_only_that_run_its_kernels() {
+    let Some(machine) = Machine::new() else { return };
+    machine.expect_portable("stall", "the next start will try again");
+    for record in machine.files("check") {
+        assert!(fs::read(record).unwrap().ends_with(br#""fault":null}"#));
+    }
+}
+
+/// The emulator's NVRTC is 12.9, whose PTX a driver for CUDA 12.4 cannot read.
+#[test]
+fn an_older_driver_runs_kernels_other_than_the_cards_own() {
+    let Some(machine) = Emulator::get().and_then(|_| Machine::new()) else { return };
+    machine.with_shared_cache("--kernels portable").env("EMULATED_DRIVER", "12040").finish().expect_code(0);
+}
+
+#[test]
+fn each_known_card_gets_tensor_cores_and_an_unknown_one_the_portable_kernels() {
+    let Some(emulator) = Emulator::get() else { return };
+    for (capability, expected) in [("75", "turing"), ("89", "ampere"), ("121", "blackwell"), ("150", "portable")] {
+        let sandbox = Sandbox::new();
+        let mut command = emulator.run(&sandbox, "8192", [LLAMA, "none"], "--device cuda:0 --dry-run --raw a");
+        assert_eq!(kernels(&command.env("EMULATED_CAPABILITY", capability).finish().expect_code(0).stdout), expected);
+    }
+}
+
 /// Started through the loader, the program cannot start itself again. Nor can one that uses the library.
 #[test]
 fn a_check_in_the_runs_own_process_is_passed_over_without_memory_and_a_crash_in_it_is_remembered() {
