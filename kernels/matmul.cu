@@ -13,6 +13,7 @@
 // The cuts depend only on the matrix and the card, so a row's sums never depend on how many rows there are.
 // Producer threads stream weights and operand through a ring; each of 8 consumer warps expands one strip to f16 in
 // registers and multiplies it, with the weights as the tensor cores' `a` and the operand's rows as the columns of `b`.
+// With HALF_SUMS each chunk is summed in f16 and then folded into f32, for one row just as for many.
 #include "matmul/expand.cuh"
 #include "matmul/producer.cuh"
 #include "matmul/store.cuh"
@@ -36,6 +37,14 @@ INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
     stream.place.advance(stream.slots), progress.chunks_left--;
     const u8* slot = stream.slot_at(place.slot);
     Matrices matrices = matrices_at(slot + EXPONENT_BYTES);
+#if HALF_SUMS
+    ChunkSums chunk_sums = {};
+    expand_as<Type>(progress.type, slot + progress.record_at, stream.codebook(), [&](int quarter, const Quarter& weights) {
+      multiply(chunk_sums, weights, advanced(matrices, quarter * 512));
+      if (quarter == 1 && ROWS <= 32) goes_on = stream.ring.is_filled(stream.place) & progress.chunks_left > 0;
+    });
+    fold(sums, chunk_sums, slot);
+#else
     expand_as<Type>(progress.type, slot + progress.record_at, stream.codebook(), [&](int quarter, const Quarter& weights) {
       multiply(sums, weights, advanced(matrices, quarter * 512));
       if (quarter != 1 || ROWS > 32) return;
@@ -44,6 +53,7 @@ INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
       goes_on &= next_exponents == progress.exponents & progress.chunks_left > 0;
     });
     finish_multiplying(sums);
+#endif
     stream.ring.release(place);
   } while (ROWS <= 32 && __all_sync(ALL_LANES, goes_on));
 }
@@ -61,9 +71,11 @@ INLINE void multiply_span(Sums& sums, Stream& stream, const Span& span, int rows
       stream.place.advance(stream.slots), progress.chunks_left--;
       continue;
     }
-    u32 exponents = progress.exponents_in(stream.slot_at(stream.place.slot));
-    rescale(sums, progress.exponents, exponents);
-    progress.exponents = exponents;
+    if constexpr (!HALF_SUMS) {
+      u32 exponents = progress.exponents_in(stream.slot_at(stream.place.slot));
+      rescale(sums, progress.exponents, exponents);
+      progress.exponents = exponents;
+    }
 #if QUADPAIRS
     // Their code is long, so all types share one copy of it.
     multiply_run<AnyType>(sums, stream, progress);
@@ -75,7 +87,7 @@ INLINE void multiply_span(Sums& sums, Stream& stream, const Span& span, int rows
     }
 #endif
   }
-  rescale(sums, progress.exponents, 0);
+  if constexpr (!HALF_SUMS) rescale(sums, progress.exponents, 0);
   reorder(sums);
 }
 

@@ -35,13 +35,13 @@ KERNEL(256, 1) repack(const u8* source, u8* records, float* row_scales, int rows
   for (int chunk = warp_index(); chunk < chunks; chunk += 8) {
     u64 index = (u64)tile_start * chunks + chunk * min(tile_strips, strips - tile_start) + strip - tile_start;
     u8* record = records + index * RECORD_BYTES<TYPE>;
-    int first = min(chunk * CHUNK + lane % 4 * 32, (columns - 1) / 32 * 32);
     SourceRows own;
-    own.group = first % TYPE::BLOCK_VALUES / 32, own.columns = columns - first;
 #pragma unroll
     for (int r = 0; r < 4; r++) {
-      own.blocks[r] = source_row(lane / 4 * 4 + r) + first / TYPE::BLOCK_VALUES * TYPE::BLOCK_BYTES;
-      own.factors[r] = factors[lane / 4 * 4 + r];
+      int row = QUADPAIRS ? lane : lane / 4 * 4 + r;
+      int first = min(chunk * CHUNK + (QUADPAIRS ? r : lane % 4) * 32, (columns - 1) / 32 * 32);
+      own.blocks[r] = source_row(row) + first / TYPE::BLOCK_VALUES * TYPE::BLOCK_BYTES;
+      own.factors[r] = factors[row], own.groups[r] = first % TYPE::BLOCK_VALUES / 32, own.columns[r] = columns - first;
     }
     TYPE::pack(record, own);
   }

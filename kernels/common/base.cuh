@@ -1,6 +1,6 @@
 // Types, reductions, and the hand-over from one kernel to the next.
 //
-// The host defines, from the card's variant: MMA_KIND, COPY_KIND, EARLY_LAUNCH and SLAB_ROWS.
+// The host defines, from the card's variant: MMA_KIND, COPY_KIND, EARLY_LAUNCH, HALF_SUMS and SLAB_ROWS.
 // The host replaces each line `MIRRORED(Name);` with assertions that the struct is laid out as its twin in
 // src/backend/cuda/arguments.rs is.
 // Every sum here has one fixed order, and the sources are compiled without contraction: `fmaf` is written where meant.
@@ -14,6 +14,8 @@ typedef unsigned long long u64;
 #define MMA_K8 2
 #define MMA_K16 3
 #define MMA_WARPGROUP 4
+// Volta's shape of instruction, which the portable kernels imitate. See common/mma.cuh.
+#define QUADPAIRS (MMA_KIND <= MMA_K4)
 
 #define COPY_PLAIN 0
 #define COPY_ASYNC 1

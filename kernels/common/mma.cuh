@@ -7,8 +7,6 @@
 //     c[0], c[1]   row g, columns 2t and 2t + 1                 c[2], c[3]   row g + 8
 #include "common/base.cuh"
 
-#define QUADPAIRS (MMA_KIND <= MMA_K4)
-
 #if !QUADPAIRS
 INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #if MMA_KIND == MMA_K8
@@ -16,6 +14,16 @@ INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   mma_m16n8k8(c, a[2], a[3], b1);
 #else
   mma_m16n8k16(c, a, b0, b1);
+#endif
+}
+
+// With f16 sums, which a GeForce makes twice as fast. c[0] holds the pair of row g, and c[1] that of row g + 8.
+INLINE void mma(u32 (&c)[2], const u32 (&a)[4], u32 b0, u32 b1) {
+#if MMA_KIND == MMA_K8
+  mma_m16n8k8_f16(c, a[0], a[1], b0);
+  mma_m16n8k8_f16(c, a[2], a[3], b1);
+#else
+  mma_m16n8k16_f16(c, a, b0, b1);
 #endif
 }
 #else

@@ -15,6 +15,18 @@ constexpr int CHUNK_BYTES = EXPONENT_BYTES + SLAB_ROWS / 8 * GROUP_BYTES;
 
 constexpr int SQUARED_COLUMNS = 1024;
 
+// The exponent of a chunk whose largest magnitude is `peak`.
+INLINE int exponent_for(float peak) {
+#if HALF_SUMS
+  // The peak is stored in [2^9, 2^10). No weight exceeds 1/4 (weights/record.cuh), so the sum of a chunk's 128 products
+  // is at most 2^15: it fits f16, and is far above the subnormals.
+  return peak > 0 ? max(-60, min((int)(__float_as_uint(peak) >> 23) - 127 - 9, 60)) : 0;
+#else
+  // Coarse steps make it nearly always zero, so that the matmul seldom has to rescale its sums.
+  return peak >= 0x1p15f ? 24 : peak < 0x1p-10f && peak > 0 ? -24 : 0;
+#endif
+}
+
 // An RMS norm needs the whole row, which no one block sees. So a normed operand is stored before the division, with the
 // sum of `squares` of each SQUARED_COLUMNS ([part][MAX_ROWS]; otherwise null), and the matmul divides its results instead.
 struct Operand {
@@ -26,11 +38,10 @@ struct Operand {
   INLINE u8* chunk_at(int row, int chunk) const { return data + (u64)(row / SLAB_ROWS * chunks + chunk) * CHUNK_BYTES; }
 
   // A whole warp stores one chunk of one row, four columns a lane. Lanes beyond the width bring zeros.
-  // The exponent moves in coarse steps, so it is nearly always zero and the matmul seldom has to rescale its sums.
   INLINE void store(int row, int chunk, float4 values) const {
     int lane = lane_index();
     float peak = across_lanes(magnitude4(values), Highest());
-    int exponent = peak >= 0x1p15f ? 24 : peak < 0x1p-10f && peak > 0 ? -24 : 0;
+    int exponent = exponent_for(peak);
     values = values * power_of_two(-exponent);
     u8* at = chunk_at(row, chunk);
     row %= SLAB_ROWS;

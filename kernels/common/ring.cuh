@@ -45,6 +45,28 @@ INLINE void prefetch(const u8* from, int bytes) {
 #endif
 }
 
+// Up to MOST_BYTES on their way through the copying threads' registers, for the cards that have no asynchronous copies.
+// All their loads are in flight at once, and can be made before there is a slot to put them in.
+template <int MOST_BYTES>
+struct InFlight {
+  static constexpr int STRIDE = COPYING_THREADS * 16, PIECES = (MOST_BYTES + STRIDE - 1) / STRIDE;
+  uint4 pieces[PIECES];
+
+  template <class Move>
+  INLINE void each(int bytes, Move move) {
+    int first = threadIdx.x % COPYING_THREADS * 16;
+#pragma unroll
+    for (int i = 0; i < PIECES; i++)
+      if (i * STRIDE < bytes - first) move(pieces[i], first + i * STRIDE);
+  }
+  INLINE void load(const u8* from, int bytes, bool read_once) {
+    each(bytes, [&](uint4& piece, int at) { piece = read_once ? load_once(from + at) : *(const uint4*)(from + at); });
+  }
+  INLINE void store(u8* to, int bytes) {
+    each(bytes, [&](uint4& piece, int at) { *(uint4*)(to + at) = piece; });
+  }
+};
+
 struct RingPlace {
   int slot = 0, lap = 0;
 
@@ -87,20 +109,15 @@ struct Ring {
 #else
     constexpr int STRIDE = COPYING_THREADS * 16;
     int first = threadIdx.x % COPYING_THREADS * 16;
-#if COPY_KIND == COPY_ASYNC
 #pragma unroll 4
-    for (int at = first; at < bytes; at += STRIDE) cp_async_16(to + at, from + at);
+    for (int at = first; at < bytes; at += STRIDE) {
+#if COPY_KIND == COPY_ASYNC
+      if (read_once) cp_async_16_once(to + at, from + at);
+      else cp_async_16(to + at, from + at);
 #else
-    constexpr int BATCH = 10;
-    for (int at = first; at < bytes; at += BATCH * STRIDE) {
-      uint4 held[BATCH];
-#pragma unroll
-      for (int i = 0; i < BATCH; i++) held[i] = *(const uint4*)(from + min(at + i * STRIDE, bytes - 16));
-#pragma unroll
-      for (int i = 0; i < BATCH; i++)
-        if (at + i * STRIDE < bytes) *(uint4*)(to + at + i * STRIDE) = held[i];
-    }
+      *(uint4*)(to + at) = *(const uint4*)(from + at);
 #endif
+    }
 #endif
   }
 

@@ -1,10 +1,17 @@
 // Keeps the ring full.
 #include "matmul/stream.cuh"
 
+// Mirrors `MOST_PLAIN_CHUNK_BYTES` in src/backend/cuda/tiling.rs.
+constexpr int MOST_PLAIN_CHUNK_BYTES = 28 << 10;
+
 // Goes through a block's chunks, once for each slab of rows.
 struct Cursor {
   Span span;
   int index = 0, chunk = 0, first_row = 0;
+
+  INLINE int chunk_bytes() const { return span.strips * span.record_bytes; }
+  INLINE const u8* records_in(const Weights& weights) const { return weights.records + span.offset + (u64)chunk * chunk_bytes(); }
+  INLINE const u8* chunk_of(const Operand& operand) const { return operand.chunk_at(first_row, span.first_chunk + chunk); }
 
   INLINE void advance(const Share& share) {
     if (++chunk < span.chunks) return;
@@ -27,14 +34,12 @@ INLINE void prefetch_share(const Weights& weights, int bytes) {
 // By the producer threads, of which only some may copy.
 INLINE void produce(Stream stream, const Weights& weights, const Operand& operand, int rows, bool copies) {
   auto ask_for_weights = [&](const Cursor& at) {
-    int bytes = at.span.strips * at.span.record_bytes, slot = stream.place.slot;
+    int bytes = at.chunk_bytes(), slot = stream.place.slot;
     stream.ring.open(stream.place, bytes + OPERAND_BYTES);
-    const u8* from = weights.records + at.span.offset + (u64)at.chunk * bytes;
-    stream.ring.copy(slot, stream.slot_at(slot) + OPERAND_BYTES, from, bytes, true);
+    stream.ring.copy(slot, stream.slot_at(slot) + OPERAND_BYTES, at.records_in(weights), bytes, true);
   };
   auto ask_for_operand = [&](const Cursor& at, int slot) {
-    const u8* from = operand.chunk_at(at.first_row, at.span.first_chunk + at.chunk);
-    stream.ring.copy(slot, stream.slot_at(slot), from, OPERAND_BYTES, false);
+    stream.ring.copy(slot, stream.slot_at(slot), at.chunk_of(operand), OPERAND_BYTES, false);
     stream.ring.close(slot);
   };
 
@@ -42,8 +47,20 @@ INLINE void produce(Stream stream, const Weights& weights, const Operand& operan
   auto step = [&] { next.advance(stream.share), stream.place.advance(stream.slots); };
   auto ask_for_laps = [&](int laps) {
     for (; next.first_row < rows && stream.place.lap < laps; step()) {
+#if COPY_KIND == COPY_PLAIN
+      InFlight<MOST_PLAIN_CHUNK_BYTES> records;
+      InFlight<OPERAND_BYTES> rows_chunk;
+      int bytes = next.chunk_bytes(), slot = stream.place.slot;
+      records.load(next.records_in(weights), bytes, true);
+      rows_chunk.load(next.chunk_of(operand), OPERAND_BYTES, false);
+      stream.ring.open(stream.place, 0);
+      records.store(stream.slot_at(slot) + OPERAND_BYTES, bytes);
+      rows_chunk.store(stream.slot_at(slot), OPERAND_BYTES);
+      stream.ring.close(slot);
+#else
       ask_for_weights(next);
       ask_for_operand(next, stream.place.slot);
+#endif
     }
   };
 

@@ -58,12 +58,10 @@ INLINE void multiply(Sums& sums, const Quarter& quarter, Matrices matrices) {
 #else
 #pragma unroll
   for (int matrix = 0; matrix < 4; matrix++) {
-    // From two slots of four rows, to all eight slots of one.
+    // All eight slots of the lane's one row: a pair from each of its groups of 32 columns.
     u32 a[4];
 #pragma unroll
-    for (int row = 0; row < 4; row++) a[row] = weights[matrix / 2][row / 2][matrix % 2 * 2 + row % 2];
-    transpose_with_neighbour(a[0], a[1], 1), transpose_with_neighbour(a[2], a[3], 1);
-    transpose_with_neighbour(a[0], a[2], 2), transpose_with_neighbour(a[1], a[3], 2);
+    for (int r = 0; r < 4; r++) a[r] = weights[matrix / 2][r / 2][matrix % 2 * 2 + r % 2];
 #pragma unroll
     for (int n = 0; n < GROUPS; n++) {
       uint4 b = *(const uint4*)(matrices + n * GROUP_BYTES + matrix * 128);
@@ -78,6 +76,39 @@ INLINE void multiply(Sums& sums, const Quarter& quarter, Matrices matrices) {
   }
 #endif
 }
+
+#if HALF_SUMS
+// The sums of one chunk in f16. pairs[m][n][i] holds sums[m][n][2i] and [2i + 1].
+struct ChunkSums {
+  u32 pairs[2][GROUPS][2];
+};
+
+INLINE void multiply(ChunkSums& sums, const Quarter& quarter, Matrices matrices) {
+#pragma unroll
+  for (int n = 0; n < GROUPS; n++) {
+    uint4 b = ldmatrix_x4(matrices + n * GROUP_BYTES);
+#pragma unroll
+    for (int step = 0; step < 2; step++)
+#pragma unroll
+      for (int m = 0; m < 2; m++) mma(sums.pairs[m][n], quarter.pairs[step][m], one_of(b, 2 * step), one_of(b, 2 * step + 1));
+  }
+}
+
+// Adds them to the f32 sums, each times two to the exponent that its row has in this chunk of the operand.
+INLINE void fold(Sums& sums, const ChunkSums& chunk, const u8* exponents) {
+  const signed char* own = (const signed char*)exponents + opaque(threadIdx.x) % 4 * 2;
+#pragma unroll
+  for (int n = 0; n < GROUPS; n++) {
+    float first = power_of_two(own[8 * n]), second = power_of_two(own[8 * n + 1]);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      float2 pair = unpack_halves(chunk.pairs[i / 2][n][i % 2]);
+      float* sum = sums[i / 2][n] + i % 2 * 2;
+      sum[0] = fmaf(pair.x, first, sum[0]), sum[1] = fmaf(pair.y, second, sum[1]);
+    }
+  }
+}
+#endif
 
 INLINE void finish_multiplying(Sums& sums) {
 #if BY_WARPGROUPS

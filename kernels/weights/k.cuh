@@ -6,13 +6,19 @@ constexpr int MINIMUM_SHIFT = 12;
 
 // `block` starts with a scale and a minimum, for small scales of up to `most`.
 INLINE float peak_with_minimum(const u8* block, int most) {
-  return fmaxf(fabsf(half_at(block)) * most * FIELD_UNIT, fabsf(half_at(block + 2)) * power_of_two(MINIMUM_SHIFT));
+  return fmaxf(fabsf(half_at(block)) * most * FIELD_UNIT, fabsf(half_at(block + 2)) * most * MINIMUM_UNIT);
 }
 
 // Stores the scales and minimums at `offset` of the rows' blocks: 16 bytes for each g.
 INLINE void pack_with_minimums(u8* to, const SourceRows& rows, int offset) {
-  uint2 scale = scaled_halves(rows, offset, FIELD_UNIT), minimum = scaled_halves(rows, offset + 2, -power_of_two(MINIMUM_SHIFT));
-  if (lane_index() % 4 == 0) ((uint4*)to)[lane_index() / 4] = make_uint4(scale.x, scale.y, minimum.x, minimum.y);
+  store_block_scales(to, 16, scaled_halves(rows, offset, FIELD_UNIT));
+  store_block_scales(to + 8, 16, scaled_halves(rows, offset + 2, -power_of_two(MINIMUM_SHIFT)));
+}
+
+INLINE uint4 load_with_minimums(const u8* from, u32 lane) {
+  uint4 both = ((const uint4*)from)[lane / 4];
+  uint2 scale = own_block_scales(make_uint2(both.x, both.y), lane), minimum = own_block_scales(make_uint2(both.z, both.w), lane);
+  return make_uint4(scale.x, scale.y, minimum.x, minimum.y);
 }
 
 // Fills one half of `affine` from those, and a byte of small scale and of small minimum for each row.
@@ -36,10 +42,10 @@ struct Q2_K : Fields<Q2_K, 2> {
   static INLINE u32 field(const u8* block, int index, float) { return crumb_at(block + 16, index); }
   static INLINE void pack_scales(u8* scales, const SourceRows& rows) {
     pack_with_minimums(scales, rows, 80);
-    for (int i = 0; i < 8; i++) scales[128 + lane_index() * 8 + i] = rows.blocks[i % 4][2 * rows.group + i / 4];
+    for (int i = 0; i < 8; i++) scales[128 + lane_index() * 8 + i] = rows.blocks[i % 4][2 * rows.groups[i % 4] + i / 4];
   }
   static INLINE Affine scales(const u8* scales, u32 lane) {
-    uint4 block = ((const uint4*)scales)[lane / 4];
+    uint4 block = load_with_minimums(scales, lane);
     uint2 bytes = ((const uint2*)(scales + 128))[lane];
     Affine affine;
     set_with_minimums(affine, 0, block, bytes.x & 0x0f0f0f0f, bytes.x >> 4 & 0x0f0f0f0f);
@@ -61,9 +67,10 @@ struct ScaleAndMinimum : Fields<ScaleAndMinimum<FIELD_BITS>, FIELD_BITS> {
     return BITS == 4 ? low : low | (block[16 + at] >> group & 1) << 4;
   }
   static INLINE void pack_scales(u8* scales, const SourceRows& rows) {
-    int lane = lane_index(), group = rows.group;
+    int lane = lane_index();
     u32 bytes = 0, nibbles = 0;
     for (int r = 0; r < 4; r++) {
+      int group = rows.groups[r];
       const u8* packed = rows.blocks[r] + 4;
       u32 scale = group < 4 ? packed[group] & 63 : (packed[group + 4] & 15) | packed[group - 4] >> 6 << 4;
       u32 minimum = group < 4 ? packed[group + 4] & 63 : packed[group + 4] >> 4 | packed[group] >> 6 << 4;
@@ -75,7 +82,7 @@ struct ScaleAndMinimum : Fields<ScaleAndMinimum<FIELD_BITS>, FIELD_BITS> {
     ((u16*)(scales + 256))[lane] = nibbles;
   }
   static INLINE Affine scales(const u8* scales, u32 lane) {
-    uint4 block = ((const uint4*)scales)[lane / 4];
+    uint4 block = load_with_minimums(scales, lane);
     u32 bytes = ((const u32*)(scales + 128))[lane], nibbles = ((const u16*)(scales + 256))[lane];
     u32 minimums = (bytes >> 2 & 0x30303030) | ((nibbles | nibbles << 12) & 0x0f0f0f0f);
     Affine affine;
@@ -96,12 +103,12 @@ struct SignedScales {
   static INLINE float peak(const u8* block) { return fabsf(half_at(block + SCALE_AT)) * MOST * FIELD_UNIT; }
   static INLINE void pack_scales(u8* scales, const SourceRows& rows) {
     int lane = lane_index();
-    if (lane % 4 == 0) ((uint2*)scales)[lane / 4] = scaled_halves(rows, SCALE_AT, FIELD_UNIT);
+    store_block_scales(scales, 8, scaled_halves(rows, SCALE_AT, FIELD_UNIT));
     for (int i = 0; i < 4 * PARTS; i++)
-      scales[64 + i / 4 * 128 + lane * 4 + i % 4] = 128 + Type::small_scale(rows.blocks[i % 4], PARTS * rows.group + i / 4);
+      scales[64 + i / 4 * 128 + lane * 4 + i % 4] = 128 + Type::small_scale(rows.blocks[i % 4], PARTS * rows.groups[i % 4] + i / 4);
   }
   static INLINE Affine scales(const u8* scales, u32 lane) {
-    uint2 block = ((const uint2*)scales)[lane / 4];
+    uint2 block = own_block_scales(((const uint2*)scales)[lane / 4], lane);
     Affine affine;
 #pragma unroll
     for (int i = 0; i < 4; i++) {

@@ -42,17 +42,17 @@ struct Lattice {
     int lane = lane_index();
     u8* scales = record + WORDS * 512;
     for (int r = 0; r < 4; r++) {
-      Group group = Type::read(rows.blocks[r], rows.group);
+      Group group = Type::read(rows.blocks[r], rows.groups[r]);
       for (int i = 0; i < WORDS; i++) plane_word(record, i, r) = group.words[i];
       for (int i = 0; i < EXTRA; i++) scales[64 + i * 128 + lane * 4 + r] = group.extra[i];
       float scale = Type::block_scale(rows.blocks[r]) * rows.factors[r] * (FIELD_UNIT / DIVISOR);
-      if (lane % 4 == 0) ((u16*)scales)[lane + r] = pack_halves(scale, 0);
+      if (lane % 4 == r) ((u16*)scales)[lane] = pack_halves(scale, 0);
     }
   }
 
   static INLINE LatticeScales scales(const u8* scales, u32 lane) {
     LatticeScales own;
-    uint2 block = ((const uint2*)scales)[lane / 4];
+    uint2 block = own_block_scales(((const uint2*)scales)[lane / 4], lane);
     uint4 last_plane = ((const uint4*)(scales - 512))[lane];
 #pragma unroll
     for (int i = 0; i < EXTRA; i++) own.extra[i] = ((const u32*)(scales + 64))[i * 32 + lane];

@@ -7,11 +7,17 @@
 //
 // A field masked out of its word is already a (subnormal) half, worth field × 2^-24. So one AND and one FMA give two
 // weights, if the scale carries the 2^24. To keep that within f16, each row is first multiplied by a power of two that
-// puts its largest scale just under 2^15; the matmul takes it out again.
+// puts its largest scale just under 2^15; the matmul takes it out again. No weight is then above 1/4 in size, which the
+// kernels with f16 sums rely on.
+//
+// Volta's instruction takes a whole row from each lane. So with QUADPAIRS, lane l owns row l, and what is called its
+// row r here is columns 32r to 32r + 31 of that row. Nothing else differs.
 #include "common/base.cuh"
 
 constexpr int STRIP_ROWS = 32;
 constexpr float FIELD_UNIT = 0x1p24f;
+// The peak that keeps a plain value below 1/4, and the one that keeps a minimum below 1/8, for each unit of its size.
+constexpr float VALUE_UNIT = 0x1p17f, MINIMUM_UNIT = 0x1p18f;
 
 // Each type has BITS, SCALE_BYTES, BLOCK_VALUES and BLOCK_BYTES, and these functions:
 //     peak(block)                       the largest scale that the block would store
@@ -29,8 +35,8 @@ struct Affine {
 struct SourceRows {
   const u8* blocks[4];
   float factors[4];
-  int group;    // which 32 columns of the block
-  int columns;  // how many of them the row has, at least one
+  int groups[4];   // which 32 columns of the block
+  int columns[4];  // how many of them the row has, at least one
 };
 
 INLINE float half_at(const u8* at) { return unpack_halves(*(const u16*)at).x; }
@@ -40,6 +46,19 @@ INLINE uint2 scaled_halves(const SourceRows& rows, int offset, float unit) {
   float scaled[4];
   for (int r = 0; r < 4; r++) scaled[r] = half_at(rows.blocks[r] + offset) * rows.factors[r] * unit;
   return make_uint2(pack_halves(scaled[0], scaled[1]), pack_halves(scaled[2], scaled[3]));
+}
+
+// A block of 256 has one scale for all of a row's chunk. Those of rows 4g to 4g + 3 lie together, `stride` bytes from
+// the next four. Each lane brings the halves of its own rows, and stores that of the strip's row with its index.
+INLINE void store_block_scales(u8* to, int stride, uint2 halves) {
+  int lane = lane_index();
+  ((u16*)(to + lane / 4 * stride))[lane % 4] = (lane & 2 ? halves.y : halves.x) >> lane % 2 * 16;
+}
+
+// From those of rows 4g to 4g + 3, the halves of the lane's own rows.
+INLINE uint2 own_block_scales(uint2 four, u32 lane) {
+  u32 twice = __byte_perm(four.x, four.y, 0x1010 + lane % 4 * 0x2222);
+  return QUADPAIRS ? make_uint2(twice, twice) : four;
 }
 
 // 2^exponent in both halves, for exponents from -24 to 15.
@@ -83,7 +102,7 @@ struct Fields {
   static INLINE void pack(u8* record, const SourceRows& rows) {
 #pragma unroll
     for (int r = 0; r < 4; r++) {
-      auto field = [&](int column) { return Type::field(rows.blocks[r], rows.group * 32 + min(column, rows.columns - 1), rows.factors[r]); };
+      auto field = [&](int column) { return Type::field(rows.blocks[r], rows.groups[r] * 32 + min(column, rows.columns[r] - 1), rows.factors[r]); };
       u32 even = 0, odd = 0;
       int held = 0, plane = 0;
       for (int column = 0; column < 32; column += 2) {

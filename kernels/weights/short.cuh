@@ -9,7 +9,7 @@ struct Dense : Fields<Dense<BYTES, BRAIN>, 16> {
   static INLINE float value(const u8* at) {
     return BYTES == 4 ? *(const float*)at : BRAIN ? __uint_as_float(*(const u16*)at << 16) : half_at(at);
   }
-  static INLINE float peak(const u8* block) { return fabsf(value(block)); }
+  static INLINE float peak(const u8* block) { return fabsf(value(block)) * VALUE_UNIT; }
   static INLINE u32 field(const u8* first, int index, float factor) { return pack_halves(value(first + index * BYTES) * factor, 0); }
   static INLINE void pack_scales(u8*, const SourceRows&) {}
   static INLINE Affine scales(const u8*, u32) { return {}; }
@@ -38,7 +38,7 @@ template <int BYTES>
 struct OneScaleAndMinimum {
   static constexpr int SCALE_BYTES = 512, BLOCK_VALUES = 32, BLOCK_BYTES = BYTES;
 
-  static INLINE float peak(const u8* block) { return fmaxf(fabsf(half_at(block)) * FIELD_UNIT, fabsf(half_at(block + 2))); }
+  static INLINE float peak(const u8* block) { return fmaxf(fabsf(half_at(block)) * FIELD_UNIT, fabsf(half_at(block + 2)) * MINIMUM_UNIT); }
   static INLINE void pack_scales(u8* scales, const SourceRows& rows) {
     uint2 step = scaled_halves(rows, 0, FIELD_UNIT), base = scaled_halves(rows, 2, 1);
     ((uint4*)scales)[lane_index()] = make_uint4(step.x, step.y, base.x, base.y);

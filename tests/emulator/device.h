@@ -123,6 +123,12 @@ void multiply_fragments(float (&c)[4], const Fragments* lanes, Column b) {
   multiply_fragments(c, lanes, [&](int column, int pair) { return lanes[4 * column + pair % 4].b[pair / 4]; });
 }
 inline void mma_m16n8k8(float (&c)[4], u32 a0, u32 a1, u32 b) { mma_m16n8k16(c, {a0, a1, 0, 0}, b, 0); }
+[[gnu::noinline]] static void mma_m16n8k16_f16(u32 (&c)[2], const u32 (&a)[4], u32 b0, u32 b1) {
+  float wide[4] = {widen(c[0])[0], widen(c[0])[1], widen(c[1])[0], widen(c[1])[1]};
+  mma_m16n8k16(wide, a, b0, b1);
+  c[0] = pack_halves(wide[0], wide[1]), c[1] = pack_halves(wide[2], wide[3]);
+}
+inline void mma_m16n8k8_f16(u32 (&c)[2], u32 a0, u32 a1, u32 b) { mma_m16n8k16_f16(c, {a0, a1, 0, 0}, b, 0); }
 template <bool BY_ROWS>
 [[gnu::noinline]] void mma_m8n8k4(float (&c)[8], uint2 a, uint2 b) {
   const Fragments* lanes = from_all_lanes(Fragments{{a.x, a.y}, {b.x, b.y}});
@@ -200,6 +206,8 @@ inline void copy_aligned(void* to, const void* from, u32 bytes) {
   memcpy(to, from, bytes);
 }
 inline void cp_async_16(void* to, const void* from) { copy_aligned(to, from, 16); }
+inline void cp_async_16_once(void* to, const void* from) { copy_aligned(to, from, 16); }
+inline uint4 load_once(const void* from) { return *(const uint4*)from; }
 inline void cp_async_arrive(u64* barrier) { mbarrier_arrive(barrier); }
 inline void bulk_copy(void* to, const void* from, int bytes, u64* barrier, bool) {
   copy_aligned(to, from, bytes);

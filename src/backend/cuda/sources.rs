@@ -113,6 +113,7 @@ impl ModuleKind {
             format!("MMA_KIND {}", variant.mma as u32),
             format!("COPY_KIND {}", variant.copying as u32),
             format!("EARLY_LAUNCH {}", u8::from(variant.early_launch)),
+            format!("HALF_SUMS {}", u8::from(variant.half_sums)),
             format!("SLAB_ROWS {}", variant.slab_rows),
         ]);
         let mut text: String = constants.iter().flat_map(|constant| ["#define ", constant, "\n"]).collect();

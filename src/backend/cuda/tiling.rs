@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use super::arguments::Span;
-use super::variant::Variant;
+use super::variant::{Copying, Variant};
 use crate::backend::Matrix;
 use crate::format::TensorType;
 
@@ -16,8 +16,12 @@ pub const STRIP_ROWS: usize = 32;
 const LEAST_SHARE: usize = 4;
 /// With this many tiles for each block, shares are even enough without cutting any tile.
 const MANY_TILES: usize = 6;
+/// How much longer than an even share, in percent, the longest may be if that leaves each block within one tile.
+const ALIGNED_SLACK: usize = 0;
 /// What multiplying a chunk costs beside reading it, in bytes.
 const CHUNK_OVERHEAD: usize = 16 << 10;
+/// What the registers of a producer that makes plain loads can hold.
+const MOST_PLAIN_CHUNK_BYTES: usize = 28 << 10;
 
 /// Mirrors `RECORD_BYTES` in `kernels/weights/record.cuh`.
 fn record_bytes(kind: TensorType) -> usize {
@@ -123,8 +127,10 @@ impl Tiling {
         let codebook_bytes = shape.parts.iter().map(|part| 4 * part.0.codebook().len()).max().unwrap_or(0);
         for alike in shape.parts.chunk_by(|a, b| a.0 == b.0) {
             let (kind, rows) = (alike[0].0, alike.iter().map(|part| part.1).sum());
-            // The ring needs two slots, even for a whole slab of rows.
-            let room = (variant.ring_bytes() - codebook_bytes) / 2 - 128 - operand_chunk_bytes(variant.slab_rows);
+            // The ring needs its slots even for a whole slab of rows.
+            let slot_bytes = (variant.ring_bytes() - codebook_bytes) / variant.least_slots();
+            let most = if variant.copying == Copying::Plain { MOST_PLAIN_CHUNK_BYTES } else { usize::MAX };
+            let room = most.min(slot_bytes - 128 - operand_chunk_bytes(variant.slab_rows));
             let tile_strips = 1 << (room / record_bytes(kind)).min(8).ilog2();
             let run =
                 Run { kind, parts: part..part + alike.len(), rows, tile_strips, offset, first_scale, first_column };
@@ -169,6 +175,21 @@ fn share_out(tiles: &[Span], blocks: usize) -> Vec<Vec<Span>> {
     let chunk_bytes = |tile: &Span| (tile.strips * tile.record_bytes) as usize;
     let chunk_cost = |tile: &Span| chunk_bytes(tile) + CHUNK_OVERHEAD;
     let total: usize = tiles.iter().map(|tile| chunk_cost(tile) * tile.chunks as usize).sum();
+    let mut limits = (0..ALIGNED_SLACK).map(|percent| total / blocks * (101 + percent) / 100);
+    let pieces = |tile: &Span, limit: usize| tile.chunks.div_ceil((limit / chunk_cost(tile)).max(1) as u32);
+    if let Some(limit) =
+        limits.find(|&limit| tiles.iter().map(|tile| pieces(tile, limit) as usize).sum::<usize>() <= blocks)
+    {
+        let cut = |&tile: &Span| {
+            let count = pieces(&tile, limit);
+            (0..count).map(move |slice| {
+                let [first_chunk, end] = [slice, slice + 1].map(|slice| tile.chunks * slice / count);
+                let offset = tile.offset + (first_chunk as usize * chunk_bytes(&tile)) as u64;
+                vec![Span { offset, first_chunk, chunks: end - first_chunk, slice, end_slice: slice + 1, ..tile }]
+            })
+        };
+        return tiles.iter().flat_map(cut).collect();
+    }
     let mut shares = vec![Vec::<Span>::new(); blocks];
     let mut dealt = 0;
     for tile in tiles {
@@ -210,7 +231,7 @@ mod tests {
             let tiling = Tiling::new(&Shape { inputs: rng.random_range(1..9000), parts }, variant, multiprocessors);
             assert!(tiling.shares.len() <= multiprocessors);
             let slot_bytes = (tiling.chunk_bytes() + operand_chunk_bytes(variant.slab_rows)).next_multiple_of(128);
-            assert!(2 * slot_bytes + tiling.codebook_bytes <= variant.ring_bytes());
+            assert!(variant.least_slots() * slot_bytes + tiling.codebook_bytes <= variant.ring_bytes());
 
             let (mut offset, mut writes) = (0, vec![0; tiling.slices * outputs]);
             for span in tiling.shares.iter().flatten() {

@@ -29,6 +29,8 @@ pub struct Variant {
     /// The oldest that can be forced to run it.
     pub oldest: u32,
     pub mma: Mma,
+    /// Whether each chunk of a matmul is summed in f16 and folded into f32, which a GeForce does twice as fast.
+    pub half_sums: bool,
     pub copying: Copying,
     /// Whether a kernel may start before the one before it has ended.
     pub early_launch: bool,
@@ -43,6 +45,7 @@ const PORTABLE: Variant = Variant {
     architectures: &[],
     oldest: 70,
     mma: Mma::Shuffles,
+    half_sums: false,
     copying: Copying::Plain,
     early_launch: false,
     slab_rows: 32,
@@ -54,6 +57,7 @@ const AMPERE: Variant = Variant {
     architectures: &[86, 80, 89],
     oldest: 80,
     mma: Mma::K16,
+    half_sums: true,
     copying: Copying::Async,
     slab_rows: 64,
     shared_bytes: 99 << 10,
@@ -71,13 +75,22 @@ const BLACKWELL: Variant = Variant {
 
 pub static VARIANTS: [Variant; 6] = [
     PORTABLE,
-    Variant { name: "volta", architectures: &[70], mma: Mma::K4, shared_bytes: 96 << 10, ..PORTABLE },
-    Variant { name: "turing", architectures: &[75], oldest: 75, mma: Mma::K8, slab_rows: 64, ..PORTABLE },
+    Variant { name: "volta", architectures: &[70], mma: Mma::K4, slab_rows: 64, shared_bytes: 96 << 10, ..PORTABLE },
+    Variant {
+        name: "turing",
+        architectures: &[75],
+        oldest: 75,
+        mma: Mma::K8,
+        half_sums: true,
+        slab_rows: 64,
+        ..PORTABLE
+    },
     AMPERE,
     Variant {
         name: "hopper",
         architectures: &[90],
         mma: Mma::Warpgroup,
+        half_sums: false,
         slab_rows: 128,
         shared_bytes: 227 << 10,
         ..BLACKWELL
@@ -109,6 +122,11 @@ impl Variant {
     /// What is left for a matmul's ring and codebook, beside its barriers and tables.
     pub fn ring_bytes(&self) -> usize {
         self.shared_bytes - 2048
+    }
+
+    /// Plain loads wait in registers, which serve as a further slot of the ring.
+    pub fn least_slots(&self) -> usize {
+        if self.copying == Copying::Plain { 1 } else { 2 }
     }
 
     /// The tiles of keys that attention keeps in shared memory. Plain loads cannot run ahead.

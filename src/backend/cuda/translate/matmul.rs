@@ -30,7 +30,7 @@ impl Translator<'_> {
         let ring_bytes = if self.bucket > 64 { variant.ring_bytes() } else { variant.ring_bytes().min(RING_BYTES) };
         let slots = ((ring_bytes - placed.tiling.codebook_bytes) / slot_bytes)
             .min(placed.tiling.longest_share())
-            .clamp(2, MAX_SLOTS);
+            .clamp(variant.least_slots(), MAX_SLOTS);
         let next_weights = next.map_or(Weights::default(), |next| map.matrices[next.0].weights);
         // A sixth of L2 in all. On an H100, both twice as much and no prefetch at all are slower.
         let prefetch_bytes = hardware.l2_bytes / 6 / hardware.multiprocessors / 128 * 128;
