@@ -1,43 +1,26 @@
-// Attention over the cache, for a tree or for consecutive rows. Limited by latency in short contexts, and by memory
-// (or, for many rows, the tensor cores) in long ones. The host defines STAGES, the tiles that shared memory holds.
+// Flash attention over the cache, with grouped queries (GQA), for a tree or for consecutive rows. Limited by latency in
+// short contexts, and by memory or, for many rows, the tensor cores in long ones. The host defines TILE, the keys that
+// the online softmax takes at a time, and QUERY_WARPS, the consumer warps.
 //
-// It is flash decoding. Keys are cut by position into tiles of 32 and segments of whole tiles (split-K), and each segment
-// is summed with an online softmax. A block owns one segment, up to 8 query heads that share one KV head (GQA), and
-// two rows for each of its warps.
+// Positions are cut into tiles, and dealt to a fixed number of *segments* in stretches of 128. A block owns one segment of
+// one KV head, and 16 queries for each of its consumer warps. `merge_segments` then joins the segments in order. All of
+// that follows from the position alone, so a row's bits depend neither on the other rows nor on where a pass begins.
 //
 //     positions   0 ............................ start ... start + depth
 //     tiles       [ shared ][ shared ][ shared ][ gathered ][ gathered ]
 //
 // Tiles that lie wholly in the committed text serve all rows at once. A tile that reaches into the tree is gathered for
 // each row from that row's ancestors, so that every key meets the same instruction in the same lane as in plain decoding.
-// `merge_segments` then joins the segments in order.
 #include "attention/fetch.cuh"
+#include "attention/shared.cuh"
 #include "common/registers.cuh"
 
-constexpr int STAGE_BYTES = 2 * PANELS * TILE_PANEL_BYTES;
-
-// Which keys a row sees, and how they are cut.
+// Which keys a row sees, and how they are shared out.
 struct Reach {
-  int window, causal;
-  int parts;  // for consecutive rows
+  int window, causal, segments;
 
+  INLINE int first_seen(const Pass* pass, int row) const { return pass->position(row) + 1 - window; }
   INLINE int last_seen(const Pass* pass, int row) const { return causal ? pass->position(row) : pass->start + pass->rows - 1; }
-
-  // A tree's segments have fixed bounds: 16 of 128 keys, and then 8 each time the position doubles. Consecutive rows are
-  // never compared with a tree, so they cut what they can see into equal parts.
-  INLINE int origin(const Pass* pass) const { return max(pass->start + 1 - window, 0) / TILE * TILE; }
-  INLINE int part_length(const Pass* pass) const {
-    return max((pass->start + pass->rows - origin(pass) + parts * TILE - 1) / (parts * TILE) * TILE, 2 * TILE);
-  }
-  INLINE int segment_start(const Pass* pass, int segment) const {
-    if (!pass->is_tree) return origin(pass) + segment * part_length(pass);
-    return segment < 16 ? segment * 128 : (8 + segment % 8) << (6 + segment / 8);
-  }
-  INLINE int segment_of(const Pass* pass, int position) const {
-    if (!pass->is_tree) return (position - origin(pass)) / part_length(pass);
-    int doublings = 31 - __clz(position) - 11;
-    return doublings < 0 ? position / 128 : 8 + 8 * doublings + (position >> (8 + doublings));
-  }
 };
 MIRRORED(Reach);
 
@@ -51,95 +34,130 @@ struct Partials {
 };
 MIRRORED(Partials);
 
-// Grid: blocks of rows (x), KV heads × blocks of 8 query heads (y), segments from the last and longest to the first (z).
-// Shared memory holds the block's queries, and then `room` bytes for keys and values.
-KERNEL(256, 1) attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials partials, int room) {
-  DYNAMIC_SHARED(own_queries);
-  let_next_kernel_start();
-  int segment = gridDim.z - 1 - blockIdx.z, block_rows = blockDim.x / 16, block_row = blockIdx.x * block_rows;
-  int rows = min(pass->rows - block_row, block_rows);
-  if (rows <= 0) return;
-  int horizon = pass->is_tree ? pass->start + pass->mask_stride : reach.last_seen(pass, block_row + rows - 1) + 1;
-  int begin = reach.segment_start(pass, segment), end = min(reach.segment_start(pass, segment + 1), horizon);
-  if (begin >= end) return;
-  int shared_end = pass->is_tree ? min(end, pass->start / TILE * TILE) : end;
+// How the queries of one KV head are dealt to blocks, and how a block divides its shared memory.
+struct AttentionBlock {
+  // The places for each row. A tree's rows take eight, since the halves of a warp gather different keys; if the group is
+  // larger, further blocks take the rest of it.
+  int row_places;
+  int places;
+  int room;  // the bytes for keys and values, which follow the queries
+};
+MIRRORED(AttentionBlock);
 
-  // The shuffle tells the compiler that a warp takes one branch.
-  int warp = __shfl_sync(ALL_LANES, warp_index(), 0), first_row = block_row + 2 * warp;
-  int group = partials.heads / cache.kv_heads, kv_head = blockIdx.y % cache.kv_heads;
-  int first_member = blockIdx.y / cache.kv_heads * 8, first_head = kv_head * group + first_member;
-  Softmax softmax;
-  int results[2];  // where the lane's go, if it has any
-#pragma unroll
-  for (int r = 0; r < 2; r++) {
-    bool live = 2 * warp + r < rows;
-    softmax.first_seen[r] = live ? pass->position(first_row + r) + 1 - reach.window : 0;
-    softmax.last_seen[r] = live ? reach.last_seen(pass, first_row + r) : -1;
-    bool has_result = first_member + lane_index() / 4 < group && softmax.last_seen[r] >= begin;
-    results[r] = opaque(has_result ? partials.index(segment, first_row + r, first_head + lane_index() / 4) : -1);
+// A block's queries and positions. It is worked out anew for each stage, since the sums leave no registers to keep it in.
+struct Scope {
+  int row_places, first_place, places, first_row, last_row;
+  int kv_head, group, first_member;
+  int shared_end, horizon;
+
+  INLINE Scope(const Pass* pass, const Cache& cache, const Reach& reach, int heads, const AttentionBlock& block) {
+    row_places = opaque(block.row_places), first_place = (gridDim.x - 1 - opaque(blockIdx.x)) * block.places;
+    places = min(pass->rows * row_places - first_place, block.places);
+    first_row = first_place / row_places, last_row = (first_place + places - 1) / row_places;
+    int kv_heads = opaque(cache.kv_heads);
+    kv_head = blockIdx.y % kv_heads, group = heads / kv_heads, first_member = blockIdx.y / kv_heads * row_places;
+    horizon = pass->start + (pass->is_tree ? pass->mask_stride : reach.causal ? last_row + 1 : pass->rows);
+    shared_end = pass->is_tree ? pass->start / TILE * TILE : horizon;
   }
 
-  u8* memory = own_queries + block_rows * QUERY_BYTES;
-  auto stage = [&](int tile_start) { return memory + tile_start / TILE % STAGES * STAGE_BYTES; };
-  auto fetch_tile = [&](int tile_start) {
-    if (tile_start < shared_end)
-      fetch<2 * PANELS>(stage(tile_start), TILE_PANEL_BYTES, cache.key_at(kv_head, tile_start), 0, 2 * PANELS, TILE, shared_end - tile_start);
-    end_batch_of_fetches();
-  };
-  // A tree's shared tiles were committed before the pass began.
-  if (!pass->is_tree) pass.wait_for_inputs();
-#pragma unroll 1
-  for (int ahead = 0; ahead < STAGES - 1; ahead++) fetch_tile(begin + ahead * TILE);
-  pass.wait_for_inputs();
-  int row_pitch = partials.heads * (WIDTH / 8);
-  fetch_queries(own_queries, queries + block_row * row_pitch + first_head * (WIDTH / 8), row_pitch, rows, group - first_member);
-  end_batch_of_fetches();
+  // These take the index of a query in its warp. Places beyond the last repeat it, and have no result.
+  INLINE int place(int index) const { return opaque(threadIdx.x) / 32 * 16 + index; }
+  INLINE int row(int index) const { return (first_place + min(place(index), places - 1)) / row_places; }
+  INLINE int member(int index) const { return first_member + (first_place + place(index)) % row_places; }
+  INLINE int head(int index) const { return kv_head * group + min(member(index), group - 1); }
+  INLINE bool has_result(int index) const { return place(index) < places && member(index) < group; }
+};
 
-  bool has_rows = 2 * (MMA_KIND == MMA_WARPGROUP ? warp & ~3 : warp) < rows;
-  for (int tile_start = begin; tile_start < shared_end; tile_start += TILE) {
-    if (STAGES == 1 || tile_start == begin) finish_fetching<0>();
-    else finish_fetching<STAGES < 2 ? 0 : STAGES - 2>();
-    fetch_tile(tile_start + (STAGES - 1) * TILE);
-    if (STAGES == 1) finish_fetching<0>();
-    if (has_rows) softmax.absorb(own_queries, stage(tile_start), tile_start);
-  }
-
+// Takes in the segment's tiles that reach into the tree.
+INLINE void absorb_tree(Softmax& softmax, const Pass* pass, const Scope& scope, const Cache& cache, int segments, u8* memory,
+                        const AttentionBlock& block) {
   // No row sees a node after its own.
-  Tail tail{memory, cache, kv_head * cache.slots + shared_end, pass->start - shared_end + pass->first_node + block_row + rows, room};
-  for (int tile_start = max(begin, shared_end); tile_start < end; tile_start += TILE) {
-    int slots[2];
+  Tail tail{memory + block.places / 8 * OCTET_BYTES, cache, scope.kv_head * cache.slots + scope.shared_end,
+            pass->start - scope.shared_end + pass->first_node + scope.last_row + 1, block.room};
 #pragma unroll
-    for (int r = 0; r < 2; r++) {
-      // Keys beyond the row's own position repeat that one, and get no weight.
-      int position = min(tile_start + (int)(opaque(threadIdx.x) % 32), softmax.last_seen[r]), depth = position - pass->start;
-      slots[r] = (depth < 0 ? position : pass->start + pass->mask_row(first_row + r)[depth]) - shared_end;
-    }
-    softmax.absorb_gathered(own_queries, [&](int panel) { return tail.panel_at(panel); }, slots, tile_start);
+  for (int half = 0; half < 2; half++) {
+    softmax.first_seen[half] = 0;
+    if (scope.place(8 * half) >= scope.places) softmax.last_seen[half] = -1;
   }
-
+  for (Tiles tiles = Tiles::of_segment(blockIdx.z, segments, scope.shared_end, scope.horizon); tiles.any(); tiles = tiles.rest()) {
+    int slots[2][(TILE + 31) / 32];
 #pragma unroll
-  for (int r = 0; r < 2; r++) {
-    float weight = across_lanes<1, 4>(softmax.weight[r], Sum());
-    if (results[r] < 0) continue;
-    if (lane_index() % 4 == 0) partials.scores[results[r]] = make_float2(softmax.highest[r], weight);
-    softmax.store_sums(r, partials.sums + (u64)results[r] * WIDTH);
+    for (int i = 0; i < (TILE + 31) / 32 * 2; i++) {
+      // Keys beyond the row's own position repeat that one, and get no weight.
+      int thread = opaque(threadIdx.x), half = i % 2, row = scope.first_row + thread / 32 * 2 + half;
+      int position = min(tiles.start + i / 2 * 32 + thread % 32, softmax.last_seen[half]), depth = position - pass->start;
+      slots[half][i / 2] = (depth < 0 ? position : pass->start + pass->mask_row(row)[depth]) - pass->start / TILE * TILE;
+    }
+    softmax.absorb_gathered(memory + opaque(threadIdx.x) / 32 * 2 * OCTET_BYTES, [&](int panel) { return tail.panel_at(panel); }, slots, tiles.start);
+  }
+}
+
+// Grid: blocks of places from the last and longest to the first (x), KV heads × parts of their group (y), segments (z).
+KERNEL(CONSUMER_THREADS + PRODUCER_THREADS, 1)
+attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials partials, AttentionBlock block) {
+  DYNAMIC_SHARED(memory);
+  __shared__ TileBarriers barriers;
+  let_next_kernel_start();
+  int segment = blockIdx.z;
+  auto find_scope = [&] { return Scope(pass, cache, reach, partials.heads, block); };
+  Scope scope = find_scope();
+  if (scope.places <= 0 || segment * STRETCH >= scope.horizon) return;
+  Tiles tiles = Tiles::of_segment(segment, reach.segments, max(reach.first_seen(pass, scope.first_row), 0), scope.shared_end);
+  barriers.init();
+  TileRing ring{barriers, memory + block.places / 8 * OCTET_BYTES, min(block.room / STAGE_BYTES, MAX_STAGES)};
+
+  int warp = uniform_warp();
+  if (warp >= QUERY_WARPS) {
+    if constexpr (MMA_KIND == MMA_WARPGROUP) give_up_registers<PRODUCER_REGISTERS>();
+    // A tree's shared tiles were committed before the pass began.
+    if (!pass->is_tree) wait_for_earlier_kernels();
+    ring.produce(cache, scope.kv_head, tiles);
+    return;
+  }
+  if constexpr (MMA_KIND == MMA_WARPGROUP) take_registers<(504 - PRODUCER_REGISTERS) / 2>();
+
+  Softmax softmax;
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+    int row = scope.row(8 * half + lane_index() / 4);
+    softmax.first_seen[half] = reach.first_seen(pass, row), softmax.last_seen[half] = reach.last_seen(pass, row);
+  }
+  // A warpgroup multiplies as one.
+  bool has_queries = 16 * (MMA_KIND == MMA_WARPGROUP ? warp & ~3 : warp) < scope.places;
+  const uint4* own_queries[4];
+#pragma unroll
+  for (int i = 0, index = lane_index() / 8; i < 4; i++, index += 4) own_queries[i] = queries + (scope.row(index) * partials.heads + scope.head(index)) * (WIDTH / 8);
+  pass.wait_for_inputs();
+  if (has_queries) fetch_queries(memory + 2 * warp * OCTET_BYTES, own_queries);
+  if (tiles.any() || !pass->is_tree) finish_fetching();
+  if (tiles.any() && has_queries) absorb_tiles(softmax, memory, ring, tiles, scope.places > 64);
+  else pass_over_tiles(ring, tiles);
+  if (pass->is_tree) absorb_tree(softmax, pass, find_scope(), cache, reach.segments, memory, block);
+
+  scope = find_scope();
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+    float weight = across_lanes<1, 4>(softmax.weight[half], Sum());
+    int index = 8 * half + lane_index() / 4, result = partials.index(segment, scope.row(index), scope.head(index));
+    if (!scope.has_result(index) || softmax.last_seen[half] < segment * STRETCH) continue;
+    if (lane_index() % 4 == 0) partials.scores[result] = make_float2(softmax.highest[half], weight);
+    softmax.store_sums(half, partials.sums + (u64)result * WIDTH);
   }
 }
 
 // operand = each head's result, times the sigmoid of its gate if the product is `gated`. A warp owns a chunk of a row.
-KERNEL(256, 3) merge_segments(Frame pass, Reach reach, Partials partials, int head_size, Product product, int gated,
-                              Operand operand) {
+template <int BATCH>
+INLINE void merge(Frame pass, Reach reach, Partials partials, int head_size, Product product, int gated, Operand operand) {
   let_next_kernel_start();
   int row = blockIdx.y, column = (blockIdx.x * 256 + threadIdx.x) * 4, head = column / head_size, at = column % head_size;
   if (row >= pass->rows || column / CHUNK >= operand.chunks) return;
-  int segments = reach.segment_of(pass, reach.last_seen(pass, row)) + 1;
+  int segments = min(reach.last_seen(pass, row) / STRETCH + 1, reach.segments);
   pass.wait_for_inputs();
 
   float4 result = zero4();
   if (column < operand.width) {
-    float4 gate = gated ? sigmoid4(product.at4(row, (2 * head + 1) * head_size + at)) : make_float4(1, 1, 1, 1);
+    float4 gate = gated ? sigmoid4(product.at4<BATCH>(row, (2 * head + 1) * head_size + at)) : make_float4(1, 1, 1, 1);
     float highest = NO_SCORE, weight = 0;
-    constexpr int BATCH = 8;
     for (int first = 0; first < segments; first += BATCH) {
       float2 scores[BATCH];
       float4 sums[BATCH];
@@ -158,4 +176,14 @@ KERNEL(256, 3) merge_segments(Frame pass, Reach reach, Partials partials, int he
     result = result * (1 / weight) * gate;
   }
   operand.store(row, column / CHUNK, result);
+}
+
+// Limited by latency, so it loads many segments at once.
+KERNEL(256, 3) merge_segments(Frame pass, Reach reach, Partials partials, int head_size, Product product, int gated, Operand operand) {
+  merge<8>(pass, reach, partials, head_size, product, gated, operand);
+}
+
+// A prompt has two segments and many rows. Limited by memory bandwidth, so it keeps to few registers.
+KERNEL(256, 5) merge_prompt(Frame pass, Reach reach, Partials partials, int head_size, Product product, int gated, Operand operand) {
+  merge<2>(pass, reach, partials, head_size, product, gated, operand);
 }

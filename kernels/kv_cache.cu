@@ -36,6 +36,8 @@ KERNEL(256, 3) store_heads(Frame pass, Product product, HeadForm form, int heads
   let_next_kernel_start();
   int lane = lane_index(), row = blockIdx.y, head = blockIdx.x * 8 + warp_index(), kv_index = head - heads;
   if (row >= pass->rows || kv_index >= 2 * cache.kv_heads) return;
+  // A prompt's pass may be longer than a window's ring, which then keeps only its last rows.
+  if (kv_index >= 0 && pass->rows - row > cache.slots) return;
   bool is_query = kv_index < 0, is_value = kv_index >= cache.kv_heads;
   const float* norm = is_query ? form.query_norm : is_value ? nullptr : form.key_norm;
   int column = is_query ? head * query_stride : heads * query_stride + kv_index * form.size;

@@ -14,6 +14,27 @@
 //! }
 //! # anyhow::Ok(())
 //! ```
+//!
+//! With the prefix cache on, each turn of a conversation reads only what is new:
+//!
+//! ```no_run
+//! # use std::sync::Arc;
+//! use draftree::{Conversation, Engine, Message, Request, Role, Setup, Silent};
+//!
+//! let mut engine = Engine::load(&Setup::default(), 4096, Arc::new(Silent))?;
+//! engine.set_cache_memory(1 << 30);
+//! let mut conversation = Conversation::default();
+//! for question in ["Name a prime.", "And the next one?"] {
+//!     conversation.messages.push(Message::new(Role::User, question));
+//!     let prompt = engine.encode_chat(&conversation)?;
+//!     let mut run = engine.start(&prompt.tokens, &prompt.request(&Request::default()))?;
+//!     while run.finish().is_none() {
+//!         print!("{}", engine.step(&mut run).text);
+//!     }
+//!     conversation.messages.push(prompt.reply(&engine.finish(run)).into_message());
+//! }
+//! # anyhow::Ok(())
+//! ```
 
 mod backend;
 mod bench;
@@ -36,7 +57,8 @@ mod support;
 mod text;
 mod tree;
 
-pub use backend::KvType;
+pub use backend::{CacheType, KvType};
+pub use chat::{ChatPrompt, Conversation, Event, Message, Parser, Reply, Role, Tool, ToolCall};
 #[doc(hidden)]
 pub use cli::main as command_line;
 pub use constraint::{Constraint, Penalties};

@@ -1,55 +1,70 @@
-// One warp's running softmax, for two rows of up to 8 query heads each: they are the upper and lower half of its left
-// operand, so lane 4g + t serves head g of both.
+// One warp's online softmax, for 16 *queries*: each is one head of one row. Lane 4g + t serves queries g and g + 8, which
+// are its upper and its lower one.
 //
-// Queries lie in shared memory as [row][panel][head], and a tile as the panels of its keys and then those of its values.
+// Queries lie in shared memory as [eight queries][panel][query], and the keys or the values of a tile as [panel][key].
 #include "common/kv_cache.cuh"
 #include "common/panel.cuh"
 
-constexpr int TILE = 32, PANELS = WIDTH / PANEL_WIDTH;
-constexpr int QUERY_PANEL_BYTES = 8 * PANEL_ROW_BYTES, QUERY_BYTES = PANELS * QUERY_PANEL_BYTES;
+constexpr int PANELS = WIDTH / PANEL_WIDTH, TILE_STEPS = TILE / 16;
+constexpr int QUERY_PANEL_BYTES = 8 * PANEL_ROW_BYTES, OCTET_BYTES = PANELS * QUERY_PANEL_BYTES;
 constexpr int TILE_PANEL_BYTES = TILE * PANEL_ROW_BYTES;
 // Quadpairs take so many registers that unrolled loops would spill.
 constexpr int UNROLLED = QUADPAIRS ? 1 : PANEL_STEPS;
 constexpr float NO_SCORE = -1e30f;
+constexpr int BOTH_HALVES = 3;
 
 // Fragments: [n] is for keys or dimensions 8n to 8n + 7, and [step] for keys 16 × step on.
 typedef float Scores[TILE / 8][4];
 typedef float PanelSums[PANEL_WIDTH / 8][4];
-typedef u32 Weights[TILE / 16][4];
+typedef u32 Weights[TILE_STEPS][4];
 
-// `offset_of(key)` says where a key of the tile is in the panel.
+// Adds a product to two fragments. Only the queries of the halves named by the bits of `kept` take their results.
+template <bool BY_ROWS>
+INLINE void multiply_kept(float (&first)[4], float (&second)[4], int kept, const Left& left, const Right<BY_ROWS>& right,
+                          const u8* panel, int step) {
+  float next[2][4];
+#pragma unroll
+  for (int i = 0; i < 4; i++) next[0][i] = first[i], next[1][i] = second[i];
+  right.multiply(next[0], next[1], left, panel, step);
+#pragma unroll
+  for (int i = 0; i < 4; i++)
+    if (kept >> i / 2 & 1) first[i] = next[0][i], second[i] = next[1][i];
+}
+
+// `offset_of(part, key)` says where key 16 × part + key of the tile is in the panel.
 template <class OffsetOf>
-INLINE void add_scores(Scores& scores, const u8* queries, const u8* keys, OffsetOf offset_of) {
-  Right<false> early(offset_of), late([&](int key) { return offset_of(16 + key); });
-#pragma unroll UNROLLED
+INLINE void add_scores(Scores& scores, int kept, const u8* queries, const u8* keys, OffsetOf offset_of) {
+  Right<false> rights[TILE_STEPS];
+#pragma unroll
+  for (int part = 0; part < TILE_STEPS; part++) rights[part] = Right<false>([&](int key) { return offset_of(part, key); });
+#pragma unroll(TILE > 32 ? 1 : UNROLLED)
   for (int step = 0; step < PANEL_STEPS; step++) {
-    Left left = Left::load(queries, QUERY_BYTES, step);
-    early.multiply(scores[0], scores[1], left, keys, step);
-    late.multiply(scores[2], scores[3], left, keys, step);
+    Left left = Left::load(queries, OCTET_BYTES, step);
+#pragma unroll
+    for (int part = 0; part < TILE_STEPS; part++) multiply_kept(scores[2 * part], scores[2 * part + 1], kept, left, rights[part], keys, step);
   }
 }
 
-// Only the rows named by the bits of `kept_rows` take their results.
+// Only the first `keys` of the tile have any weight.
 template <class OffsetOf>
-INLINE void add_values(PanelSums& sums, int kept_rows, const Weights& weights, const u8* values, OffsetOf offset_of) {
+INLINE void add_values(PanelSums& sums, int kept, const Weights& weights, int keys, const u8* values, OffsetOf offset_of) {
 #pragma unroll UNROLLED
-  for (int half = 0; half < 2; half++) {
-    Right<true> right([&](int key) { return offset_of(16 * half + key); });
+  for (int part = 0; part < TILE_STEPS; part++) {
+    if (16 * part >= keys) break;
+    Right<true> right([&](int key) { return offset_of(part, key); });
     u32 fragment[4];
 #pragma unroll
-    for (int i = 0; i < 4; i++) fragment[i] = half ? weights[1][i] : weights[0][i];
+    for (int i = 0; i < 4 * TILE_STEPS; i++)
+      if (i < 4 || i / 4 == part) fragment[i % 4] = weights[i / 4][i % 4];
     Left left = Left::of_fragment(fragment);
 #pragma unroll
-    for (int step = 0; step < PANEL_STEPS; step++) {
-      float next[2][4];
-#pragma unroll
-      for (int i = 0; i < 8; i++) next[i / 4][i % 4] = sums[2 * step + i / 4][i % 4];
-      right.multiply(next[0], next[1], left, values, step);
-#pragma unroll
-      for (int i = 0; i < 8; i++)
-        if (kept_rows >> i % 4 / 2 & 1) sums[2 * step + i / 4][i % 4] = next[i / 4][i % 4];
-    }
+    for (int step = 0; step < PANEL_STEPS; step++) multiply_kept(sums[2 * step], sums[2 * step + 1], kept, left, right, values, step);
   }
+}
+
+INLINE void round_weights(const Scores& weighed, Weights& weights) {
+#pragma unroll
+  for (int i = 0; i < TILE / 4; i++) weights[i / 4][i % 4] = pack_halves(weighed[i / 2][i % 2 * 2], weighed[i / 2][i % 2 * 2 + 1]);
 }
 
 struct Softmax {
@@ -57,103 +72,80 @@ struct Softmax {
   float highest[2] = {NO_SCORE, NO_SCORE}, weight[2] = {};
   int first_seen[2], last_seen[2];
 
-  // Takes in a tile that both rows share. `queries` are those of the block's first row.
-  INLINE void absorb(const u8* queries, const u8* tile, int tile_start) {
-    Scores scores = {};
-    Weights weights;
-#if MMA_KIND == MMA_WARPGROUP
-    // These instructions round as `mma` does, which the checks of a tree against plain decoding hold them to.
-    u64 own_queries = matrix_descriptor(queries + warp_index() / 4 * 8 * QUERY_BYTES, 16, QUERY_BYTES, true);
-    u64 panels = matrix_descriptor(tile, 8 * PANEL_ROW_BYTES, 8 * PANEL_ROW_BYTES, true);
-    wgmma_fence();
+  // Turns a tile's scores into weights, and returns the factors that bring the sums so far to the same scale.
+  INLINE float2 weigh(Scores& scores, int tile_start) {
+    if (tile_start < max(first_seen[0], first_seen[1]) || tile_start + TILE > min(last_seen[0], last_seen[1]) + 1) {
 #pragma unroll
-    for (int i = 0; i < PANELS * PANEL_STEPS; i++) {
-      int panel = i / PANEL_STEPS, within = i % PANEL_STEPS * STEP_BYTES;
-      wgmma_from_shared(scores, advanced(own_queries, panel * QUERY_PANEL_BYTES + within),
-                        advanced(panels, panel * TILE_PANEL_BYTES + within));
+      for (int i = 0; i < TILE / 2; i++) {
+        int position = tile_start + lane_index() % 4 * 2 + i / 4 * 8 + i % 2, half = i / 2 % 2;
+        if (position < first_seen[half] || position > last_seen[half]) scores[i / 4][i % 4] = 2 * NO_SCORE;
+      }
     }
-    wgmma_commit();
-    wgmma_wait<0>();
-    pin_registers(scores);
-    weigh(0, scores, tile_start, weights), weigh(1, scores, tile_start, weights);
-    wgmma_fence();
+    float shrink[2];
 #pragma unroll
-    for (int i = 0; i < 2 * PANELS; i++) {
-      int step = i / PANELS, panel = i % PANELS;
-      wgmma_by_rows(sums[panel], weights[step], advanced(panels, (PANELS + panel) * TILE_PANEL_BYTES + step * 16 * PANEL_ROW_BYTES));
+    for (int half = 0; half < 2; half++) {
+      float peak = highest[half];
+#pragma unroll
+      for (int n = 0; n < TILE / 8; n++) peak = fmaxf(peak, fmaxf(scores[n][2 * half], scores[n][2 * half + 1]));
+      peak = across_lanes<1, 4>(peak, Highest());
+      shrink[half] = quick_exp2(highest[half] - peak);
+      highest[half] = peak, weight[half] *= shrink[half];
+#pragma unroll
+      for (int n = 0; n < TILE / 8; n++) {
+        float* pair = scores[n] + 2 * half;
+        pair[0] = quick_exp2(pair[0] - peak), pair[1] = quick_exp2(pair[1] - peak);
+        weight[half] += pair[0] + pair[1];
+      }
     }
-    wgmma_commit();
-    wgmma_wait<0>();
-#pragma unroll
-    for (int panel = 0; panel < PANELS; panel++) pin_registers(sums[panel]);
-#else
-    // With the panel in each offset, the assembler cannot keep one panel's many addresses in registers for the next.
-    auto in_panel = [](int panel) { return [=](int key) { return opaque(panel * TILE_PANEL_BYTES + row_offset(key)); }; };
-    queries += 2 * warp_index() * QUERY_BYTES;
-#pragma unroll 1
-    for (int panel = 0; panel < PANELS; panel++)
-      add_scores(scores, queries + panel * QUERY_PANEL_BYTES, tile, in_panel(panel));
-    weigh(0, scores, tile_start, weights), weigh(1, scores, tile_start, weights);
-#pragma unroll
-    for (int panel = 0; panel < PANELS; panel++) add_values(sums[panel], 3, weights, tile, in_panel(PANELS + panel));
-#endif
+    return make_float2(shrink[0], shrink[1]);
   }
 
-  // Takes in a tile whose keys differ by row: the lane's `slots` are those of the key with its index. Each row's tile meets
-  // both rows' queries, and the other row's results are dropped, not multiplied by zero. The whole block calls `panel_at`.
+  // In a long context the highest score seldom changes.
+  static INLINE bool must_rescale(float2 shrink) { return __any_sync(ALL_LANES, shrink.x != 1 || shrink.y != 1); }
+  INLINE void rescale(float2 shrink) {
+#pragma unroll
+    for (int i = 0; i < WIDTH / 2; i++) sums[i / 32][i / 4 % 8][i % 4] *= i % 4 < 2 ? shrink.x : shrink.y;
+  }
+
+  INLINE void take_scores(Scores& scores, int tile_start, Weights& weights) {
+    float2 shrink = weigh(scores, tile_start);
+    round_weights(scores, weights);
+    if (must_rescale(shrink)) rescale(shrink);
+  }
+
+  // Takes in a tile of a tree, where each half is a row with keys of its own. `slots[half][i]` is the slot of key
+  // 32 × i + lane. Each row's tile meets both rows' queries, and the other row's results are dropped, not multiplied by
+  // zero. Every consumer thread calls `panel_at`.
   template <class PanelAt>
-  INLINE void absorb_gathered(const u8* queries, PanelAt panel_at, const int (&slots)[2], int tile_start) {
-    auto offset_of = [&](int row, int key) { return __shfl_sync(ALL_LANES, row_offset(slots[row]), opaque(key)); };
-    queries += 2 * warp_index() * QUERY_BYTES;
-    Scores scores[2] = {};
+  INLINE void absorb_gathered(const u8* queries, PanelAt panel_at, const int (&slots)[2][(TILE + 31) / 32], int tile_start) {
+    auto offsets_of = [&](int half) {
+      return [&, half](int part, int key) {
+        int slot = half ? slots[1][TILE > 32 ? part / 2 : 0] : slots[0][TILE > 32 ? part / 2 : 0];
+        return __shfl_sync(ALL_LANES, row_offset(slot), opaque(part % 2 * 16 + key));
+      };
+    };
+    auto keys_of = [&](int half) { return (half ? last_seen[1] : last_seen[0]) + 1 - tile_start; };
+    Scores scores = {};
 #pragma unroll 1
     for (int panel = 0; panel < PANELS; panel++) {
       const u8* keys = panel_at(panel);
 #pragma unroll
-      for (int row = 0; row < 2; row++)
-        if (last_seen[row] >= tile_start)
-          add_scores(scores[row], queries + panel * QUERY_PANEL_BYTES, keys, [&](int key) { return offset_of(row, key); });
+      for (int half = 0; half < 2; half++)
+        if (keys_of(half) > 0) add_scores(scores, 1 << half, queries + panel * QUERY_PANEL_BYTES, keys, offsets_of(half));
     }
     Weights weights;
-    weigh(0, scores[0], tile_start, weights), weigh(1, scores[1], tile_start, weights);
+    take_scores(scores, tile_start, weights);
 #pragma unroll
     for (int panel = 0; panel < PANELS; panel++) {
       const u8* values = panel_at(PANELS + panel);
-#pragma unroll
-      for (int row = 0; row < 2; row++)
-        if (last_seen[row] >= tile_start)
-          add_values(sums[panel], 1 << row, weights, values, [&](int key) { return offset_of(row, key); });
+#pragma unroll 1
+      for (int half = 0; half < 2; half++) add_values(sums[panel], 1 << half, weights, keys_of(half), values, offsets_of(half));
     }
   }
 
-  // Turns one row's scores into f16 weights, and brings what it has summed so far to the same scale.
-  INLINE void weigh(int row, const Scores& scores, int tile_start, Weights& weights) {
-    float seen[8], peak = highest[row];
-#pragma unroll
-    for (int i = 0; i < 8; i++) {
-      int position = tile_start + lane_index() % 4 * 2 + i / 2 * 8 + i % 2;
-      bool visible = position >= first_seen[row] && position <= last_seen[row];
-      seen[i] = visible ? scores[i / 2][2 * row + i % 2] : 2 * NO_SCORE;
-      peak = fmaxf(peak, seen[i]);
-    }
-    peak = across_lanes<1, 4>(peak, Highest());
-    if (__any_sync(ALL_LANES, peak != highest[row])) {
-      float shrink = quick_exp2(highest[row] - peak);
-      highest[row] = peak, weight[row] *= shrink;
-#pragma unroll
-      for (int i = 0; i < WIDTH / 4; i++) sums[i / 16][i / 2 % 8][2 * row + i % 2] *= shrink;
-    }
-#pragma unroll
-    for (int n = 0; n < 4; n++) {
-      float first = quick_exp2(seen[2 * n] - peak), second = quick_exp2(seen[2 * n + 1] - peak);
-      weight[row] += first + second;
-      weights[n / 2][n % 2 * 2 + row] = pack_halves(first, second);
-    }
-  }
-
-  INLINE void store_sums(int row, float* result) const {
+  INLINE void store_sums(int half, float* result) const {
 #pragma unroll
     for (int n = 0; n < WIDTH / 8; n++)
-      ((float2*)result)[4 * n + lane_index() % 4] = make_float2(sums[n / 8][n % 8][2 * row], sums[n / 8][n % 8][2 * row + 1]);
+      ((float2*)result)[4 * n + lane_index() % 4] = make_float2(sums[n / 8][n % 8][2 * half], sums[n / 8][n % 8][2 * half + 1]);
   }
 };

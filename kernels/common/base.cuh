@@ -28,6 +28,8 @@ constexpr float LOG2_E = 1.4426950409f;
 
 INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int warp_index() { return threadIdx.x / 32; }
+// The same, in a form that tells the compiler that all lanes agree, and so take one branch.
+INLINE int uniform_warp() { return __shfl_sync(ALL_LANES, warp_index(), 0); }
 
 // Keeps a constant in a register, where the assembler would rebuild it for each use. threadIdx.y is always zero, but
 // the assembler cannot know that.

@@ -1,9 +1,10 @@
-// The cache of one attention layer: [kv head][slot][key, value]. The host defines KV_Q8, and WIDTH, which is the head
-// size rounded up to 64 and padded with zeros.
+// The cache of one attention layer: [kv head][slot][key, value]. The host defines KV_BITS (16, 8 or 4), and WIDTH, which
+// is the head size rounded up to 64 and padded with zeros.
 #include "common/base.cuh"
 
-// f16, or bytes followed by one half for each 32 of them.
-constexpr int VECTOR_BYTES = KV_Q8 ? WIDTH + 16 : WIDTH * 2;
+// A vector is f16, or unsigned quants followed by one f16 scale for each 32 of them. Eight q4_0 quants share a word, with
+// the even ones in its low half, so that one mask brings out a pair.
+constexpr int QUANT_BYTES = WIDTH * KV_BITS / 8, VECTOR_BYTES = QUANT_BYTES + (KV_BITS < 16 ? 16 : 0);
 
 struct Cache {
   u8* data;
@@ -21,34 +22,49 @@ INLINE uint4 pack_eight(const float (&v)[8]) {
 // By a whole warp, eight values a lane.
 INLINE void store_vector(u8* vector, const float (&values)[8]) {
   int lane = lane_index();
-#if KV_Q8
-  float peak = 0, unless_finite = 0;
+#if KV_BITS == 16
+  if (lane * 8 < WIDTH) ((uint4*)vector)[lane] = pack_eight(values);
+#else
+  float above = 0, below = 0, unless_finite = 0;
 #pragma unroll
-  for (int i = 0; i < 8; i++) peak = fmaxf(peak, fabsf(values[i])), unless_finite += values[i] * 0;
-  // Rounding to bytes would hide a NaN, so the scale carries it.
-  float scale = across_lanes<1, 4>(peak, Highest()) / 127 + across_lanes<1, 4>(unless_finite, Sum());
-  float inverse = scale > 0 ? 1 / scale : 0;
+  for (int i = 0; i < 8; i++) above = fmaxf(above, values[i]), below = fmaxf(below, -values[i]), unless_finite += values[i] * 0;
+  above = across_lanes<1, 4>(above, Highest()), below = across_lanes<1, 4>(below, Highest());
+  // Sixteen levels are too few to leave one unused, so q4_0's scale has the sign that puts the largest value at -8.
+  float scale = KV_BITS == 8 ? fmaxf(above, below) / 127 : above > below ? above / -8 : below / 8;
+  // Rounding to quants would hide a NaN, so the scale carries it.
+  scale += across_lanes<1, 4>(unless_finite, Sum());
+  float inverse = fabsf(scale) > 0 ? 1 / scale : 0;
   u32 words[2] = {};
 #pragma unroll
-  for (int i = 0; i < 8; i++) words[i / 4] |= (u32)(u8)(__float2int_rn(values[i] * inverse) + 128) << i % 4 * 8;
-  if (lane * 8 < WIDTH) ((uint2*)vector)[lane] = make_uint2(words[0], words[1]);
-  if (lane % 4 == 0) ((u16*)(vector + WIDTH))[lane / 4] = pack_halves(scale, 0);
-#else
-  if (lane * 8 < WIDTH) ((uint4*)vector)[lane] = pack_eight(values);
+  for (int i = 0; i < 8; i++) {
+    int quant = __float2int_rn(values[i] * inverse);
+    if (KV_BITS == 8) words[i / 4] |= (u32)(u8)(quant + 128) << i % 4 * 8;
+    else words[0] |= (min(quant, 7) + 8 & 15u) << (i / 2 * 4 + i % 2 * 16);
+  }
+  if (lane * 8 < WIDTH && KV_BITS == 8) ((uint2*)vector)[lane] = make_uint2(words[0], words[1]);
+  if (lane * 8 < WIDTH && KV_BITS == 4) ((u32*)vector)[lane] = words[0];
+  if (lane % 4 == 0) ((u16*)(vector + QUANT_BYTES))[lane / 4] = pack_halves(scale, 0);
 #endif
+}
+
+// Eight quants as halves. Setting the exponent of 1024 above a quant makes it a half, from which the rest is subtracted
+// exactly. `scale` is in both halves of its word, and q4_0 has no `second` word.
+INLINE uint4 expand_eight(u32 first, u32 second, u32 scale) {
+  constexpr u32 ONE = 0x3c003c00, SIXTEENTH = 0x2c002c00, MINUS_1152 = 0xe480e480, MINUS_1032 = 0xe408e408, MINUS_72 = 0xd480d480;
+  auto scaled = [&](u32 pair, u32 factor, u32 offset) { return halves_mul(halves_fma(pair, factor, offset), scale); };
+  if constexpr (KV_BITS == 8) {
+    auto pair = [&](u32 word, u32 selector) { return scaled(__byte_perm(word, 0x64646464, selector), ONE, MINUS_1152); };
+    return make_uint4(pair(first, 0x4140), pair(first, 0x4342), pair(second, 0x4140), pair(second, 0x4342));
+  } else {
+    auto low = [&](u32 word) { return scaled(or_masked(in_register(0x64006400), word, 0x000f000f), ONE, MINUS_1032); };
+    auto high = [&](u32 word) { return scaled(or_masked(in_register(0x64006400), word, 0x00f000f0), SIXTEENTH, MINUS_72); };
+    return make_uint4(low(first), high(first), low(first >> 8), high(first >> 8));
+  }
 }
 
 // Eight values, as halves.
 INLINE uint4 load_eight(const u8* vector, int first) {
-#if KV_Q8
-  constexpr u32 ONE = 0x3c003c00, MINUS_1152 = 0xe480e480;
-  uint2 bytes = *(const uint2*)(vector + first);
-  u32 scale = both_halves(((const u16*)(vector + WIDTH))[first / 32], 0);
-  auto expand = [&](u32 word, u32 selector) {
-    return halves_mul(halves_fma(__byte_perm(word, 0x64646464, selector), ONE, MINUS_1152), scale);
-  };
-  return make_uint4(expand(bytes.x, 0x4140), expand(bytes.x, 0x4342), expand(bytes.y, 0x4140), expand(bytes.y, 0x4342));
-#else
-  return *(const uint4*)(vector + 2 * first);
-#endif
+  if constexpr (KV_BITS == 16) return *(const uint4*)(vector + 2 * first);
+  uint2 quants = KV_BITS == 8 ? *(const uint2*)(vector + first) : make_uint2(*(const u32*)(vector + first / 2), 0);
+  return expand_eight(quants.x, quants.y, both_halves(((const u16*)(vector + QUANT_BYTES))[first / 32], 0));
 }

@@ -28,6 +28,7 @@ template <bool BY_ROWS>
 struct Right {
   int offset;
 
+  Right() = default;
   template <class OffsetOf>
   INLINE Right(OffsetOf offset_of) {
     int lane = lane_index();
@@ -66,6 +67,7 @@ template <bool BY_ROWS>
 struct Right {
   int offsets[BY_ROWS ? 4 : 2];
 
+  Right() = default;
   template <class OffsetOf>
   INLINE Right(OffsetOf offset_of) {
     u32 lane = opaque(threadIdx.x) % 32;

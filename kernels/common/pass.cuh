@@ -1,5 +1,5 @@
 // What changes from one pass to the next. It lives in device memory, so that one graph serves every pass.
-// src/backend/cuda/pass.rs writes it. Consecutive rows are described as a chain of nodes.
+// src/backend/cuda/pass.rs writes it. Only a tree has nodes and a route; a prompt may have more than MAX_ROWS rows.
 #include "common/base.cuh"
 
 constexpr int MAX_ROWS = 256;
@@ -14,7 +14,7 @@ struct Pass {
   int top, top_k;
   float temperature, top_p, min_p;
   u8 parents[MAX_ROWS], depths[MAX_ROWS];  // by node
-  u8 sources[MAX_ROWS];                    // by row
+  u16 sources[MAX_ROWS];                   // by row
   u64 noise[MAX_ROWS];                     // by row; under GIVEN, the row's token
 
   // The recurrent layers' route: a node in the low byte, and flags above it.
@@ -23,7 +23,7 @@ struct Pass {
   INLINE const u32* routes() const { return (const u32*)(this + 1); }
   // The nodes that a row of a tree sees, by depth.
   INLINE const u8* mask_row(int row) const { return (const u8*)(steps() + step_count) + row * mask_stride; }
-  INLINE int position(int row) const { return start + depths[first_node + row]; }
+  INLINE int position(int row) const { return start + (is_tree ? depths[first_node + row] : row); }
 };
 MIRRORED(Pass);
 

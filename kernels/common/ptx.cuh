@@ -254,9 +254,11 @@ DEFINE_WGMMA(2, 16, "{%8,%9,%10,%11}, %12")
 DEFINE_WGMMA(4, 32, "{%16,%17,%18,%19}, %20")
 DEFINE_WGMMA(8, 64, "{%32,%33,%34,%35}, %36")
 DEFINE_WGMMA(16, 128, "{%64,%65,%66,%67}, %68")
-INLINE void wgmma_from_shared(float (&c)[4][4], u64 a, u64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {" NAMES_4 "}, %16, %17, 1, 1, 1, 0, 0;"
-               : SUMS_4(0) : "l"(a), "l"(b));
+// Unless it `accumulates`, the product replaces the sums.
+INLINE void wgmma_from_shared(float (&c)[8][4], u64 a, u64 b, bool accumulates) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %34, 0;"
+               "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" NAMES_8 "}, %32, %33, p, 1, 1, 0, 0;}"
+               : SUMS_8(0) : "l"(a), "l"(b), "r"((u32)accumulates));
 }
 INLINE void wgmma_by_rows(float (&c)[8][4], const u32 (&a)[4], u64 b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" NAMES_8 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"

@@ -1,12 +1,20 @@
 //! Everything that one device is to hold and run, as plain data.
 
+use anyhow::{Result, bail, ensure};
+
+use super::cache_type::CacheType;
 use super::experts::ExpertLayer;
 use super::ids::*;
 use super::op::Op;
+use super::pass::{Pass, Rows};
 use crate::format::Tensor;
 
-/// The most rows in one pass.
+/// The most rows in one pass, except over a prompt.
 pub const MAX_ROWS: usize = 256;
+/// The most rows in one pass over a prompt, on any device.
+pub const MAX_PREFILL_ROWS: usize = 4096;
+/// A prompt gives the same bits wherever it is cut into passes, as long as each starts at a multiple of this.
+pub const PREFILL_GRID: usize = 64;
 /// The size of a delta-net head, on the key side and the value side.
 pub const DELTA_HEAD: usize = 128;
 /// The tokens that a delta-net convolution spans.
@@ -55,6 +63,34 @@ blueprint! {
     programs: Program, ProgramId, add_program;
 }
 
+impl Blueprint {
+    /// The sequence whose caches or state an operation uses.
+    pub fn sequence_of(&self, op: &Op) -> Option<SequenceId> {
+        match *op {
+            Op::Attend(layer) => Some(self[layer.keys.cache].sequence),
+            Op::StoreKv(keys) => Some(self[keys.cache].sequence),
+            Op::DeltaNet(layer) => Some(self[layer.state].sequence),
+            _ => None,
+        }
+    }
+
+    /// Fails if a pass is not of the program's kind, or would write beyond a buffer or a cache.
+    pub fn check_room(&self, program: &Program, pass: &Pass<'_>) -> Result<()> {
+        let rows = pass.row_count();
+        ensure!((1..=program.rows).contains(&rows), "a pass of {rows} rows, in a program for {}", program.rows);
+        let (tokens, nodes) = match (pass.rows, program.kind) {
+            (Rows::Nodes { tree, .. }, ProgramKind::Tree) => (pass.start + 1, tree.size()),
+            (Rows::Consecutive(count), ProgramKind::Prefill | ProgramKind::Block) => (pass.start + count, 0),
+            (_, kind) => bail!("the wrong kind of rows for a {kind:?} program"),
+        };
+        for room in program.ops.iter().filter_map(|op| self.sequence_of(op)).map(|sequence| self[sequence]) {
+            ensure!(tokens <= room.context, "{tokens} tokens exceed the context of {}", room.context);
+            ensure!(nodes <= room.tree_nodes, "a tree of {nodes} nodes exceeds the limit of {}", room.tree_nodes);
+        }
+        Ok(())
+    }
+}
+
 /// Tensors that take the same input, stacked: the product's columns are the rows of each part in turn.
 /// The parts may differ in type.
 #[derive(Clone)]
@@ -81,15 +117,6 @@ pub struct Buffer {
     pub width: usize,
 }
 
-/// The precision of cached keys and values.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum KvType {
-    #[default]
-    F16,
-    /// Blocks of 32 values of one head of one token, with an f16 scale.
-    Q8_0,
-}
-
 /// One model's view of one text. Its caches and states are committed and reset together.
 #[derive(Clone, Copy, Debug)]
 pub struct Sequence {
@@ -97,7 +124,7 @@ pub struct Sequence {
     pub context: usize,
     /// The most nodes in a tree, root included.
     pub tree_nodes: usize,
-    pub kv_type: KvType,
+    pub kv_type: CacheType,
 }
 
 impl Sequence {
@@ -145,9 +172,9 @@ impl DeltaState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ProgramKind {
     /// Takes [`Rows::Consecutive`](super::Rows::Consecutive), and commits them as it goes. For prompts.
-    /// Its arithmetic may depend on the rows and their positions, but on nothing else.
+    /// A row's bits depend only on the tokens before it, if passes start at multiples of [`PREFILL_GRID`].
     Prefill,
-    /// The same, but run at every step, so worth a graph. For a draft's block or context.
+    /// The same, but with no promise about its bits, and run at every step, so worth a graph. For a draft's block or context.
     Block,
     /// Takes [`Rows::Nodes`](super::Rows::Nodes), and leaves the committed sequence as it is.
     Tree,
@@ -156,7 +183,7 @@ pub enum ProgramKind {
 #[derive(Clone)]
 pub struct Program {
     pub kind: ProgramKind,
-    /// The most rows in a pass, up to [`MAX_ROWS`].
+    /// The most rows in a pass, up to [`MAX_ROWS`] or, for a prompt, [`most_prefill_rows`](super::Device::most_prefill_rows).
     pub rows: usize,
     pub ops: Vec<Op>,
 }

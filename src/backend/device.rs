@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::blueprint::Blueprint;
+use super::blueprint::{Blueprint, MAX_ROWS};
 use super::ids::{BufferId, ProgramId, SequenceId};
 use super::meter::Meter;
 use super::pass::{Choice, Pass};
@@ -39,10 +39,24 @@ impl std::iter::Sum for Footprint {
     }
 }
 
+/// What a sequence is saved in. Its first n blocks, and its state as it was just after them, are all of it at that length.
+#[derive(Clone, Copy, Debug)]
+pub enum Part {
+    /// The keys and values of the nth run of [`PREFILL_GRID`](super::PREFILL_GRID) positions.
+    Block(usize),
+    /// All that cannot be cut by position: recurrent state, and the caches that keep only a window.
+    State,
+}
+
 /// A device that holds nothing yet.
 pub trait Device {
     /// What it is, and which kernels it runs.
     fn describe(&self) -> String;
+
+    /// The most rows that it can take in one pass over a prompt.
+    fn most_prefill_rows(&self) -> usize {
+        MAX_ROWS
+    }
 
     /// Works out what a blueprint needs. Reads no weights and allocates nothing.
     fn plan(&self, blueprint: Blueprint) -> Result<Box<dyn DevicePlan>>;
@@ -101,10 +115,14 @@ pub trait Backend: Any {
     /// Waits for all work asked for so far, so that it is charged to the right phase.
     fn synchronize(&mut self) -> Result<()>;
 
-    /// The device's own time for the commits that have ended since the last call, if they return early. It never waits.
-    fn commit_time(&mut self) -> Duration {
-        Duration::ZERO
-    }
+    /// The bytes that a part of a sequence takes on the host.
+    fn part_bytes(&mut self, sequence: SequenceId, part: Part) -> usize;
+
+    /// Copies a part of the committed sequence into exactly so many bytes.
+    fn save(&mut self, sequence: SequenceId, part: Part, bytes: &mut [u8]) -> Result<()>;
+
+    /// Puts back what [`save`](Self::save) gave for the same part.
+    fn restore(&mut self, sequence: SequenceId, part: Part, bytes: &[u8]) -> Result<()>;
 
     /// Counts each allocation and each release.
     fn meter(&self) -> &Meter;

@@ -4,6 +4,7 @@
 //! A back end can price a blueprint before it allocates anything, then loads it and runs its programs.
 
 mod blueprint;
+mod cache_type;
 pub mod check;
 mod checks;
 pub mod cpu;
@@ -17,6 +18,7 @@ mod pass;
 mod steering;
 
 pub use blueprint::*;
+pub use cache_type::{CacheType, KvType};
 pub use checks::{Checks, Defect, FaultInjector};
 pub use device::*;
 pub use experts::*;

@@ -83,7 +83,9 @@ impl Settings {
 /// A setting's flag, if it has one.
 pub fn label(name: &str) -> String {
     match name {
-        "model_id" | "draft_id" | "draft_kind" | "version" | "hardware" | "driver" | "max_nodes" | "chain_lookup" => name.to_owned(),
+        "model_id" | "draft_id" | "draft_kind" | "version" | "hardware" | "driver" | "max_nodes" | "chain_lookup" => {
+            name.to_owned()
+        }
         flag => format!("--{}", flag.replace('_', "-")),
     }
 }

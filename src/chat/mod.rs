@@ -1,8 +1,6 @@
 //! Conversations: messages and tools become a prompt through the model's chat template, and the model's text is split
 //! into reasoning, content and tool calls.
 
-#![allow(dead_code, unused_imports)]
-
 mod conversation;
 mod normalise;
 mod parser;

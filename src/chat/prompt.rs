@@ -7,10 +7,11 @@ use minijinja::value::merge_maps;
 use minijinja::{Value, context};
 use serde_json::json;
 
-use super::conversation::{Conversation, Message, Role, ToolCall};
+use super::conversation::{Conversation, Message, Role, Tool, ToolCall};
 use super::normalise::normalise;
 use super::template::{Template, from_json, to_json};
 use super::traits::{CallFormat, Traits};
+use crate::decode::Request;
 use crate::format::{Gguf, quoted};
 use crate::support::{Refusal, refuse};
 use crate::text::Tokenizer;
@@ -40,6 +41,17 @@ pub struct ChatPrompt {
     pub(crate) reasoning: Reasoning,
     /// Where later prompts are likely to fork: the end of the system text, and of the last user message.
     pub(crate) marks: Vec<usize>,
+    /// Whether the model begins a message, and does not go on with one.
+    pub(crate) opens_message: bool,
+    /// The tools whose calls are looked for in the answer.
+    pub(crate) tools: Vec<Tool>,
+}
+
+impl ChatPrompt {
+    /// `settings`, with what the engine should know of this prompt, such as where to keep checkpoints.
+    pub fn request(&self, settings: &Request) -> Request {
+        Request { checkpoints: self.marks.clone(), opens_text: self.opens_message, ..settings.clone() }
+    }
 }
 
 /// Where the model stands when it begins to write.
@@ -105,7 +117,8 @@ impl Chat {
         let mut marks =
             Vec::from_iter(preamble.into_iter().chain(self.end_of_last_question(&messages, &text, &tokens)));
         marks.sort_unstable();
-        Ok(ChatPrompt { tokens, notices: notices(conversation, &variables, traits), reasoning, marks })
+        let (notices, tools) = (notices(conversation, &variables, traits), conversation.tools.clone());
+        Ok(ChatPrompt { tokens, notices, reasoning, marks, opens_message: begun.is_none(), tools })
     }
 
     fn template(&self) -> Result<Option<&(Template, Traits)>> {

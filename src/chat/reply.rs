@@ -4,6 +4,7 @@ use super::conversation::{Message, Role, ToolCall};
 
 /// A piece of an answer. Calls never overlap, and each ends with `CallEnd` or `CallCut`.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Event {
     Reasoning(String),
     Content(String),
@@ -31,6 +32,10 @@ pub struct Reply {
 }
 
 impl Reply {
+    pub(crate) fn of_text(content: &str) -> Self {
+        Self { content: content.to_owned(), ..Self::default() }
+    }
+
     pub(crate) fn add(&mut self, event: &Event) {
         match event {
             Event::Reasoning(text) => self.reasoning += text,

@@ -5,14 +5,12 @@ use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 pub use super::sampling_flags::SamplingFlags;
-use crate::backend::{Checks, Defect, FaultInjector, KvType};
+use crate::backend::{CacheType, Checks, Defect, FaultInjector, KvType};
 use crate::chat::MAX_TEMPLATE_BYTES;
 use crate::decode::{Budget, Request};
-use crate::engine::{DeviceName, Pair, Prompt, Setup};
+use crate::engine::{DeviceName, Engine, Pair, Prompt, Setup};
 use crate::hub::DEFAULT_MODEL;
-use crate::support::{Monitor, plain_text};
-
-pub const KV_TYPES: [(&str, KvType); 2] = [("f16", KvType::F16), ("q8_0", KvType::Q8_0)];
+use crate::support::{Monitor, plain_text, system};
 
 #[derive(clap::Args, PartialEq)]
 pub struct ModelFlags {
@@ -44,7 +42,7 @@ pub struct ModelFlags {
     /// Precision of cached keys and values
     #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = kv_type(), ignore_case = true)]
     #[arg(help_heading = "Devices")]
-    kv_type: KvType,
+    kv_type: CacheType,
     /// CPU threads [default: the cores we may use]
     #[arg(short, long, value_name = "N", help_heading = "Devices")]
     threads: Option<usize>,
@@ -92,7 +90,8 @@ impl ModelFlags {
             devices: self.device.clone(),
             split: self.split.clone().unwrap_or_default(),
             draft_device: self.draft_device,
-            kv_type: self.kv_type,
+            kv_type: KvType::default(),
+            cache_type: Some(self.kv_type),
             threads: self.threads,
             max_memory: self.max_memory,
             checks: Checks {
@@ -155,7 +154,16 @@ impl AnswerFlags {
     pub fn request(&self, monitor: &dyn Monitor) -> Result<Request> {
         let Self { max_tokens, budget, chain, lookup, .. } = *self;
         let (sampling, penalties) = (self.sampling.sampling(monitor)?, self.sampling.penalties(monitor));
-        Ok(Request { max_tokens, budget: Some(budget), chain, lookup, sampling, penalties, ..Request::default() })
+        Ok(Request {
+            max_tokens,
+            budget: Some(budget),
+            chain,
+            lookup,
+            sampling,
+            penalties,
+            opens_text: !self.raw,
+            ..Request::default()
+        })
     }
 
     pub fn complete(&self, request: &mut Request, pair: &Pair) -> Result<()> {
@@ -170,6 +178,20 @@ impl AnswerFlags {
         }
         request.constraint = self.sampling.constraint(&pair.models.grammars)?;
         Ok(())
+    }
+}
+
+#[derive(clap::Args)]
+pub struct CacheFlags {
+    /// Host memory for conversations; 0 makes every request cold [default: a quarter of what is free]
+    #[arg(long, value_name = "SIZE", value_parser = size_or_zero, help_heading = "Devices")]
+    cache_memory: Option<u64>,
+}
+
+impl CacheFlags {
+    /// What is free is known only once the models have been loaded.
+    pub fn apply(&self, engine: &mut Engine) {
+        engine.set_cache_memory(self.cache_memory.or(system::free_bytes().map(|free| free / 4)).unwrap_or(1 << 30));
     }
 }
 
@@ -193,10 +215,9 @@ fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
     Ok((key.trim().to_owned(), value.to_owned()))
 }
 
-fn kv_type() -> impl TypedValueParser<Value = KvType> {
-    let named =
-        |name: String| KV_TYPES.iter().find(|(known, _)| known.eq_ignore_ascii_case(&name)).map(|known| known.1);
-    PossibleValuesParser::new(KV_TYPES.map(|(name, _)| name)).map(move |name| named(name).unwrap_or_default())
+fn kv_type() -> impl TypedValueParser<Value = CacheType> {
+    let named = |name: String| CacheType::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(&name));
+    PossibleValuesParser::new(CacheType::ALL.map(CacheType::name)).map(move |name| named(name).unwrap_or_default())
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {
@@ -207,7 +228,7 @@ fn size(text: &str) -> Result<u64, &'static str> {
 }
 
 /// GB and the like count in thousands, and GiB in 1024s.
-pub fn size_or_zero(text: &str) -> Result<u64, &'static str> {
+fn size_or_zero(text: &str) -> Result<u64, &'static str> {
     let text = text.trim().to_ascii_lowercase();
     // For us a bare G counts in 1024s, as in most tools, and a number with no unit may have a fraction.
     let rest_of_unit = match text.chars().last() {

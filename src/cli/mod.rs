@@ -1,13 +1,17 @@
 //! The command line: parse, dispatch, and turn the outcome into an exit code. All printing happens below here.
 
+mod answer;
 mod bench;
 mod changed_files;
+mod chat;
+mod conversation_file;
 mod doctor;
 mod dry_run;
 mod flags;
 mod foreign_flags;
 mod grade;
 mod models;
+mod notices;
 mod output_flags;
 mod pull;
 mod report;
@@ -41,6 +45,8 @@ struct Arguments {
 enum Command {
     /// Answer a prompt
     Run(Box<run::Arguments>),
+    /// Hold a conversation
+    Chat(Box<chat::Arguments>),
     /// Answer clients over HTTP, in OpenAI's and Anthropic's protocols
     Serve(Box<serve::Arguments>),
     /// Time plain, chain and tree decoding on sets of prompts
@@ -67,6 +73,7 @@ enum Command {
 fn dispatch(command: Command, terminal: &Arc<Terminal>) -> Result<()> {
     match command {
         Command::Run(arguments) => run::run(*arguments, terminal),
+        Command::Chat(arguments) => chat::run(&arguments, terminal),
         Command::Serve(arguments) => serve::run(&arguments, terminal),
         Command::Bench(arguments) => bench::run(&arguments, terminal),
         Command::Tune(arguments) => tune::run(&arguments, terminal),

@@ -23,8 +23,7 @@ pub fn watch(terminal: &Arc<Terminal>) -> Result<()> {
     let mut signals = Signals::new(wanted).context("cannot watch for signals")?;
     let terminal = Arc::clone(terminal);
     let watcher = move || {
-        let Some(signal) = signals.forever().next() else { return };
-        terminal.interrupt(signal);
+        let Some(signal) = signals.forever().find(|&signal| terminal.interrupt(signal)) else { return };
         thread::sleep(GRACE);
         if terminal.owes_result() {
             thread::sleep(GRACE_FOR_RESULT);

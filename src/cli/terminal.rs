@@ -20,6 +20,9 @@ pub struct Terminal {
     bars: Mutex<HashMap<String, ProgressBar>>,
     /// Zero until one arrives.
     signal: AtomicI32,
+    /// Whether Ctrl-C only calls off the work in hand, and whether it has.
+    spares_ctrl_c: AtomicBool,
+    called_off: AtomicBool,
     json: bool,
     /// Whether a failure is still to be printed as a JSON document.
     owes_json_failure: AtomicBool,
@@ -28,14 +31,18 @@ pub struct Terminal {
 
 impl Terminal {
     pub fn new(json: bool) -> Self {
-        let (display, bars, signal, owes_result) = Default::default();
-        Self { display, bars, signal, json, owes_json_failure: json.into(), owes_result }
+        let (display, bars, signal, spares_ctrl_c, called_off, owes_result) = Default::default();
+        Self { display, bars, signal, spares_ctrl_c, called_off, json, owes_json_failure: json.into(), owes_result }
     }
 
     /// Prints on standard error. If that is closed there is nobody to tell.
     pub fn say(&self, message: &str) {
         let line = printable(message) + "\n";
         let _ = self.display.suspend(|| io::stderr().write_all(line.as_bytes()));
+    }
+
+    pub fn say_dimmed(&self, message: &str) {
+        let _ = writeln!(io::stderr(), "{}", console::style(printable(message)).for_stderr().dim());
     }
 
     /// Draws a command's own bar, which notices then keep clear of.
@@ -71,12 +78,26 @@ impl Terminal {
         self.owes_result.load(Relaxed)
     }
 
-    pub fn interrupt(&self, signal: i32) {
-        self.signal.store(signal, Relaxed);
+    /// Calls off the work. True if the process is to end too.
+    pub fn interrupt(&self, signal: i32) -> bool {
+        let is_spared = signal == libc::SIGINT && self.spares_ctrl_c.load(Relaxed);
+        if is_spared {
+            self.called_off.store(true, Relaxed);
+        } else {
+            self.signal.store(signal, Relaxed);
+        }
+        !is_spared
+    }
+
+    /// From here on Ctrl-C ends only such work, and never the process.
+    pub fn with_ctrl_c_spared<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.spares_ctrl_c.store(true, Relaxed);
+        self.called_off.store(false, Relaxed);
+        work()
     }
 
     pub fn signal_exit_code(&self) -> Option<u8> {
-        self.interrupted().then(|| 128 + self.signal.load(Relaxed) as u8)
+        Some(self.signal.load(Relaxed) as u8).filter(|&signal| signal != 0).map(|signal| 128 + signal)
     }
 
     fn advance(&self, template: &str, task: &str, done: u64, total: u64) {
@@ -121,7 +142,7 @@ impl Monitor for Terminal {
     }
 
     fn interrupted(&self) -> bool {
-        self.signal.load(Relaxed) != 0
+        self.signal.load(Relaxed) != 0 || self.called_off.load(Relaxed)
     }
 }
 

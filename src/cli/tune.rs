@@ -8,8 +8,9 @@ use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
-use super::bench::{EachNoticeOnce, SetFlags, context_for};
+use super::bench::{SetFlags, context_for};
 use super::flags::{AnswerFlags, ModelFlags};
+use super::notices::EachNoticeOnce;
 use super::terminal::printable;
 use super::{Terminal, print_json};
 use crate::bench::jsonl::spelled;

@@ -12,9 +12,10 @@ use super::drafter::Proposal;
 use super::output::StepOutput;
 use super::run::Run;
 use super::sizing::Sizing;
-use crate::backend::Choice;
+use crate::backend::{Choice, MAX_ROWS};
 use crate::draft::{Lookup, Proposer};
-use crate::model::{Devices, PREFILL_CHUNK, Staged};
+use crate::model::{Devices, Staged};
+use crate::prefix::PrefixCache;
 use crate::support::Monitor;
 use crate::tree::Tree;
 
@@ -25,6 +26,8 @@ pub struct Decoder<'a> {
     pub proposer: Option<&'a mut (dyn Proposer + 'static)>,
     /// Chooses each step's tree within the run's shape. Without one, the shape is filled.
     pub sizing: Option<&'a mut (dyn Sizing + 'static)>,
+    /// It must have begun the run.
+    pub cache: Option<&'a mut PrefixCache>,
     pub monitor: &'a dyn Monitor,
 }
 
@@ -42,6 +45,10 @@ impl Decoder<'_> {
 
     fn decode(&mut self, run: &mut Run) -> Result<()> {
         self.monitor.check()?;
+        if let Some(cache) = &mut self.cache {
+            // A tree or a draft's block is written beyond the text.
+            cache.vacate(self.devices, run.position + MAX_ROWS + 1)?;
+        }
         let proposal = self.draft(run)?;
         let (choices, verify_time) = self.verify(run, &proposal.growth.tree)?;
         let path = run.accept(&proposal, &choices)?;
@@ -60,24 +67,39 @@ impl Decoder<'_> {
 
     /// Reads the next chunk of the prompt. After the last, the target chooses the first token.
     fn prefill(&mut self, run: &mut Run) -> Result<()> {
-        let (start, length) = (run.position, run.prompt.len());
-        self.monitor.prompt_progress(start, length);
+        let (start, length, cached) = (run.position, run.prompt.len(), run.stats().cached_tokens);
+        self.monitor.prompt_progress(start - cached, length - cached);
         self.monitor.check()?;
-        if start == 0 {
+        if start == cached {
             self.reset()?;
         }
-        let end = length.min(start + PREFILL_CHUNK);
+        let mut end = length.min(start + self.target.prefill_rows);
+        if let Some(cache) = &mut self.cache {
+            if start == cached {
+                cache.resume(self.devices, start)?;
+            }
+            end = end.min(cache.next_checkpoint(start));
+            cache.vacate(self.devices, end)?;
+        }
         self.target.prefill(self.devices, start, &run.prompt[start..end])?;
-        if let Some(proposer) = self.proposer.as_mut().filter(|_| run.shape.budget > 0) {
+        // A later request may resume from here with a draft, even if this one has none.
+        if let Some(proposer) = self.proposer.as_mut().filter(|_| run.shape.budget > 0 || self.cache.is_some()) {
             proposer.prefill(self.devices, start, &run.prompt[start..end])?;
         }
         // Otherwise a long prompt would queue up on a GPU, beyond the reach of an interrupt.
         self.devices.synchronize()?;
+        if let Some(cache) = &mut self.cache {
+            cache.record(self.devices, start, end)?;
+        }
+        if run.request().prompt_logprobs {
+            let next = &run.prompt[start + 1..length.min(end + 1)];
+            run.output.score_prompt(self.target.score(self.devices, next, run.request().logprobs.max(1))?)?;
+        }
         run.position = end;
         if end < length {
             return Ok(());
         }
-        self.monitor.prompt_progress(length, length);
+        self.monitor.prompt_progress(length - cached, length - cached);
         if run.shape.budget > 0 && run.request().uses_lookup(run.shape.chain, self.proposer.is_some()) {
             run.lookup = Some(Lookup::new(&run.prompt));
         }

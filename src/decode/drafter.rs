@@ -5,12 +5,12 @@ use anyhow::Result;
 
 use super::clock::Clock;
 use super::sizing::{DraftTraits, Effort, Outlook, Sizing};
-use crate::backend::Rule;
+use crate::backend::{MAX_ROWS, Rule};
 use crate::constraint::Rules;
 use crate::draft::{
     Anchor, Candidate, DraftNode, Growth, Judge, Lookup, Odds, Proposer, Shape, Source, Sources, Trusting, grow,
 };
-use crate::model::{Devices, PREFILL_CHUNK};
+use crate::model::Devices;
 
 /// The most tokens of a step that the model draft sits out. Its backlog always has room for so many more.
 const MOST_SET_ASIDE: usize = 64;
@@ -93,10 +93,11 @@ impl Drafter<'_, '_> {
     }
 
     pub fn outlook(&self, position: usize) -> Outlook {
-        let traits =
-            |own: &dyn Proposer| DraftTraits { pays_to_explore: own.pays_to_explore(), block_depth: own.block_depth() };
+        let draft = self.proposer.as_deref();
+        let draft =
+            draft.map(|own| DraftTraits { pays_to_explore: own.pays_to_explore(), block_depth: own.block_depth() });
         let looked_up = self.lookup.map_or(0.0, |(lookup, odds)| lookup.best_chance(odds));
-        Outlook { position, looked_up, draft: self.proposer.as_deref().map(|own| traits(own)) }
+        Outlook { position, looked_up, draft }
     }
 
     /// Runs the model draft's first pass of a step.
@@ -170,7 +171,7 @@ impl Drafter<'_, '_> {
         }
         proposer.set_aside(devices, path)?;
         self.backlog.extend(path.iter().map(|&node| tree.tokens()[node]));
-        if self.backlog.len() + MOST_SET_ASIDE > PREFILL_CHUNK {
+        if self.backlog.len() + MOST_SET_ASIDE > MAX_ROWS {
             self.catch_up(devices, start + path.len())?;
         }
         Ok(())

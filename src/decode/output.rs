@@ -46,6 +46,8 @@ pub struct Generation {
     pub stats: Stats,
     /// The lowest and highest logit for the first token.
     pub(crate) first_logits: Option<(f32, f32)>,
+    /// If asked for, what the target made of each of the prompt's tokens after the first.
+    pub(crate) prompt_logprobs: Vec<Choice>,
 }
 
 /// One new token.
@@ -80,6 +82,7 @@ pub struct Output {
     tokens: Vec<u32>,
     logprobs: Vec<Vec<(u32, f32)>>,
     first_logits: Option<(f32, f32)>,
+    prompt_logprobs: Vec<Choice>,
     /// What the caller has yet to hear.
     unheard: StepOutput,
     finish: Option<Finish>,
@@ -88,9 +91,21 @@ pub struct Output {
 
 impl Output {
     pub fn new(request: Request, tokenizer: Arc<Tokenizer>, room: usize) -> Self {
-        let (tokens, logprobs, first_logits, unheard, finish, stats) = Default::default();
+        let (tokens, logprobs, first_logits, prompt_logprobs, unheard, finish, stats) = Default::default();
         let transcript = Transcript::new(request.stop.clone());
-        Self { request, tokenizer, room, transcript, tokens, logprobs, first_logits, unheard, finish, stats }
+        Self {
+            request,
+            tokenizer,
+            room,
+            transcript,
+            tokens,
+            logprobs,
+            first_logits,
+            prompt_logprobs,
+            unheard,
+            finish,
+            stats,
+        }
     }
 
     pub fn finish(&self) -> Option<&Finish> {
@@ -99,6 +114,17 @@ impl Output {
 
     pub fn last_token(&self) -> Option<u32> {
         self.tokens.last().copied()
+    }
+
+    pub fn score_prompt(&mut self, choices: Vec<Choice>) -> Result<()> {
+        if choices.iter().any(|choice| choice.range.is_none()) {
+            return Err(RequestFailure(
+                "the model's logits are not finite in the prompt: its file may be damaged".into(),
+            )
+            .into());
+        }
+        self.prompt_logprobs.extend(choices);
+        Ok(())
     }
 
     /// Takes the token that the prefill gave.
@@ -137,7 +163,7 @@ impl Output {
         }
         self.finish = if self.tokenizer.is_stop(id) && !self.request.ignore_eos {
             Some(Finish::Eos)
-        } else if self.transcript.push(self.tokenizer.token_bytes(id)) {
+        } else if self.spell(id) {
             Some(Finish::Stop)
         } else if self.tokens.len() == self.request.max_tokens {
             Some(Finish::Length)
@@ -148,6 +174,16 @@ impl Output {
         let text = self.release();
         self.unheard.tokens.push(Token { id, text, logprob, top: choice.top.clone(), source });
         Ok(())
+    }
+
+    /// Adds the newest token to the text. True if it completes a stop string.
+    fn spell(&mut self, id: u32) -> bool {
+        let printed = self.tokenizer.token_bytes(id);
+        if printed.is_empty() {
+            return self.transcript.push_unprinted(&String::from_utf8_lossy(self.tokenizer.spelling(id)));
+        }
+        let is_first_word = self.tokens.len() == 1 && self.request.opens_text && self.tokenizer.has_space_prefix();
+        self.transcript.push(printed.strip_prefix(b" ").filter(|_| is_first_word).unwrap_or(printed))
     }
 
     /// Ends the run, unless it has ended already.
@@ -162,8 +198,8 @@ impl Output {
             self.transcript.close();
         }
         let text = self.transcript.release();
-        self.unheard.text += text;
-        text.to_owned()
+        self.unheard.text += &text;
+        text
     }
 
     /// What has been added since the last call.
@@ -172,8 +208,17 @@ impl Output {
     }
 
     pub fn into_generation(self) -> Generation {
-        let Self { transcript, tokens, logprobs, stats, first_logits, finish, .. } = self;
+        let Self { transcript, tokens, logprobs, stats, first_logits, prompt_logprobs, finish, .. } = self;
         let (finish, stop) = (finish.expect("the run has ended"), transcript.stop().map(str::to_owned));
-        Generation { text: transcript.into_text(), tokens, logprobs, finish, stop, stats, first_logits }
+        Generation {
+            text: transcript.into_text(),
+            tokens,
+            logprobs,
+            finish,
+            stop,
+            stats,
+            first_logits,
+            prompt_logprobs,
+        }
     }
 }

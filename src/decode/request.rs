@@ -67,7 +67,11 @@ pub struct Request {
     /// Whether n-gram guesses join a model draft's. By default they do, except in a chain.
     pub lookup: Option<bool>,
     /// Lengths of the prompt that later prompts are likely to share, beside those that the prefix cache finds itself.
-    pub checkpoints: Vec<usize>,
+    pub(crate) checkpoints: Vec<usize>,
+    /// Whether the answer is a text of its own, and does not go on from the prompt's last word.
+    pub(crate) opens_text: bool,
+    /// Also score the prompt's own tokens, which rules out resuming it.
+    pub(crate) prompt_logprobs: bool,
 }
 
 impl Default for Request {
@@ -84,6 +88,8 @@ impl Default for Request {
             chain: false,
             lookup: None,
             checkpoints: Vec::new(),
+            opens_text: false,
+            prompt_logprobs: false,
         }
     }
 }

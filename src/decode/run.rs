@@ -31,8 +31,8 @@ pub struct Run {
     pub(super) odds: Odds,
     /// The tokens that the model draft has yet to see, from the steps that it sat out.
     pub(super) backlog: Vec<u32>,
-    /// Whether the draft has had a candidate in any step, verified or not.
-    pub(crate) has_guessed: bool,
+    /// Whether the model draft has had a candidate in any step, verified or not. `None` until it has run.
+    pub(crate) has_guessed: Option<bool>,
     pub(crate) clock: Clock,
     /// When the request started. An engine also knows its current run by this.
     pub(crate) began: Instant,
@@ -56,7 +56,7 @@ impl Run {
             lookup: None,
             odds: Odds::default(),
             backlog: Vec::new(),
-            has_guessed: false,
+            has_guessed: None,
             clock: Clock::start(),
             began: Instant::now(),
         }
@@ -106,7 +106,7 @@ impl Run {
     /// Takes the target's tokens for as long as the tree holds them, and returns that path.
     pub(crate) fn accept(&mut self, proposal: &Proposal, choices: &[Choice]) -> Result<Vec<usize>> {
         let path = walk(&proposal.growth.tree, choices, &self.rules);
-        self.has_guessed |= proposal.has_candidates;
+        self.has_guessed = self.has_guessed.max(proposal.effort.as_ref().map(|_| proposal.has_candidates));
         self.output.step(proposal, &path, choices)?;
         path.iter().try_for_each(|&node| self.follow(choices[node].token))?;
         if self.lookup.is_some() {
@@ -128,7 +128,8 @@ impl Run {
     /// Ends the run with an error, or with [`Interrupted`](crate::Interrupted), unless it has ended already.
     pub(crate) fn fail(&mut self, error: Error, monitor: &dyn Monitor) {
         if self.is_prefilling() {
-            monitor.prompt_progress(self.prompt.len(), self.prompt.len());
+            let uncached = self.prompt.len() - self.stats().cached_tokens;
+            monitor.prompt_progress(uncached, uncached);
         }
         self.output.fail(error);
     }

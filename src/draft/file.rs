@@ -6,7 +6,7 @@ use super::Proposer;
 use super::dflash::{self, DFlash, Dialect};
 use super::mtp::{Head, Mtp};
 use super::small::SmallModel;
-use crate::backend::{Blueprint, KvType};
+use crate::backend::{Blueprint, CacheType};
 use crate::format::{Gguf, quoted};
 use crate::model::{Model, Site, Source, Staged, is_lone_mtp_head};
 use crate::support::{Monitor, refuse};
@@ -18,7 +18,9 @@ pub struct Room {
     pub site: Site,
     pub context: usize,
     pub budget: usize,
-    pub kv_type: KvType,
+    pub kv_type: CacheType,
+    /// The most rows in one of the target's passes over a prompt.
+    pub prefill_rows: usize,
 }
 
 /// Keys and values from `--draft-set`.

@@ -22,7 +22,7 @@ pub use script::{Script, Scripted};
 pub use standing::Standing;
 
 use crate::backend::{Blueprint, Choice, MatrixId, Rule};
-use crate::model::{Devices, Linear, Model, Site, Staged};
+use crate::model::{Devices, Holder, Linear, Model, Site, Staged};
 use crate::tree::Tree;
 
 /// A token that may come next, and its log-probability.
@@ -51,6 +51,11 @@ pub trait Proposer {
     /// Forgets the text, for the next prompt.
     fn reset(&mut self, _devices: &mut Devices) -> Result<()> {
         Ok(())
+    }
+
+    /// All that it keeps of the text after a chunk of a prompt, beside what [`reset`](Self::reset) sets up.
+    fn holders(&self) -> Vec<Holder> {
+        Vec::new()
     }
 
     /// Takes in committed tokens: a chunk of the prompt, whose taps the target still holds, or all those that were

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::exploration::Exploration;
 use super::{Anchor, Candidate, DraftNode, Frontier, Proposer, Room};
 use crate::backend::{Blueprint, Sequence};
-use crate::model::{Devices, Model, PREFILL_CHUNK, StagePlan, Staged};
+use crate::model::{Devices, Holder, Model, StagePlan, Staged};
 use crate::tree::Tree;
 
 pub struct SmallModel {
@@ -20,6 +20,7 @@ impl SmallModel {
             stages: &[(room.site, model.layers.len())],
             sequence: Sequence { context: room.context, tree_nodes: explored.capacity, kv_type: room.kv_type },
             rows: room.budget + 1,
+            prefill_rows: room.prefill_rows,
             taps: &[],
         };
         Self { model: Staged::install(model, &layout, blueprints), explored }
@@ -41,10 +42,15 @@ impl Proposer for SmallModel {
         self.model.reset(devices)
     }
 
+    fn holders(&self) -> Vec<Holder> {
+        self.model.holders()
+    }
+
     fn prefill(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
         let pending = std::mem::take(&mut self.explored.pending);
         let (start, tokens) = (start - pending.len(), [&pending, tokens].concat());
-        let mut chunks = (start..).step_by(PREFILL_CHUNK).zip(tokens.chunks(PREFILL_CHUNK));
+        let rows = self.model.prefill_rows;
+        let mut chunks = (start..).step_by(rows).zip(tokens.chunks(rows));
         chunks.try_for_each(|(start, chunk)| self.model.prefill(devices, start, chunk))
     }
 

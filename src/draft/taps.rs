@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 
-use crate::backend::{Blueprint, Buffer, BufferId, MAX_ROWS, Op, Pass, Program, ProgramId, ProgramKind, Rows};
+use super::Room;
+use crate::backend::{Blueprint, Buffer, BufferId, Op, Pass, Program, ProgramId, ProgramKind, Rows};
 use crate::model::{Devices, Site, Taps};
 
 /// Taps on another site.
@@ -34,7 +35,8 @@ pub struct TapFeed {
 
 impl TapFeed {
     /// `rows` is the most rows that [`fetch_nodes`](Self::fetch_nodes) is asked for.
-    pub fn install(parts: &[Taps], tap_width: usize, rows: usize, site: Site, blueprints: &mut [Blueprint]) -> Self {
+    pub fn install(parts: &[Taps], tap_width: usize, rows: usize, room: Room, blueprints: &mut [Blueprint]) -> Self {
+        let Room { site, prefill_rows, .. } = room;
         let mut ordered = parts.to_vec();
         ordered.sort_by_key(|taps| taps.places.start);
         if let [whole] = parts
@@ -50,7 +52,7 @@ impl TapFeed {
             };
         }
         let count: usize = parts.iter().map(|taps| taps.places.len()).sum();
-        let buffer = blueprints[site.0].add_buffer(Buffer { rows: MAX_ROWS, width: count * tap_width });
+        let buffer = blueprints[site.0].add_buffer(Buffer { rows: prefill_rows, width: count * tap_width });
         let (mut imports, mut chunk, mut nodes) = (Vec::new(), Vec::new(), Vec::new());
         for taps in parts {
             let (holder, width) = (&mut blueprints[taps.site.0], taps.places.len() * tap_width);
@@ -65,7 +67,7 @@ impl TapFeed {
             let pick = holder.add_program(Program { kind: ProgramKind::Block, rows, ops: vec![gather] });
             let mut landing = buffer;
             if parts.len() > 1 {
-                landing = blueprints[site.0].add_buffer(Buffer { rows: MAX_ROWS, width });
+                landing = blueprints[site.0].add_buffer(Buffer { rows: prefill_rows, width });
                 chunk.push(join(landing));
                 nodes.push(join(landing));
             }
@@ -73,7 +75,7 @@ impl TapFeed {
         }
         let mut program = |kind, rows, ops| blueprints[site.0].add_program(Program { kind, rows, ops });
         let joins = (parts.len() > 1).then(|| Joins {
-            chunk: program(ProgramKind::Prefill, MAX_ROWS, chunk),
+            chunk: program(ProgramKind::Prefill, prefill_rows, chunk),
             nodes: program(ProgramKind::Block, rows, nodes),
         });
         Self { site, buffer, imports, joins, parts: ordered, aside: Vec::new() }

@@ -61,7 +61,7 @@ impl Engine {
             "hardware": pair.hardware(),
             "split": self.plan.split,
             "draft_site": pair.placement.draft_site.0,
-            "kv_type": format!("{:?}", pair.setup.kv_type).to_lowercase(),
+            "kv_type": pair.setup.chosen_cache_type().name(),
             "max_nodes": self.shape(Budget::Auto, false)?.budget,
             "profile": pair.setup.checks.profile,
         }))
@@ -70,6 +70,8 @@ impl Engine {
     fn measure(&mut self, request: &Request) -> Result<Costs> {
         ensure!(!self.pair.setup.checks.fail_measurement, "out of memory, as asked");
         let shape = self.shape(Budget::Auto, false)?;
+        self.current = None;
+        self.cache.iter_mut().try_for_each(|cache| cache.vacate_all(&mut self.devices))?;
         measure(&mut self.decoder(), shape, request)
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use indicatif::HumanBytes;
 
 use super::pair::Pair;
 use super::plan::{Design, Plan};
@@ -12,6 +13,7 @@ use crate::budget::Policies;
 use crate::decode::{Budget, Decoder};
 use crate::draft::{Proposer, Shape};
 use crate::model::{Devices, Site, Staged};
+use crate::prefix::PrefixCache;
 use crate::support::{Monitor, refuse};
 
 /// A target and its draft, loaded on their devices, with all the memory that they will ever need there.
@@ -20,6 +22,7 @@ pub struct Engine {
     pub(super) target: Staged,
     pub(super) proposer: Option<Box<dyn Proposer>>,
     pub(super) policies: Policies,
+    pub(super) cache: Option<PrefixCache>,
     /// When the run began whose text the devices hold.
     pub(super) current: Option<Instant>,
     pub(crate) pair: Pair,
@@ -51,11 +54,34 @@ impl Engine {
             target,
             proposer,
             policies: Policies::default(),
+            cache: None,
             current: None,
             load_time: pair.open_time + began.elapsed(),
             pair,
             plan,
         })
+    }
+
+    /// Turns on the prefix cache, with so many bytes of host memory for conversations; zero turns it off, as it is at
+    /// first. A prompt that starts like an earlier one is then read only from where they part, and gets the same answer.
+    ///
+    /// It forgets all conversations, and any earlier [`Run`](crate::Run) cannot go on.
+    pub fn set_cache_memory(&mut self, bytes: u64) {
+        self.remove_overrides();
+        let of_draft = self.proposer.as_ref().map(|proposer| proposer.holders()).unwrap_or_default();
+        let holders = [self.target.holders(), of_draft].concat();
+        (self.cache, self.current) = ((bytes > 0).then(|| PrefixCache::new(holders, &mut self.devices, bytes)), None);
+        if let Some(needed) = self.cache.as_ref().map(PrefixCache::checkpoint_bytes).filter(|&needed| needed > bytes) {
+            let [bytes, needed] = [bytes, needed].map(HumanBytes);
+            self.pair
+                .monitor
+                .notice(&format!("a cache memory of {bytes} has no effect: one checkpoint takes {needed}"));
+        }
+    }
+
+    /// The host memory that conversations take now.
+    pub fn cache_bytes(&self) -> u64 {
+        self.cache.as_ref().map_or(0, PrefixCache::held_bytes)
     }
 
     pub(super) fn decoder(&mut self) -> Decoder<'_> {
@@ -64,6 +90,7 @@ impl Engine {
             target: &mut self.target,
             proposer: self.proposer.as_deref_mut(),
             sizing: self.policies.current().map(|policy| policy as _),
+            cache: self.cache.as_mut().filter(|_| self.current.is_some()),
             monitor: &*self.pair.monitor,
         }
     }

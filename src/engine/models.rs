@@ -5,7 +5,6 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::setup::Setup;
-use crate::backend::KvType;
 use crate::chat::Chat;
 use crate::constraint::GrammarCompiler;
 use crate::draft::Draft;
@@ -45,8 +44,9 @@ impl Models {
         let chat = Arc::new(Chat::new(&target_file, tokenizer.clone(), setup.chat_template.as_deref())?);
         let grammars = Arc::new(GrammarCompiler::new(Arc::clone(&tokenizer), target.vocabulary()));
         let models = Self { tokenizer, chat, grammars, target, draft };
-        if let Some(size) = models.head_unfit_for_q8_0().filter(|_| setup.kv_type == KvType::Q8_0) {
-            refuse!("--kv-type q8_0 needs heads whose size is a multiple of 32, but these are of {size}");
+        let kv_type = setup.chosen_cache_type();
+        if let Some(size) = models.head_unfit_for_blocks().filter(|_| kv_type.is_quantized()) {
+            refuse!("--kv-type {} needs heads whose size is a multiple of 32, but these are of {size}", kv_type.name());
         }
         Ok(models)
     }
@@ -74,7 +74,7 @@ impl Models {
     }
 
     /// The size of a head that is not whole blocks, if either model has one.
-    pub fn head_unfit_for_q8_0(&self) -> Option<usize> {
+    pub fn head_unfit_for_blocks(&self) -> Option<usize> {
         let mut sizes = self.draft.iter().filter_map(Draft::head_size).chain([self.target.rotation.head_size]);
         sizes.find(|size| !size.is_multiple_of(32))
     }

@@ -11,6 +11,7 @@ use super::placement::Placement;
 use super::plan::{Plan, Planner, most_nodes};
 use super::prompt::Prompt;
 use super::setup::{DeviceName, Setup};
+use crate::chat::{ChatPrompt, Conversation};
 use crate::decode::{Budget, Request};
 use crate::draft::Shape;
 use crate::hub::{LocatedPair, is_built_in_draft, locate, locate_pair};
@@ -56,6 +57,11 @@ impl Pair {
         self.timed(|planner| planner.plan(context))
     }
 
+    /// The same, with the longest context that fits.
+    pub fn plan_largest(&mut self) -> Result<Plan> {
+        self.timed(|planner| planner.largest_context().and_then(|context| planner.plan(context)))
+    }
+
     /// The same, taking each card's own kernels on trust, so that nothing is compiled or run.
     pub fn dry_plan(&mut self, context: usize) -> Result<Plan> {
         self.timed(|planner| planner.dry_plan(context))
@@ -74,7 +80,18 @@ impl Pair {
     }
 
     pub fn encode(&self, prompt: Prompt<'_>) -> Result<Vec<u32>> {
-        prompt.encode(&self.models, &*self.monitor)
+        match prompt {
+            Prompt::Raw(text) => self.models.tokenizer.encode_raw(text),
+            Prompt::Chat { user, system, think } => {
+                Ok(self.encode_chat(&Conversation::of_one_turn(user, system, think))?.tokens)
+            }
+        }
+    }
+
+    pub fn encode_chat(&self, conversation: &Conversation) -> Result<ChatPrompt> {
+        let prompt = self.models.chat.prompt(conversation)?;
+        prompt.notices.iter().for_each(|notice| self.monitor.notice(notice));
+        Ok(prompt)
     }
 
     pub fn check_prompt(&self, prompt: &[u32], context: usize) -> Result<()> {

@@ -9,9 +9,11 @@ use super::overrides::Overrides;
 use super::prompt::Prompt;
 use crate::budget::Mode;
 use crate::budget::auto::Record;
+use crate::chat::{ChatPrompt, Conversation};
 use crate::constraint::{Constraint, parse_schema};
 use crate::decode::{Budget, Generation, Request, Run, StepOutput};
 use crate::draft::Script;
+use crate::prefix::Miss;
 use crate::support::{Interrupted, Monitor, Refusal};
 
 /// How far a script knows the answer beyond the last token asked for.
@@ -21,6 +23,11 @@ impl Engine {
     /// The tokens of a prompt.
     pub fn encode(&self, prompt: Prompt<'_>) -> Result<Vec<u32>> {
         self.pair.encode(prompt)
+    }
+
+    /// A whole conversation, through the model's chat template. Spellings of control tokens in it stay text.
+    pub fn encode_chat(&self, conversation: &Conversation) -> Result<ChatPrompt> {
+        self.pair.encode_chat(conversation)
     }
 
     /// Compiles the text of a JSON schema, for [`Request::constraint`]. One that cannot be enforced is refused.
@@ -50,7 +57,11 @@ impl Engine {
 
     /// The answer and its figures. A run that has not ended is [`Finish::Interrupted`](crate::Finish::Interrupted).
     pub fn finish(&mut self, mut run: Run) -> Generation {
-        run.fail(Interrupted.into(), &*self.pair.monitor);
+        // A prompt that was given up is often sent again.
+        let is_half_read = run.is_prefilling() && run.position > run.stats().cached_tokens;
+        let cache = self.cache.as_mut().filter(|_| self.current == Some(run.began) && is_half_read);
+        let saved = cache.map_or(Ok(()), |cache| cache.checkpoint(&mut self.devices, run.position));
+        run.fail(saved.err().unwrap_or_else(|| Interrupted.into()), &*self.pair.monitor);
         // A text that does not repeat is no fault of n-gram lookup.
         if self.current == Some(run.began) && self.pair.models.draft_has_weights() && run.shape.budget > 0 {
             judge_draft(&run, self.policies.current().map(|policy| policy.record), &*self.pair.monitor);
@@ -107,7 +118,12 @@ impl Engine {
             constraint: request.constraint.clone().filter(|_| overrides.reply.is_none()),
             ..request.clone()
         };
-        let run = Run::new(prompt, request, shape, &self.pair.models.tokenizer, self.plan.context);
+        let mut run = Run::new(prompt, request, shape, &self.pair.models.tokenizer, self.plan.context);
+        (run.position, run.output.stats.cache_miss) = match &mut self.cache {
+            Some(cache) => cache.begin(prompt, &request.checkpoints, !request.prompt_logprobs),
+            None => (0, Some(Miss::Off)),
+        };
+        run.output.stats.cached_tokens = run.position;
         self.current = Some(run.began);
         Ok(run)
     }
@@ -133,7 +149,7 @@ fn judge_draft(run: &Run, record: Option<Record>, monitor: &dyn Monitor) {
     let Record { guesses, right } = record.unwrap_or(Record { guesses: steps, right: accepted });
     if steps == 0 {
         monitor.notice("the draft was not used: the run ended before its first step");
-    } else if !run.has_guessed {
+    } else if run.has_guessed == Some(false) {
         monitor.notice("the draft proposed nothing: its logits may not be finite");
     } else if (guesses >= 12 || guesses >= 4 && steps >= 64) && right * 8 < guesses {
         monitor.notice(&format!(

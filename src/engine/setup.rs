@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::Result;
 
-use crate::backend::{Checks, KvType};
+use crate::backend::{CacheType, Checks, KvType};
 use crate::decode::Budget;
 use crate::hub::DEFAULT_MODEL;
 use crate::support::refuse;
@@ -74,6 +74,8 @@ pub struct Setup {
     pub split: Vec<usize>,
     pub draft_device: DeviceName,
     pub kv_type: KvType,
+    /// If set, it takes the place of `kv_type`, which cannot name every type.
+    pub cache_type: Option<CacheType>,
     /// CPU threads. By default, the cores that we may use.
     pub threads: Option<usize>,
     /// The most bytes for each GPU entry. By default, what is free.
@@ -101,6 +103,7 @@ impl Default for Setup {
             split: Vec::new(),
             draft_device: DeviceName::Auto,
             kv_type: KvType::F16,
+            cache_type: None,
             threads: None,
             max_memory: None,
             checks: Checks::default(),
@@ -113,6 +116,10 @@ impl Default for Setup {
 }
 
 impl Setup {
+    pub(crate) fn chosen_cache_type(&self) -> CacheType {
+        self.cache_type.unwrap_or(self.kv_type.into())
+    }
+
     pub(crate) fn declines_draft(&self) -> bool {
         self.draft.as_deref() == Some("none")
     }

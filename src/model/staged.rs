@@ -4,16 +4,13 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Devices, Installed, Model, Route, Site};
+use super::{Devices, Holder, Installed, Model, Route, Site};
 use crate::backend::{
-    Backend, Blueprint, Buffer, BufferId, Choice, MAX_ROWS, MatrixId, Op, Pass, Program, ProgramId, ProgramKind, Rows,
-    Selection, Sequence, SequenceId, Steering,
+    Backend, Blueprint, Buffer, BufferId, Choice, MatrixId, Op, Pass, Program, ProgramId, ProgramKind, Rows, Selection,
+    Sequence, SequenceId, Steering,
 };
 use crate::format::Tensor;
 use crate::tree::Tree;
-
-/// A prompt is cut at multiples of this whatever the draft and the budget, since its arithmetic may depend on the cuts.
-pub const PREFILL_CHUNK: usize = MAX_ROWS;
 
 /// Where a model goes, and what it must have room for.
 pub struct StagePlan<'a> {
@@ -22,6 +19,8 @@ pub struct StagePlan<'a> {
     pub sequence: Sequence,
     /// The most rows in a pass over a tree.
     pub rows: usize,
+    /// The most rows in a pass over a prompt: at least as many, and a multiple of [`PREFILL_GRID`](crate::backend::PREFILL_GRID).
+    pub prefill_rows: usize,
     /// The layers whose outgoing stream a draft wants, in the order in which it joins them.
     pub taps: &'a [usize],
 }
@@ -51,11 +50,14 @@ struct Stage {
 pub struct Staged {
     stages: Vec<Stage>,
     pub taps: Vec<Taps>,
+    /// The most tokens that [`prefill`](Self::prefill) takes at once.
+    pub prefill_rows: usize,
     /// The output matrix, on the last stage's site.
     pub output: (Site, MatrixId),
     pub wrapper: Option<Box<dyn PassWrapper>>,
-    /// Gives the logits of one row of a prompt chunk.
+    /// Gives the logits of up to `head_rows` rows of a prompt chunk.
     head: ProgramId,
+    head_rows: usize,
     /// The position of the latest chunk's first row.
     chunk_start: usize,
     embedding: Tensor,
@@ -88,9 +90,9 @@ impl Staged {
         let (norm, matrix) = (model.output_norm.install(blueprint), model.output.install(blueprint));
         let predict = |from| [Op::Normalize { from, norm }, Op::Project { matrix }, Op::Select];
         blueprint.programs[last.verify.0].ops.extend(predict(last.stream));
-        let row = blueprint.add_buffer(Buffer { rows: 1, width: model.width });
+        let row = blueprint.add_buffer(Buffer { rows: plan.rows, width: model.width });
         let ops = [Op::Gather { from: last.stream, to: row }].into_iter().chain(predict(row)).collect();
-        let head = blueprint.add_program(Program { kind: ProgramKind::Block, rows: 1, ops });
+        let head = blueprint.add_program(Program { kind: ProgramKind::Block, rows: plan.rows, ops });
 
         let (output, embedding) = ((last.site, matrix), model.embedding.clone());
         let (wrapper, chunk_start, distinct_tokens, sources, decoded) = Default::default();
@@ -98,9 +100,11 @@ impl Staged {
         Self {
             stages,
             taps,
+            prefill_rows: plan.prefill_rows,
             output,
             wrapper,
             head,
+            head_rows: plan.rows,
             chunk_start,
             embedding,
             embedding_scale,
@@ -113,10 +117,15 @@ impl Staged {
 
     /// What travels: the stream from each stage to the next, and the taps to a draft at `draft_site`.
     pub fn routes(&self, draft_site: Site) -> Vec<Route> {
-        let route = |ends, widths: usize| Route { ends, bytes: 4 * MAX_ROWS * widths * self.embedding.columns };
+        let route =
+            |ends, widths: usize| Route { ends, bytes: 4 * self.prefill_rows * widths * self.embedding.columns };
         let streams = self.stages.windows(2).map(|pair| route([pair[0].site, pair[1].site], 1));
         let far_taps = self.taps.iter().filter(|taps| taps.site != draft_site);
         streams.chain(far_taps.map(|taps| route([taps.site, draft_site], taps.places.len()))).collect()
+    }
+
+    pub fn holders(&self) -> Vec<Holder> {
+        self.stages.iter().map(|stage| Holder::Sequence(stage.site, stage.sequence)).collect()
     }
 
     pub fn reset(&self, devices: &mut Devices) -> Result<()> {
@@ -146,6 +155,17 @@ impl Staged {
         let (start, rows) = (length - 1, Rows::Consecutive(1));
         let pass = Pass { sources: &[start - self.chunk_start], selection, steering, ..Pass::new(start, rows) };
         Ok(choose(&mut self.wrapper, &mut devices[self.output.0], self.head, &pass)?.remove(0))
+    }
+
+    /// For each of the first rows of the chunk that has just run, what it makes of the token that follows it in `next`.
+    pub fn score(&self, devices: &mut Devices, next: &[u32], top: usize) -> Result<Vec<Choice>> {
+        let (mut choices, selection) = (Vec::new(), Selection { top, ..Selection::default() });
+        for given in next.chunks(self.head_rows) {
+            let sources = &Vec::from_iter((choices.len()..).take(given.len()));
+            let pass = Pass::new(self.chunk_start + choices.len(), Rows::Consecutive(given.len()));
+            choices.extend(devices[self.output.0].run(self.head, &Pass { sources, selection, given, ..pass })?);
+        }
+        Ok(choices)
     }
 
     /// What follows each node from `first` on, for a tree whose root is at `start`.
@@ -213,12 +233,12 @@ impl Stage {
         site: Site,
         blueprint: &mut Blueprint,
     ) -> (Self, Vec<Taps>) {
-        let stream = blueprint.add_buffer(Buffer { rows: MAX_ROWS, width: model.width });
+        let stream = blueprint.add_buffer(Buffer { rows: plan.prefill_rows, width: model.width });
         let sequence = blueprint.add_sequence(plan.sequence);
         let shared = Installed { stream, sequence, rope: model.rotation.install(blueprint) };
         let places: Vec<usize> = (0..plan.taps.len()).filter(|&place| layers.contains(&plan.taps[place])).collect();
         let taps = Vec::from_iter(places.chunk_by(|&place, &next| place + 1 == next).map(|run| {
-            let buffer = blueprint.add_buffer(Buffer { rows: MAX_ROWS, width: run.len() * model.width });
+            let buffer = blueprint.add_buffer(Buffer { rows: plan.prefill_rows, width: run.len() * model.width });
             Taps { site, buffer, places: run[0]..run[0] + run.len() }
         }));
 
@@ -230,7 +250,7 @@ impl Stage {
                 ops.extend(slots.map(|slot| Op::Copy { from: stream, to: *buffer, column: slot * model.width }));
             }
         }
-        let prefill = Program { kind: ProgramKind::Prefill, rows: PREFILL_CHUNK, ops: ops.clone() };
+        let prefill = Program { kind: ProgramKind::Prefill, rows: plan.prefill_rows, ops: ops.clone() };
         let prefill = blueprint.add_program(prefill);
         let verify = blueprint.add_program(Program { kind: ProgramKind::Tree, rows: plan.rows, ops });
         (Self { site, stream, sequence, prefill, verify }, taps)

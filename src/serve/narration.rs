@@ -91,8 +91,9 @@ impl<'a> Narration<'a> {
             let tokens = self.prompt.tokens();
             let later = tokens[1..].iter().zip(&generation.prompt_logprobs);
             updates.extend(self.scored(tokens[0], None, &[]));
-            updates
-                .extend(later.filter_map(|(&token, logprobs)| self.scored(token, Some(logprobs.own), &logprobs.top)));
+            updates.extend(
+                later.filter_map(|(&token, logprobs)| self.scored(token, Some(logprobs.logprob), &logprobs.top)),
+            );
         }
         updates.append(&mut self.updates);
         (updates, Ending { reason, generated: self.generated, reasoning_tokens: self.reasoning_tokens, stats })

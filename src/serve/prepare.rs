@@ -121,9 +121,9 @@ impl Preparer {
             ignore_eos: query.ignore_eos,
             logprobs: query.logprobs.map_or(0, |top| top.max(1)),
             prompt_logprobs: query.echo && query.logprobs.is_some(),
-            checkpoints: chat.map(|prompt| prompt.marks.clone()).unwrap_or_default(),
             ..self.defaults.request.clone()
         };
+        let request = chat.map(|prompt| prompt.request(&request)).unwrap_or(request);
         request.check()?;
         if query.tool_use.choice == ToolChoice::None {
             tools.clear();

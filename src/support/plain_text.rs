@@ -55,6 +55,11 @@ pub fn decode(bytes: &[u8]) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').replace(ending, "\n"))
 }
 
+/// For text that is used while it arrives: drops a byte-order mark, and turns UTF-16 that has one into UTF-8.
+pub fn transcoded(source: impl Read) -> impl Read {
+    encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source)
+}
+
 /// As [`decode`], but UTF-8 is never copied. This is for a file so large that a copy would matter.
 pub fn decode_keeping_line_endings(bytes: &[u8]) -> Result<Cow<'_, str>> {
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);

@@ -44,6 +44,20 @@ pub fn memory_bytes() -> Option<u64> {
     Some(room("MemTotal:", "memory.max")? + room("SwapTotal:", "memory.swap.max").unwrap_or(0))
 }
 
+/// The memory that could be taken now without swapping, within a container's limit.
+pub fn free_bytes() -> Option<u64> {
+    let machine = read_to_string("/proc/meminfo").ok()?;
+    let field = |text: &str, name: &str| {
+        text.lines().find_map(|line| line.strip_prefix(name)?.trim_end_matches("kB").trim().parse::<u64>().ok())
+    };
+    let of_container = |file: &str, name| field(&read_to_string(format!("/sys/fs/cgroup/{file}")).ok()?, name);
+    let limit = of_container("memory.max", "").unwrap_or(u64::MAX);
+    Some(
+        (1024 * field(&machine, "MemAvailable:")?)
+            .min(limit.saturating_sub(of_container("memory.stat", "anon ").unwrap_or(0))),
+    )
+}
+
 /// The file that the code at `address` was loaded from, with links resolved. It must stay loaded during the call.
 pub fn library_holding(address: *const c_void) -> Result<PathBuf> {
     // SAFETY: `Dl_info` is plain pointers, which `dladdr` fills in. The name lives as long as the library.

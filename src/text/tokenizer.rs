@@ -29,7 +29,6 @@ pub struct Tokenizer {
     adds_bos: bool,
 }
 
-#[allow(dead_code)]
 impl Tokenizer {
     pub fn from_gguf(gguf: &Gguf, monitor: &dyn Monitor) -> Result<Self> {
         let vocabulary = Vocabulary::read(gguf)?;
@@ -52,10 +51,6 @@ impl Tokenizer {
         })
     }
 
-    pub fn vocabulary_size(&self) -> usize {
-        self.kinds.len()
-    }
-
     /// What a token prints, which may be part of a character. Nothing for padding, unknown ids, and control tokens
     /// other than the markers of reasoning and tool calls.
     pub fn token_bytes(&self, id: u32) -> &[u8] {
@@ -76,11 +71,6 @@ impl Tokenizer {
 
     pub fn is_stop(&self, id: u32) -> bool {
         self.stops.contains(&id)
-    }
-
-    /// Whether it is a control token or a user-defined one.
-    pub fn is_special(&self, id: u32) -> bool {
-        matches!(self.kinds.get(id as usize), Some(Kind::Control | Kind::UserDefined))
     }
 
     pub fn special_id(&self, spelling: &str) -> Option<u32> {

@@ -167,7 +167,8 @@ template <bool BY_ROWS = false, int GROUPS>
     multiply_fragments(c[n], lanes, [&](int column, int pair) { return described_pair<BY_ROWS>(b, 8 * n + column, pair); });
 }
 inline void wgmma_by_rows(float (&c)[8][4], const u32 (&a)[4], u64 b) { wgmma<true>(c, a, b); }
-inline void wgmma_from_shared(float (&c)[4][4], u64 a, u64 b) {
+inline void wgmma_from_shared(float (&c)[8][4], u64 a, u64 b, bool accumulates) {
+  if (!accumulates) memset(c, 0, sizeof c);
   int row = machine.thread % 128 / 32 * 16 + machine.thread % 32 / 4, t = machine.thread % 4;
   auto word = [&](int i) { return described_pair<false>(a, row + i % 2 * 8, t + i / 2 * 4); };
   wgmma(c, {word(0), word(1), word(2), word(3)}, b);
@@ -219,6 +220,7 @@ inline void bulk_prefetch(const void* from, u32 bytes) { prefetch_line((const ch
 inline void cp_async_commit() {}
 inline void cp_async_wait_all() {}
 template <int> void cp_async_wait() {}
+inline void __threadfence() {}
 inline void __threadfence_block() {}
 inline void fence_async_proxy() {}
 inline void griddep_launch_dependents() {}

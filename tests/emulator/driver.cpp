@@ -285,6 +285,18 @@ int cuMemcpyDtoDAsync_v2(char* to, char* from, size_t bytes, Stream* stream) {
   Card* card = own(stream)->card;
   return is_on(card, to, bytes) && is_on(card, from, bytes) ? stream->add(copying(to, from, bytes)) : INVALID_VALUE;
 }
+struct CopyEnd { size_t x, y; int memory_type; char *host, *device; void* array; size_t pitch; };
+struct Copy2D { CopyEnd from, to; size_t width, height; };
+int cuMemcpy2DAsync_v2(const Copy2D* copy, Stream* stream) {
+  constexpr int HOST = 1;
+  auto [from, to, width, height] = *copy;
+  for (size_t row = 0; row < height; row++) {
+    int status = from.memory_type == HOST ? cuMemcpyHtoDAsync_v2(to.device + row * to.pitch, from.host + row * from.pitch, width, stream)
+                                          : cuMemcpyDtoHAsync_v2(to.host + row * to.pitch, from.device + row * from.pitch, width, stream);
+    if (status != SUCCESS) return status;
+  }
+  return SUCCESS;
+}
 // A driver would pass the data through the host by itself, without a word.
 int cuMemcpyPeerAsync(char* to, Card* receiver, char* from, Card* sender, size_t bytes, Stream* stream) {
   if (sender != receiver && !sender->peers.count(receiver)) fail("a peer copy between cards with no peer access");

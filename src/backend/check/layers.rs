@@ -1,12 +1,14 @@
-//! Checks of attention and the delta rule: a prompt, then trees and commits, then the same paths a token at a time.
+//! Checks of attention and the delta rule: a prompt, then trees and commits, then the prompt in other passes and
+//! the same paths a token at a time.
 
 use anyhow::Result;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use super::bench::{Bench, Observed};
+use super::prompts::two_cuttings;
 use super::random;
 use crate::backend::{
-    Attention, Backend, BufferId, CONV_TAPS, DELTA_HEAD, DeltaNet, DeltaState, Keys, KvCache, KvType, MAX_ROWS, Op,
+    Attention, Backend, BufferId, CONV_TAPS, CacheType, DELTA_HEAD, DeltaNet, DeltaState, Keys, KvCache, MAX_ROWS, Op,
     Pairing, Pass, ProgramId, ProgramKind, Rope, Rows, Sequence, SequenceId,
 };
 use crate::format::TensorType::F16;
@@ -25,35 +27,37 @@ struct Heads {
     pairing: Pairing,
     /// Head norms and a gate.
     like_qwen: bool,
-    kv_type: KvType,
+    kv_type: CacheType,
     prompt: usize,
 }
 
 pub fn add_checks(bench: &mut Bench) {
-    use {KvType as Kv, Pairing::*};
+    use {CacheType as Kv, Pairing::*};
     // The prompts end just short of a tile or a segment, so that the trees cross it.
     for (heads, kv_heads, size, pairs, pairing, like_qwen, kv_type, prompt) in [
         (6, 1, 256, 32, Halves, true, Kv::F16, 122),
         (2, 2, 256, 32, Halves, true, Kv::Q8_0, 3),
+        (4, 2, 64, 32, Adjacent, false, Kv::Q8_0, 190),
+        (3, 1, 128, 32, Halves, true, Kv::Q4_0, 250),
         (10, 1, 128, 64, Halves, false, Kv::F16, 30),
         (2, 1, 40, 20, Adjacent, false, Kv::F16, 2300),
     ] {
         attention(bench, &Heads { heads, kv_heads, size, pairs, pairing, like_qwen, kv_type, prompt });
     }
     draft_attention(bench);
-    for (key_heads, value_heads, prompt) in [(1, 1, 1), (2, 6, 70)] {
+    for (key_heads, value_heads, prompt) in [(1, 1, 1), (2, 6, 194)] {
         delta_net(bench, key_heads, value_heads, prompt);
     }
 }
 
 /// The fewest heads of this size that make a whole input for a matrix, after a prompt that ends just short of a segment.
-pub fn add_quick_attention(bench: &mut Bench, size: usize, kv_type: KvType) {
+pub fn add_quick_attention(bench: &mut Bench, size: usize, kv_type: CacheType) {
     let heads = (2..).find(|heads| bench.width(heads * size) == heads * size).expect("a block's length would do");
     let (pairs, pairing) = (size / 4, Pairing::Halves);
     attention(bench, &Heads { heads, kv_heads: 1, size, pairs, pairing, like_qwen: true, kv_type, prompt: 122 });
 }
 
-fn add_sequence(bench: &mut Bench, prompt: usize, kv_type: KvType) -> SequenceId {
+fn add_sequence(bench: &mut Bench, prompt: usize, kv_type: CacheType) -> SequenceId {
     bench.blueprint.add_sequence(Sequence { context: prompt + 100, tree_nodes: MAX_NODES, kv_type })
 }
 
@@ -74,14 +78,19 @@ fn attention(bench: &mut Bench, shape: &Heads) {
     let layer = Layer::new(bench, sequence, mixer, inputs, shape.heads * shape.size);
     let name =
         format!("attention, {}/{} heads of {}, {:?} cache", shape.heads, shape.kv_heads, shape.size, shape.kv_type);
-    // A value near the edge between two of a byte's steps can round either way.
-    let (slack, prompt) = (if shape.kv_type == KvType::Q8_0 { 10.0 } else { 4.0 }, shape.prompt);
+    // A value near the edge between two quants can round either way.
+    let slack = match shape.kv_type {
+        CacheType::F16 => 4.0,
+        CacheType::Q8_0 => 10.0,
+        CacheType::Q4_0 => 100.0,
+    };
+    let prompt = shape.prompt;
     bench.add(name, slack, move |backend| layer.observe(backend, prompt));
 }
 
 /// A DFlash layer: cached context, and a block that sees all of itself through a window.
 fn draft_attention(bench: &mut Bench) {
-    let (heads, size, prompt, kv_type) = (4, 128, 700, KvType::F16);
+    let (heads, size, prompt, kv_type) = (4, 128, 700, CacheType::F16);
     let shape =
         Heads { heads, kv_heads: 2, size, pairs: 64, pairing: Pairing::Halves, like_qwen: false, kv_type, prompt };
     let sequence = add_sequence(bench, prompt, kv_type);
@@ -108,7 +117,7 @@ fn draft_attention(bench: &mut Bench) {
 }
 
 pub fn delta_net(bench: &mut Bench, key_heads: usize, value_heads: usize, prompt: usize) {
-    let sequence = add_sequence(bench, prompt, KvType::F16);
+    let sequence = add_sequence(bench, prompt, CacheType::F16);
     let shape = DeltaState { sequence, key_heads, value_heads };
     let mixer = Op::DeltaNet(DeltaNet {
         state: bench.blueprint.add_state(shape),
@@ -148,7 +157,8 @@ impl Layer {
         let takes_trees =
             !matches!(mixer, Op::Attend(Attention { causal: false, .. } | Attention { window: Some(_), .. }));
         let verify = takes_trees.then(|| bench.program(ProgramKind::Tree, MAX_NODES, &ops));
-        Self { sequence, stream, width, prefill: bench.program(ProgramKind::Prefill, MAX_ROWS, &ops), verify }
+        let kind = if takes_trees { ProgramKind::Prefill } else { ProgramKind::Block };
+        Self { sequence, stream, width, prefill: bench.program(kind, MAX_ROWS, &ops), verify }
     }
 
     fn run(
@@ -168,17 +178,12 @@ impl Layer {
             .collect())
     }
 
-    fn prefill(self, backend: &mut dyn Backend, prompt: &[f32]) -> Result<Vec<Vec<f32>>> {
+    fn prefill(self, backend: &mut dyn Backend, prompt: &[f32], passes: &[usize]) -> Result<Vec<Vec<f32>>> {
         backend.reset(self.sequence)?;
         let mut outputs = Vec::new();
-        for chunk in prompt.chunks(MAX_ROWS * self.width) {
-            outputs.extend(self.run(
-                backend,
-                self.prefill,
-                outputs.len(),
-                Rows::Consecutive(chunk.len() / self.width),
-                chunk,
-            )?);
+        for &rows in passes {
+            let (start, inputs) = (outputs.len(), &prompt[outputs.len() * self.width..][..rows * self.width]);
+            outputs.extend(self.run(backend, self.prefill, start, Rows::Consecutive(rows), inputs)?);
         }
         Ok(outputs)
     }
@@ -187,7 +192,8 @@ impl Layer {
         let verify = self.verify.expect("a causal mixer takes trees");
         let mut rng = StdRng::seed_from_u64(prompt_length as u64);
         let prompt = random::values(prompt_length * self.width, &mut rng);
-        let mut observed = Observed { rows: self.prefill(backend, &prompt)?, ..Observed::default() };
+        let [few_passes, many_passes] = two_cuttings(prompt_length);
+        let mut observed = Observed { rows: self.prefill(backend, &prompt, &few_passes)?, ..Observed::default() };
 
         // The input and output of each node that was committed.
         let mut accepted: Vec<(Vec<f32>, Vec<f32>)> = Vec::new();
@@ -215,7 +221,9 @@ impl Layer {
             observed.rows.extend(outputs);
         }
 
-        self.prefill(backend, &prompt)?;
+        for (index, row) in self.prefill(backend, &prompt, &many_passes)?.iter().enumerate() {
+            observed.expect_same_bits(row, &observed.rows[index].clone());
+        }
         for (start, (input, in_tree)) in (prompt_length..).zip(&accepted) {
             let alone = self.run(backend, verify, start, Rows::Nodes { tree: &Tree::new(0), first: 0 }, input)?;
             backend.commit(self.sequence, start, &[0])?;

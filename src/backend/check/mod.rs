@@ -9,6 +9,7 @@ mod drafts;
 mod layers;
 mod memory;
 mod projection;
+mod prompts;
 pub(super) mod random;
 mod scope;
 mod selection;
@@ -32,6 +33,7 @@ impl Suite {
     pub fn new(reference: &dyn Device) -> Result<Self> {
         let mut bench = Bench::new(None);
         projection::add_checks(&mut bench);
+        prompts::add_checks(&mut bench);
         layers::add_checks(&mut bench);
         selection::add_checks(&mut bench);
         drafts::add_checks(&mut bench);

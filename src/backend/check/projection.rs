@@ -45,7 +45,7 @@ fn each_type(bench: &mut Bench, types: &[TensorType]) {
 }
 
 /// Rows of ordinary size, rows far beyond the range of f16 either way, and rows with one outlier.
-fn awkward_rows(width: usize, rng: &mut StdRng) -> Vec<f32> {
+pub fn awkward_rows(width: usize, rng: &mut StdRng) -> Vec<f32> {
     let mut inputs = random::values(MAX_ROWS * width, rng);
     for (index, row) in inputs.chunks_exact_mut(width).enumerate() {
         match index % 6 {

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::bench::Bench;
-use super::{drafts, layers, projection, selection};
-use crate::backend::{Blueprint, KvType, Op};
+use super::{drafts, layers, projection, prompts, selection};
+use crate::backend::{Blueprint, CacheType, Op};
 use crate::format::TensorType;
 
 /// All that decides which kernels a blueprint is given.
@@ -14,8 +14,8 @@ use crate::format::TensorType;
 pub struct Scope {
     /// Places in [`TensorType::ALL`].
     types: BTreeSet<usize>,
-    /// The size of each kind of attention head, and whether its cache is q8_0.
-    heads: BTreeSet<(usize, bool)>,
+    /// The size of each kind of attention head, and the type of its cache.
+    heads: BTreeSet<(usize, CacheType)>,
     delta_net: bool,
     selection: bool,
     draft_operations: bool,
@@ -30,7 +30,7 @@ impl Scope {
             types: (0..TensorType::ALL.len())
                 .filter(|&at| parts().any(|part| part.kind == TensorType::ALL[at]))
                 .collect(),
-            heads: caches.map(|cache| (cache.head_size, blueprint[cache.sequence].kv_type == KvType::Q8_0)).collect(),
+            heads: caches.map(|cache| (cache.head_size, blueprint[cache.sequence].kv_type)).collect(),
             delta_net: !blueprint.states.is_empty(),
             selection: has(|op| matches!(op, Op::Select)),
             draft_operations: has(|op| matches!(op, Op::NormalizeInto { .. } | Op::Convolve(_))),
@@ -42,12 +42,13 @@ impl Scope {
         let types: Vec<TensorType> = self.types.iter().filter_map(|&at| TensorType::ALL.get(at).copied()).collect();
         let mut bench = Bench::new(types.iter().copied().min_by_key(|kind| kind.block().0));
         projection::add_quick_checks(&mut bench, &types);
-        for &(size, narrow) in &self.heads {
-            layers::add_quick_attention(&mut bench, size, if narrow { KvType::Q8_0 } else { KvType::F16 });
+        prompts::add_quick_checks(&mut bench, &types);
+        for &(size, kv_type) in &self.heads {
+            layers::add_quick_attention(&mut bench, size, kv_type);
         }
         if self.delta_net {
             // A head's first result is as small as its one q·k. With a single key head, rounding can be most of that row.
-            layers::delta_net(&mut bench, 4, 4, 40);
+            layers::delta_net(&mut bench, 4, 4, 70);
         }
         if self.selection {
             selection::add_quick_check(&mut bench);
@@ -74,7 +75,8 @@ mod tests {
     fn a_model_of_any_one_type_is_checked_with_that_type_alone_and_passes() {
         let device = CpuDevice::new(1, Checks::POISONED, Arc::new(Silent));
         for (at, kind) in TensorType::ALL.into_iter().enumerate() {
-            let (heads, delta_net) = ([(32 << (at % 4), at % 3 == 0)].into(), at % 4 == 0);
+            let (heads, delta_net) =
+                ([(32 << (at % 4), [CacheType::Q8_0, CacheType::F16, CacheType::Q4_0][at % 3])].into(), at % 4 == 0);
             let scope = Scope { types: [at].into(), heads, delta_net, selection: true, draft_operations: false };
             let suite = Suite::quick(&scope, &CpuDevice::reference(Arc::new(Silent))).unwrap();
             assert_eq!(serde_json::json!(Scope::of(&suite.blueprint)), serde_json::json!(scope));

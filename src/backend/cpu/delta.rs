@@ -66,6 +66,10 @@ impl State {
         self.history.fill(0.0);
     }
 
+    pub fn committed_bytes(&mut self) -> [&mut [u8]; 2] {
+        [bytemuck::cast_slice_mut(&mut self.matrices), bytemuck::cast_slice_mut(&mut self.history)]
+    }
+
     pub fn commit(&mut self, path: &[usize], pool: &Pool, variant: Variant) {
         let channels = self.shape.channels();
         for node in &path[path.len().saturating_sub(HISTORY)..] {

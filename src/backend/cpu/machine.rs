@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context as _, Result, ensure};
 
 use super::context::Context;
 use super::memory::Allocator;
@@ -10,10 +10,7 @@ use super::pool::Pool;
 use super::simd::{Variant, dispatch};
 use super::store::Store;
 use super::{attention, delta, math, select};
-use crate::backend::{
-    Backend, Blueprint, BufferId, Choice, Convolution, Meter, Op, Pass, Program, ProgramId, ProgramKind, Rows,
-    SequenceId,
-};
+use crate::backend::{Backend, Blueprint, BufferId, Choice, Convolution, Meter, Op, Part, Pass, ProgramId, SequenceId};
 
 pub struct Machine {
     pub blueprint: Blueprint,
@@ -40,7 +37,7 @@ impl Backend for Machine {
 
     fn run(&mut self, program: ProgramId, pass: &Pass<'_>) -> Result<Vec<Choice>> {
         let program = &self.blueprint[program];
-        check(&self.blueprint, program, pass)?;
+        self.blueprint.check_room(program, pass)?;
         let context = Context { blueprint: &self.blueprint, pass, pool: &self.pool, variant: self.variant };
         let (sight, steps) = (attention::Sight::new(pass), delta::steps(pass));
         let store = &mut self.store;
@@ -96,6 +93,24 @@ impl Backend for Machine {
         Ok(())
     }
 
+    fn part_bytes(&mut self, sequence: SequenceId, part: Part) -> usize {
+        self.store.pieces(sequence, part).map(|piece| piece.len()).sum()
+    }
+
+    fn save(&mut self, sequence: SequenceId, part: Part, mut bytes: &mut [u8]) -> Result<()> {
+        for piece in self.store.pieces(sequence, part) {
+            bytes.split_off_mut(..piece.len()).context("too little room to save in")?.copy_from_slice(piece);
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, sequence: SequenceId, part: Part, mut bytes: &[u8]) -> Result<()> {
+        for piece in self.store.pieces(sequence, part) {
+            piece.copy_from_slice(bytes.split_off(..piece.len()).context("too few bytes to restore")?);
+        }
+        Ok(())
+    }
+
     fn synchronize(&mut self) -> Result<()> {
         Ok(())
     }
@@ -103,28 +118,6 @@ impl Backend for Machine {
     fn meter(&self) -> &Meter {
         &self.allocator.meter
     }
-}
-
-fn check(blueprint: &Blueprint, program: &Program, pass: &Pass<'_>) -> Result<()> {
-    let rows = pass.row_count();
-    ensure!((1..=program.rows).contains(&rows), "a pass of {rows} rows, in a program for {}", program.rows);
-    let (tokens, nodes) = match (pass.rows, program.kind) {
-        (Rows::Nodes { tree, .. }, ProgramKind::Tree) => (pass.start + 1, tree.size()),
-        (Rows::Consecutive(count), ProgramKind::Prefill | ProgramKind::Block) => (pass.start + count, 0),
-        (_, kind) => bail!("the wrong kind of rows for a {kind:?} program"),
-    };
-    for op in &program.ops {
-        let sequence = match *op {
-            Op::Attend(layer) => blueprint[layer.keys.cache].sequence,
-            Op::StoreKv(keys) => blueprint[keys.cache].sequence,
-            Op::DeltaNet(layer) => blueprint[layer.state].sequence,
-            _ => continue,
-        };
-        let room = blueprint[sequence];
-        ensure!(tokens <= room.context, "{tokens} tokens exceed the context of {}", room.context);
-        ensure!(nodes <= room.tree_nodes, "a tree of {nodes} nodes exceeds the limit of {}", room.tree_nodes);
-    }
-    Ok(())
 }
 
 /// The operations that make each row from one other row.

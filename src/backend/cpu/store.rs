@@ -7,7 +7,7 @@ use super::matmul::{self, PackedWeights};
 use super::memory::{Account, Allocator, largest};
 use super::table::Table;
 use super::{attention, delta};
-use crate::backend::{Blueprint, DELTA_HEAD, Op};
+use crate::backend::{Blueprint, DELTA_HEAD, Op, Part, SequenceId};
 
 pub struct Store {
     pub weights: PackedWeights,
@@ -46,6 +46,14 @@ impl Store {
             attention_work: attention::Work::new(blueprint, threads, allocator)?,
             delta_work: delta::Work::new(blueprint, allocator)?,
         })
+    }
+
+    /// Where the bytes of a part of a sequence lie.
+    pub fn pieces(&mut self, sequence: SequenceId, part: Part) -> impl Iterator<Item = &mut [u8]> {
+        let caches = self.caches.iter_mut().filter(move |cache| cache.shape.sequence == sequence);
+        let states = self.states.iter_mut().filter(move |state| state.shape.sequence == sequence);
+        let states = states.filter(move |_| matches!(part, Part::State)).flat_map(delta::State::committed_bytes);
+        caches.filter_map(move |cache| cache.piece(part)).chain(states)
     }
 }
 

@@ -47,7 +47,7 @@ mirrored! {
     Pass {
         start: u32, rows: u32, first_node: u32, is_tree: u32, step_count: u32, mask_stride: u32,
         rule: u32, top: u32, top_k: u32, temperature: f32, top_p: f32, min_p: f32,
-        parents: [u8; MAX_ROWS], depths: [u8; MAX_ROWS], sources: [u8; MAX_ROWS], noise: [u64; MAX_ROWS],
+        parents: [u8; MAX_ROWS], depths: [u8; MAX_ROWS], sources: [u16; MAX_ROWS], noise: [u64; MAX_ROWS],
     }
     Operand { data: Address, squares: Address, chunks: u32, width: u32, epsilon: f32, padding: u32 }
     Product { data: Address, bias: Address, slice_stride: u64, slices: u32, pitch: u32 }
@@ -56,6 +56,13 @@ mirrored! {
         offset: u64, kind: u32, strips: u32, record_bytes: u32, first_chunk: u32, chunks: u32, first_scale: u32,
         column: u32, columns: u32, slice: u32, end_slice: u32,
     }
+    Strip { offset: u64, stride: u32, kind: u32, record_bytes: u32, first_scale: u32, column: u32, columns: u32 }
+    Relay { sums: Address, flags: Address }
+    Gemm {
+        records: Address, row_scales: Address, strips: Address, codebooks: Address, relay: Relay,
+        bands: u32, stages: u32, band_bytes: u32, codebook_bytes: u32,
+    }
+    Chunks { keys: Address, values: Address }
     DeltaLayer { state: Address, log: Address, key_heads: u32, value_heads: u32, log_nodes: u32, log_pitch: u32 }
     DeltaWeights { convolution: Address, decay_rate: Address, decay_bias: Address, norm: Address, epsilon: f32, padding: u32 }
     Cache { data: Address, kv_heads: u32, slots: u32 }
@@ -63,7 +70,8 @@ mirrored! {
         query_norm: Address, key_norm: Address, frequencies: Address, query_epsilon: f32, key_epsilon: f32,
         magnitude: f32, pairs: u32, adjacent_pairs: u32, size: u32,
     }
-    Reach { window: u32, causal: u32, parts: u32 }
+    Reach { window: u32, causal: u32, segments: u32 }
+    AttentionBlock { row_places: u32, places: u32, room: u32 }
     Partials { sums: Address, scores: Address, rows: u32, heads: u32 }
     Vocabulary { stretches: Address, size: u32, stretch_length: u32 }
     Steering {

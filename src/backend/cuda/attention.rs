@@ -1,37 +1,62 @@
-//! How attention's work is cut into blocks.
+//! How attention's work is cut into blocks. See `kernels/attention.cu`.
 
-use super::sources::HeadLayout;
+use super::arguments::AttentionBlock;
 use super::variant::{Mma, Variant};
 
-/// How a block of `attend` divides its shared memory. Mirrors `kernels/attention.cu`; no result depends on it.
-pub struct AttentionBlock {
-    pub rows: usize,
-    /// For keys and values.
-    pub room: usize,
-    pub shared_bytes: usize,
+/// Positions are dealt to the segments so many at a time. Mirrors `STRETCH` in `kernels/attention/tiles.cuh`.
+pub const STRETCH: usize = 128;
+/// The places that a row of a tree takes in a block.
+pub const TREE_ROW_PLACES: usize = 8;
+
+const WARP_PLACES: usize = 16;
+const PANEL_ROW_BYTES: usize = 128;
+/// Mirrors `MAX_STAGES` in `kernels/attention/tiles.cuh`.
+const MAX_STAGES: usize = 12;
+/// The ring's barriers, and the alignment of what follows them.
+const STATIC_BYTES: usize = 1024;
+
+/// The constants that attention is compiled with, for heads of one width.
+#[derive(Clone, Copy)]
+pub struct AttentionShape {
+    /// The keys that the online softmax takes at a time. It is the only one that results depend on.
+    pub tile: usize,
+    pub consumer_warps: usize,
+    /// The places in a block are a multiple of this.
+    unit: usize,
+    vector_bytes: usize,
+    shared_bytes: usize,
 }
 
-impl AttentionBlock {
-    pub fn new(variant: &Variant, head: HeadLayout, bucket: usize, tree_nodes: usize) -> Self {
-        const TILE: usize = 32;
-        const PANEL_ROW_BYTES: usize = 128;
-        let (query_bytes, slot_bytes) = (8 * 2 * head.width, 2 * 2 * head.width);
-        let tail = TILE - 1 + tree_nodes;
-        let least_room = (variant.attention_stages() * TILE * slot_bytes).max(tail * PANEL_ROW_BYTES);
-        let unit = if variant.mma == Mma::Warpgroup { 8 } else { 2 };
-        let rows = ((variant.shared_bytes - least_room) / query_bytes).min(bucket).min(16) / unit * unit;
-        let wanted = (tail.min(TILE - 1 + bucket) * slot_bytes).min(variant.shared_bytes - rows * query_bytes);
-        let room = if tree_nodes > 0 { wanted.max(least_room) } else { least_room };
-        Self { rows, room, shared_bytes: rows * query_bytes + room }
+impl AttentionShape {
+    pub fn new(variant: &Variant, width: usize) -> Self {
+        let (vector_bytes, shared_bytes) = (2 * width, variant.shared_bytes - STATIC_BYTES);
+        if variant.mma == Mma::Warpgroup {
+            return Self { tile: 64, consumer_warps: 8, unit: 4 * WARP_PLACES, vector_bytes, shared_bytes };
+        }
+        // Only warpgroups can take registers from the producers, so wide heads leave room for fewer warps.
+        let consumer_warps = if width > 128 { 4 } else { 8 };
+        let tile = if (consumer_warps * WARP_PLACES + 2 * 32) * vector_bytes <= shared_bytes { 32 } else { 16 };
+        Self { tile, consumer_warps, unit: WARP_PLACES, vector_bytes, shared_bytes }
     }
-}
 
-/// How many of a tree's segments cover so many positions. Mirrors `segment_of` in `kernels/attention.cu`.
-pub fn tree_segments(positions: usize) -> usize {
-    let last = positions - 1;
-    1 + match last.max(1).ilog2().checked_sub(11) {
-        None => last / 128,
-        Some(doublings) => 8 + 8 * doublings as usize + (last >> (8 + doublings)),
+    pub fn threads(self) -> usize {
+        32 * self.consumer_warps + 128
+    }
+
+    /// `tree_nodes` is zero for consecutive rows.
+    pub fn block(self, rows: usize, row_places: usize, tree_nodes: usize) -> AttentionBlock {
+        let (stage_bytes, tail) = (self.tile * self.vector_bytes, self.tile - 1 + tree_nodes);
+        let least_room = (2 * stage_bytes).max(tail * PANEL_ROW_BYTES);
+        let fitting = (self.shared_bytes - least_room) / self.vector_bytes / self.unit * self.unit;
+        let places =
+            (rows * row_places).next_multiple_of(self.unit).min(self.consumer_warps * WARP_PLACES).min(fitting);
+        let wanted = (MAX_STAGES * stage_bytes).max(2 * tail * self.vector_bytes);
+        let room = wanted.min(self.shared_bytes - places * self.vector_bytes);
+        AttentionBlock { row_places: row_places as u32, places: places as u32, room: room as u32 }
+    }
+
+    pub fn shared_bytes(self, block: AttentionBlock) -> usize {
+        block.places as usize * self.vector_bytes + block.room as usize
     }
 }
 
@@ -39,21 +64,19 @@ pub fn tree_segments(positions: usize) -> usize {
 mod tests {
     use super::super::variant::VARIANTS;
     use super::*;
-    use crate::backend::{KvType, MAX_HEAD};
+    use crate::backend::MAX_HEAD;
     use crate::tree::MAX_NODES;
 
     #[test]
     fn every_head_and_tree_fits_every_cards_shared_memory() {
-        for (variant, size) in
-            VARIANTS.iter().flat_map(|variant| (64..=MAX_HEAD).step_by(64).map(move |size| (variant, size)))
+        for (variant, width) in
+            VARIANTS.iter().flat_map(|variant| (64..=MAX_HEAD).step_by(64).map(move |width| (variant, width)))
         {
-            for (bucket, nodes) in [(8, 0), (8, 1), (8, MAX_NODES), (32, 32), (256, 0), (256, MAX_NODES)] {
-                let block = AttentionBlock::new(variant, HeadLayout::new(size, KvType::F16), bucket, nodes);
-                assert!(
-                    block.rows >= 2 && block.shared_bytes <= variant.shared_bytes,
-                    "{}, {size}, {nodes}",
-                    variant.name
-                );
+            let shape = AttentionShape::new(variant, width);
+            for (rows, nodes) in [(1, 0), (8, 1), (8, MAX_NODES), (32, 32), (1024, 0), (256, MAX_NODES)] {
+                let block = shape.block(rows, TREE_ROW_PLACES, nodes);
+                let fits = shape.shared_bytes(block) + STATIC_BYTES <= variant.shared_bytes;
+                assert!(block.places > 0 && fits, "{}, {width}, {nodes}", variant.name);
             }
         }
     }

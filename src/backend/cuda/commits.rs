@@ -104,10 +104,5 @@ impl Commits {
 }
 
 fn uses(blueprint: &Blueprint, program: &Program, sequence: SequenceId) -> bool {
-    program.ops.iter().any(|op| match op {
-        Op::Attend(attention) => blueprint[attention.keys.cache].sequence == sequence,
-        Op::StoreKv(keys) => blueprint[keys.cache].sequence == sequence,
-        Op::DeltaNet(layer) => blueprint[layer.state].sequence == sequence,
-        _ => false,
-    })
+    program.ops.iter().any(|op| blueprint.sequence_of(op) == Some(sequence))
 }

@@ -8,7 +8,7 @@ use super::sources::{HeadLayout, ModuleKind};
 use super::tiling::stored_type;
 use super::translate::bucket;
 use super::variant::{Mma, VARIANTS, Variant};
-use crate::backend::{KvType, MAX_HEAD};
+use crate::backend::{CacheType, MAX_HEAD};
 use crate::format::TensorType;
 use crate::support::Monitor;
 
@@ -72,17 +72,15 @@ fn every_module(variant: &Variant) -> Vec<ModuleKind> {
     let row_counts = (bucket(1).ilog2()..=variant.slab_rows.ilog2()).rev().map(|power| 1 << power);
     let types = |rows| if rows >= variant.slab_rows.min(64) { all_types() } else { vec![TensorType::Q4_K] };
     let mut modules: Vec<_> = row_counts.map(|rows| ModuleKind::Matmul { rows, types: types(rows) }).collect();
-    for (size, kv_type) in [(MAX_HEAD, KvType::F16), (MAX_HEAD, KvType::Q8_0), (128, KvType::F16), (64, KvType::Q8_0)] {
+    for (size, kv_type) in
+        [(MAX_HEAD, CacheType::F16), (MAX_HEAD, CacheType::Q8_0), (128, CacheType::F16), (128, CacheType::Q4_0)]
+    {
         let head = HeadLayout::new(size, kv_type);
         modules.extend([ModuleKind::Attention(head), ModuleKind::KvCache(head)]);
     }
-    modules.extend([
-        ModuleKind::DeltaNet,
-        ModuleKind::DeltaTree,
-        ModuleKind::Drafts,
-        ModuleKind::Rows,
-        ModuleKind::Select,
-    ]);
+    modules.extend(variant.has_gemm().then(|| ModuleKind::Gemm(all_types())));
+    modules.extend([ModuleKind::DeltaChunks, ModuleKind::PromptRows]);
+    modules.extend([ModuleKind::DeltaTree, ModuleKind::Drafts, ModuleKind::Rows, ModuleKind::Select]);
     // Repacking differs only in how halves are packed, which the oldest and the newest cards cover.
     let every_repack = matches!(variant.mma, Mma::K4 | Mma::Warpgroup);
     modules.extend(

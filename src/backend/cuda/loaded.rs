@@ -20,20 +20,26 @@ use super::profile::Profile;
 use super::requirements::{Heap, Requirements};
 use super::routes::Routing;
 use super::routine::Routine;
+use super::saving::{Saver, pieces};
 use super::selector::Selector;
 use super::translate::{Placed, bucket, buckets};
 use super::upload::upload;
-use crate::backend::{Backend, Blueprint, BufferId, Checks, Choice, Meter, Pass, ProgramId, ProgramKind, SequenceId};
+use crate::backend::{
+    Backend, Blueprint, BufferId, Checks, Choice, Meter, Part, Pass, ProgramId, ProgramKind, SequenceId,
+};
 use crate::support::Monitor;
 
 /// The writes that go through pinned memory. The driver sends smaller ones with its commands, which is quicker.
 const STAGED_BYTES: Range<usize> = 64 << 10..2 << 20;
 
+/// What runs a pass, and how its tree must be cut into routes for that.
+type Routed = (Box<dyn Routine>, Option<Routing>);
+
 pub struct Loaded {
     blueprint: Blueprint,
     pub(super) map: MemoryMap,
     /// By program and bucket.
-    routines: HashMap<(ProgramId, usize), (Box<dyn Routine>, Option<Routing>)>,
+    routines: HashMap<(ProgramId, usize), Routed>,
     /// By program.
     selectors: Vec<Option<Selector>>,
     commits: Commits,
@@ -41,6 +47,7 @@ pub struct Loaded {
     drafting: bool,
     /// Pinned memory for a step's rows, if any could be had.
     staging: Option<Staging>,
+    saver: Saver,
     profile: Option<Profile>,
     kernels: Kernels,
     pub(super) heap: Heap,
@@ -109,6 +116,7 @@ impl Loaded {
             commits,
             drafting: false,
             staging,
+            saver: Saver::new(&gpu, &monitor),
             profile,
             kernels,
             heap,
@@ -156,7 +164,7 @@ impl Backend for Loaded {
 
     fn run(&mut self, id: ProgramId, pass: &Pass<'_>) -> Result<Vec<Choice>> {
         let (gpu, program, rows) = (&self.gpu, &self.blueprint[id], pass.row_count());
-        assert!(rows <= program.rows);
+        self.blueprint.check_room(program, pass)?;
         if program.kind == ProgramKind::Prefill {
             self.monitor.check()?;
         }
@@ -189,6 +197,20 @@ impl Backend for Loaded {
         self.commits.settle(&self.kernels)?;
         let mut groups = self.map.state_groups.iter().filter(|group| group.sequence == sequence);
         groups.try_for_each(|group| self.gpu.fill(group.first.state, group.state_bytes, 0))
+    }
+
+    fn part_bytes(&mut self, sequence: SequenceId, part: Part) -> usize {
+        pieces(&self.map, sequence, part).iter().map(|rows| rows.bytes()).sum()
+    }
+
+    fn save(&mut self, sequence: SequenceId, part: Part, bytes: &mut [u8]) -> Result<()> {
+        self.commits.settle(&self.kernels)?;
+        self.saver.save(&pieces(&self.map, sequence, part), bytes)
+    }
+
+    fn restore(&mut self, sequence: SequenceId, part: Part, bytes: &[u8]) -> Result<()> {
+        self.commits.settle(&self.kernels)?;
+        self.saver.restore(&pieces(&self.map, sequence, part), bytes)
     }
 
     fn synchronize(&mut self) -> Result<()> {

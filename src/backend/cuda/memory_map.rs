@@ -8,6 +8,7 @@ use std::rc::Rc;
 use anyhow::Result;
 
 use super::arguments::{Cache, DeltaLayer, Span, Weights};
+use super::bands::Bands;
 use super::driver::Address;
 use super::pass::PASS_BYTES;
 use super::sources::HeadLayout;
@@ -40,6 +41,9 @@ pub trait Allocator {
 pub struct PlacedMatrix {
     pub tiling: Rc<Tiling>,
     pub weights: Weights,
+    pub bands: Rc<Bands>,
+    /// The table of those bands.
+    pub strips: Address,
 }
 
 /// The caches of one sequence that have one shape. They follow each other, so that one launch commits them all.
@@ -48,6 +52,7 @@ pub struct CacheGroup {
     pub head: HeadLayout,
     pub first: Cache,
     pub layers: usize,
+    pub has_window: bool,
 }
 
 /// The same, for delta-net layers.
@@ -96,15 +101,19 @@ impl MemoryMap {
         allocator: &mut dyn Allocator,
     ) -> Result<()> {
         // Layers of one shape share their table of spans, which then stays in L2.
-        let mut known: HashMap<Shape, (Rc<Tiling>, Address)> = HashMap::new();
+        let mut known: HashMap<Shape, (Rc<Tiling>, Address, Rc<Bands>, Address)> = HashMap::new();
         for matrix in &blueprint.matrices {
             let shape = Shape::of(matrix);
             if !known.contains_key(&shape) {
                 let tiling = Tiling::new(&shape, hardware.variant, hardware.multiprocessors);
                 let table_bytes = tiling.shares.len() * tiling.spans_per_block() * size_of::<Span>();
-                known.insert(shape.clone(), (Rc::new(tiling), allocator.allocate(Purpose::Weights, table_bytes)?));
+                let spans = allocator.allocate(Purpose::Weights, table_bytes)?;
+                let bands = Bands::new(&tiling, matrix.inputs());
+                let strips =
+                    allocator.allocate(Purpose::Weights, Bands::bytes(bands.plain.len() + bands.paired.len()))?;
+                known.insert(shape.clone(), (Rc::new(tiling), spans, Rc::new(bands), strips));
             }
-            let (tiling, spans) = known[&shape].clone();
+            let (tiling, spans, bands, strips) = known[&shape].clone();
             let weights = Weights {
                 records: allocator.allocate(Purpose::Weights, tiling.record_bytes)?,
                 row_scales: allocator.allocate(Purpose::Weights, 4 * tiling.scale_count)?,
@@ -113,7 +122,7 @@ impl MemoryMap {
                 blocks: tiling.shares.len() as u32,
             };
             self.stored_types.extend(matrix.parts.iter().map(|part| stored_type(part.kind)));
-            self.matrices.push(PlacedMatrix { tiling, weights });
+            self.matrices.push(PlacedMatrix { tiling, weights, bands, strips });
         }
         self.stored_types.sort_unstable();
         self.stored_types.dedup();
@@ -132,7 +141,8 @@ impl MemoryMap {
             let data = allocator.allocate(Purpose::Caches, alike.len() * bytes)?;
             let first = Cache { data, kv_heads: cache.kv_heads as u32, slots: slots as u32 };
             self.caches.extend((0..alike.len()).map(|layer| Cache { data: data + (layer * bytes) as u64, ..first }));
-            self.cache_groups.push(CacheGroup { sequence: cache.sequence, head, first, layers: alike.len() });
+            let (layers, has_window) = (alike.len(), cache.window.is_some());
+            self.cache_groups.push(CacheGroup { sequence: cache.sequence, head, first, layers, has_window });
         }
         Ok(())
     }
@@ -186,12 +196,14 @@ pub enum Use {
     /// Also holds weights on their way in.
     Product,
     Queries,
-    /// A tree's partial attention results, which grow with the logarithm of the context.
+    /// A tree's partial attention results, which grow with the context until every segment is in use.
     Segments,
-    /// Those of consecutive rows; and the delta rule's outputs.
+    /// Those of consecutive rows; the delta rule's outputs; and the operand that a prompt's matmul makes with SwiGLU.
     Mixed,
-    /// The delta rule's log, for rows that are committed at once.
-    Log,
+    /// What the chunked delta rule prepares for its scan.
+    Chunks,
+    /// The sums that the blocks of a prompt's matmul hand on.
+    Relay,
     Stretches,
     /// Penalties and masks, and the logits that the penalties replace.
     Steering,

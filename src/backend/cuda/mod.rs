@@ -2,6 +2,7 @@
 
 mod arguments;
 mod attention;
+mod bands;
 mod commits;
 mod compile_all;
 mod compiler;
@@ -19,6 +20,7 @@ mod profile;
 mod requirements;
 mod routes;
 mod routine;
+mod saving;
 mod selector;
 mod self_test;
 mod sources;

@@ -15,7 +15,7 @@ pub fn encode(pass: &Pass<'_>, top: usize, routing: Option<Routing>) -> Vec<u8> 
     let rows = pass.row_count();
     let mut header = Header { start: pass.start as u32, rows: rows as u32, top: top as u32, ..Header::zeroed() };
     for (cell, &source) in header.sources.iter_mut().zip(pass.sources) {
-        *cell = source as u8;
+        *cell = source as u16;
     }
     if let Rule::Sample(sampling) | Rule::SharedNoise(sampling) = pass.selection.rule {
         header.rule = if matches!(pass.selection.rule, Rule::Sample(_)) { 1 } else { 2 };
@@ -32,12 +32,7 @@ pub fn encode(pass: &Pass<'_>, top: usize, routing: Option<Routing>) -> Vec<u8> 
         header.noise.iter_mut().zip(pass.given).for_each(|(cell, &token)| *cell = token.into());
     }
     match pass.rows {
-        Rows::Consecutive(_) => {
-            for node in 1..rows {
-                (header.parents[node], header.depths[node]) = (node as u8 - 1, node as u8);
-            }
-            assemble(header, &Vec::from_iter((0..rows as u16).map(|node| node | 3 << 9)), &[])
-        }
+        Rows::Consecutive(_) => assemble(header, &[], &[]),
         Rows::Nodes { tree, first } => {
             for node in 0..tree.size() {
                 (header.parents[node], header.depths[node]) =

@@ -9,7 +9,7 @@ use super::driver::Gpu;
 use super::loaded::Loaded;
 use super::requirements::Requirements;
 use super::self_test::SelfTest;
-use crate::backend::{Backend, Blueprint, Device, DevicePlan, FaultInjector, Footprint};
+use crate::backend::{Backend, Blueprint, Device, DevicePlan, FaultInjector, Footprint, MAX_PREFILL_ROWS, MAX_ROWS};
 
 struct CudaPlan {
     device: CudaDevice,
@@ -20,6 +20,10 @@ struct CudaPlan {
 impl Device for CudaDevice {
     fn describe(&self) -> String {
         format!("{}, {} kernels", self.card.name, self.variant.name)
+    }
+
+    fn most_prefill_rows(&self) -> usize {
+        if self.variant.has_gemm() { MAX_PREFILL_ROWS } else { MAX_ROWS }
     }
 
     fn plan(&self, blueprint: Blueprint) -> Result<Box<dyn DevicePlan>> {

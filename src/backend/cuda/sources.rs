@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::fmt::Write;
 
 use super::arguments::layout_assertions;
-use super::variant::Variant;
-use crate::backend::KvType;
+use super::attention::AttentionShape;
+use super::variant::{GEMM_ROWS, Variant};
+use crate::backend::CacheType;
 use crate::format::TensorType;
 
 macro_rules! files {
@@ -16,16 +17,20 @@ macro_rules! files {
 
 const FILES: &[(&str, &str)] = &files![
     "attention.cu",
-    "delta_net.cu",
+    "delta_chunks.cu",
     "delta_tree.cu",
     "drafts.cu",
+    "gemm.cu",
     "kv_cache.cu",
     "matmul.cu",
+    "prompt_rows.cu",
     "repack.cu",
     "rows.cu",
     "select.cu",
     "attention/fetch.cuh",
+    "attention/shared.cuh",
     "attention/softmax.cuh",
+    "attention/tiles.cuh",
     "common/base.cuh",
     "common/delta.cuh",
     "common/kv_cache.cuh",
@@ -37,6 +42,10 @@ const FILES: &[(&str, &str)] = &files![
     "common/ring.cuh",
     "delta/batch.cuh",
     "delta/share.cuh",
+    "gemm/epilogue.cuh",
+    "gemm/schedule.cuh",
+    "gemm/warpgroups.cuh",
+    "gemm/warps.cuh",
     "matmul/expand.cuh",
     "matmul/producer.cuh",
     "matmul/store.cuh",
@@ -53,20 +62,17 @@ const FILES: &[(&str, &str)] = &files![
 pub struct HeadLayout {
     /// The head size, rounded up to 64.
     pub width: usize,
-    pub kv_type: KvType,
+    pub kv_type: CacheType,
 }
 
 impl HeadLayout {
-    pub fn new(head_size: usize, kv_type: KvType) -> Self {
+    pub fn new(head_size: usize, kv_type: CacheType) -> Self {
         Self { width: head_size.next_multiple_of(64), kv_type }
     }
 
     /// Mirrors `VECTOR_BYTES` in `kernels/common/kv_cache.cuh`.
     pub fn vector_bytes(self) -> usize {
-        match self.kv_type {
-            KvType::F16 => 2 * self.width,
-            KvType::Q8_0 => self.width + 16,
-        }
+        self.width * self.kv_type.bits() / 8 + if self.kv_type.is_quantized() { 16 } else { 0 }
     }
 }
 
@@ -74,11 +80,13 @@ impl HeadLayout {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum ModuleKind {
     Attention(HeadLayout),
-    DeltaNet,
+    DeltaChunks,
     DeltaTree,
     Drafts,
+    Gemm(Vec<TensorType>),
     KvCache(HeadLayout),
     Matmul { rows: usize, types: Vec<TensorType> },
+    PromptRows,
     Repack(TensorType),
     Rows,
     Select,
@@ -87,24 +95,27 @@ pub enum ModuleKind {
 impl ModuleKind {
     /// A name for messages, and the whole text to compile.
     pub fn source(&self, variant: &Variant) -> (String, String) {
-        let head = |layout: &HeadLayout| {
-            vec![format!("WIDTH {}", layout.width), format!("KV_Q8 {}", u8::from(layout.kv_type == KvType::Q8_0))]
+        let head =
+            |layout: &HeadLayout| vec![format!("WIDTH {}", layout.width), format!("KV_BITS {}", layout.kv_type.bits())];
+        let matmul = |rows: usize, types: &[TensorType]| {
+            let case =
+                |&kind: &TensorType| format!("X({}, {kind:?}, {:?})", kind as u32, kind.codebook()).replace("..", ", ");
+            let cases: Vec<_> = types.iter().map(case).collect();
+            vec![format!("ROWS {rows}"), format!("EACH_TYPE(X) {}", cases.join(" "))]
         };
         let (file, mut constants) = match self {
             Self::Attention(layout) => {
-                ("attention.cu", [head(layout), vec![format!("STAGES {}", variant.attention_stages())]].concat())
+                let AttentionShape { tile, consumer_warps, .. } = AttentionShape::new(variant, layout.width);
+                let shape = vec![format!("TILE {tile}"), format!("QUERY_WARPS {consumer_warps}")];
+                ("attention.cu", [head(layout), shape].concat())
             }
-            Self::DeltaNet => ("delta_net.cu", vec![]),
+            Self::DeltaChunks => ("delta_chunks.cu", vec![format!("STAGES {}", variant.scan_stages())]),
             Self::DeltaTree => ("delta_tree.cu", vec![]),
             Self::Drafts => ("drafts.cu", vec![]),
             Self::KvCache(layout) => ("kv_cache.cu", head(layout)),
-            Self::Matmul { rows, types } => {
-                let case = |&kind: &TensorType| {
-                    format!("X({}, {kind:?}, {:?})", kind as u32, kind.codebook()).replace("..", ", ")
-                };
-                let cases: Vec<_> = types.iter().map(case).collect();
-                ("matmul.cu", vec![format!("ROWS {rows}"), format!("EACH_TYPE(X) {}", cases.join(" "))])
-            }
+            Self::Gemm(types) => ("gemm.cu", matmul(GEMM_ROWS, types)),
+            Self::Matmul { rows, types } => ("matmul.cu", matmul(*rows, types)),
+            Self::PromptRows => ("prompt_rows.cu", vec![]),
             Self::Repack(kind) => ("repack.cu", vec![format!("TYPE {kind:?}")]),
             Self::Rows => ("rows.cu", vec![]),
             Self::Select => ("select.cu", vec![]),

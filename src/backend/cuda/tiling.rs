@@ -16,15 +16,13 @@ pub const STRIP_ROWS: usize = 32;
 const LEAST_SHARE: usize = 4;
 /// With this many tiles for each block, shares are even enough without cutting any tile.
 const MANY_TILES: usize = 6;
-/// How much longer than an even share, in percent, the longest may be if that leaves each block within one tile.
-const ALIGNED_SLACK: usize = 0;
 /// What multiplying a chunk costs beside reading it, in bytes.
 const CHUNK_OVERHEAD: usize = 16 << 10;
 /// What the registers of a producer that makes plain loads can hold.
 const MOST_PLAIN_CHUNK_BYTES: usize = 28 << 10;
 
 /// Mirrors `RECORD_BYTES` in `kernels/weights/record.cuh`.
-fn record_bytes(kind: TensorType) -> usize {
+pub fn record_bytes(kind: TensorType) -> usize {
     use TensorType::*;
     let (bits, scale_bytes) = match kind {
         F32 | F16 | BF16 => (16, 0),
@@ -84,7 +82,7 @@ pub struct Run {
     pub offset: usize,
     /// Of its first row, among the row scales, which are padded to whole strips.
     pub first_scale: usize,
-    first_column: usize,
+    pub first_column: usize,
 }
 
 impl Run {
@@ -175,21 +173,6 @@ fn share_out(tiles: &[Span], blocks: usize) -> Vec<Vec<Span>> {
     let chunk_bytes = |tile: &Span| (tile.strips * tile.record_bytes) as usize;
     let chunk_cost = |tile: &Span| chunk_bytes(tile) + CHUNK_OVERHEAD;
     let total: usize = tiles.iter().map(|tile| chunk_cost(tile) * tile.chunks as usize).sum();
-    let mut limits = (0..ALIGNED_SLACK).map(|percent| total / blocks * (101 + percent) / 100);
-    let pieces = |tile: &Span, limit: usize| tile.chunks.div_ceil((limit / chunk_cost(tile)).max(1) as u32);
-    if let Some(limit) =
-        limits.find(|&limit| tiles.iter().map(|tile| pieces(tile, limit) as usize).sum::<usize>() <= blocks)
-    {
-        let cut = |&tile: &Span| {
-            let count = pieces(&tile, limit);
-            (0..count).map(move |slice| {
-                let [first_chunk, end] = [slice, slice + 1].map(|slice| tile.chunks * slice / count);
-                let offset = tile.offset + (first_chunk as usize * chunk_bytes(&tile)) as u64;
-                vec![Span { offset, first_chunk, chunks: end - first_chunk, slice, end_slice: slice + 1, ..tile }]
-            })
-        };
-        return tiles.iter().flat_map(cut).collect();
-    }
     let mut shares = vec![Vec::<Span>::new(); blocks];
     let mut dealt = 0;
     for tile in tiles {

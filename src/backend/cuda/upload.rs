@@ -96,6 +96,7 @@ pub fn upload(
     }
     for placed in &placed.map.matrices {
         gpu.upload(placed.weights.spans, bytemuck::cast_slice(&placed.tiling.span_table()))?;
+        gpu.upload(placed.strips, bytemuck::cast_slice(&placed.bands.table()))?;
     }
 
     let batches = batches(placed, landing);

@@ -2,6 +2,9 @@
 
 use super::compiler::{TURING, Target};
 
+/// The rows in one tile of a prompt's matmul.
+pub const GEMM_ROWS: usize = 128;
+
 /// Tensor-core instructions, in the order of `MMA_KIND` in `kernels/common/base.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mma {
@@ -129,13 +132,14 @@ impl Variant {
         if self.copying == Copying::Plain { 1 } else { 2 }
     }
 
-    /// The tiles of keys that attention keeps in shared memory. Plain loads cannot run ahead.
-    pub fn attention_stages(&self) -> usize {
-        match (self.mma, self.copying) {
-            (Mma::Warpgroup, _) => 3,
-            (_, Copying::Plain) => 1,
-            _ => 2,
-        }
+    /// Whether prompts have a matmul of their own. The others take decoding's, which has room for fewer rows.
+    pub fn has_gemm(&self) -> bool {
+        !matches!(self.mma, Mma::Shuffles | Mma::K4)
+    }
+
+    /// The chunks that the delta rule's scan keeps in shared memory. Plain loads cannot run ahead.
+    pub fn scan_stages(&self) -> usize {
+        if self.copying == Copying::Plain { 2 } else { 3 }
     }
 
     /// Mirrors `PRODUCER_THREADS` in `kernels/matmul/stream.cuh`.

@@ -15,6 +15,7 @@ use sha2::{Digest, Sha256};
 use super::conversation::Tool;
 use super::prompt::{ChatPrompt, Reasoning};
 use super::reply::{Event, Reply};
+use crate::decode::{Finish, Generation};
 use json::JsonCall;
 use scan::{Found, Input, Miss, Outcome};
 use xml::XmlCall;
@@ -31,6 +32,7 @@ enum State {
     AfterCall,
 }
 
+/// Turns the pieces of an answer into [`Event`]s. [`ChatPrompt::parser`] makes one.
 pub struct Parser {
     tools: Vec<Tool>,
     id_prefix: String,
@@ -53,18 +55,23 @@ pub struct Parser {
 }
 
 impl ChatPrompt {
-    /// Splits the whole `text` that the model gave for this prompt.
-    /// `ended_by_model` is false if a limit, a stop string or an interruption cut it short.
-    pub(crate) fn reply(&self, tools: &[Tool], text: &str, ended_by_model: bool) -> Reply {
-        let (mut parser, mut reply) = (Parser::new(self, tools), Reply::default());
-        parser.push(text).iter().chain(&parser.finish(ended_by_model)).for_each(|event| reply.add(event));
+    /// Splits the answer to this prompt while it streams.
+    pub fn parser(&self) -> Parser {
+        Parser::new(self, &self.tools)
+    }
+
+    /// Splits the whole answer.
+    pub fn reply(&self, answer: &Generation) -> Reply {
+        let (mut parser, mut reply) = (self.parser(), Reply::default());
+        let events = [parser.push(&answer.text), parser.finish(matches!(answer.finish, Finish::Eos))];
+        events.iter().flatten().for_each(|event| reply.add(event));
         reply
     }
 }
 
 impl Parser {
     /// Without tools no calls are looked for.
-    pub fn new(prompt: &ChatPrompt, tools: &[Tool]) -> Self {
+    pub(crate) fn new(prompt: &ChatPrompt, tools: &[Tool]) -> Self {
         let digest = Sha256::digest(bytemuck::cast_slice(&prompt.tokens));
         Self {
             tools: tools.to_vec(),

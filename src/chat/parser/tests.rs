@@ -72,7 +72,11 @@ fn reasoning_is_split_from_content_and_other_text_is_untouched() {
         assert_eq!(parts(text, start), json!([reasoning, content, []]));
     }
     let call = xml(&[]);
-    assert_eq!(ChatPrompt::default().reply(&[], &call, true).content, call, "there are no tools to call");
+    assert_eq!(
+        ChatPrompt::default().parser().push(&call),
+        [Event::Content(call.clone())],
+        "there are no tools to call"
+    );
 }
 
 #[test]

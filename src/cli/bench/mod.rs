@@ -12,6 +12,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::flags::{AnswerFlags, ModelFlags};
+use super::notices::EachNoticeOnce;
 use super::output_flags::OutputFlags;
 use super::terminal::output_width;
 use super::{Terminal, print_json};
@@ -26,7 +27,6 @@ use crate::bench::sets::{Set, Shard};
 use crate::decode::{Budget, Request};
 use crate::engine::{Engine, Pair};
 use crate::support::{Monitor, refuse};
-pub use progress::EachNoticeOnce;
 use progress::Progress;
 pub use set_flags::SetFlags;
 

@@ -1,14 +1,10 @@
 //! What standard error shows while a benchmark runs.
 
-use std::collections::HashSet;
-use std::sync::{Arc, Mutex, PoisonError};
-
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
 use crate::bench::row::Row;
 use crate::cli::Terminal;
 use crate::cli::output_flags::OutputFlags;
-use crate::support::Monitor;
 
 pub struct Progress<'a> {
     terminal: &'a Terminal,
@@ -53,34 +49,5 @@ impl<'a> Progress<'a> {
 impl Drop for Progress<'_> {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
-    }
-}
-
-/// The engine speaks of each prompt. Over a thousand prompts, one notice of each kind is enough.
-pub struct EachNoticeOnce {
-    terminal: Arc<Terminal>,
-    said: Mutex<HashSet<String>>,
-}
-
-impl EachNoticeOnce {
-    pub fn new(terminal: &Arc<Terminal>) -> Self {
-        Self { terminal: Arc::clone(terminal), said: Mutex::default() }
-    }
-}
-
-impl Monitor for EachNoticeOnce {
-    fn notice(&self, message: &str) {
-        let kind = message.replace(|character: char| character.is_ascii_digit(), "");
-        if self.said.lock().unwrap_or_else(PoisonError::into_inner).insert(kind) {
-            self.terminal.notice(message);
-        }
-    }
-
-    fn progress(&self, task: &str, done: u64, total: u64) {
-        self.terminal.progress(task, done, total);
-    }
-
-    fn interrupted(&self) -> bool {
-        self.terminal.interrupted()
     }
 }

@@ -8,7 +8,6 @@ use crate::backend::cuda::cards;
 use crate::bench::row::Mode;
 use crate::bench::sets::Shard;
 use crate::bench::settings::Settings;
-use crate::cli::flags::KV_TYPES;
 use crate::decode::Request;
 use crate::draft::Draft;
 use crate::engine::{DeviceName, Pair, Plan, Setup, fingerprint};
@@ -41,7 +40,7 @@ pub fn describe(
         "split": plan.split,
         "threads": entries.iter().any(|entry| !entry.name.is_gpu()).then_some(placement.threads),
         "max_memory": setup.max_memory,
-        "kv_type": KV_TYPES.iter().find(|(_, kind)| *kind == setup.kv_type).map(|(name, _)| name),
+        "kv_type": setup.chosen_cache_type().name(),
         "ctx": arguments.models.ctx,
     });
     let work = json!({

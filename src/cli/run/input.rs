@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
@@ -12,23 +12,25 @@ use crate::support::{Monitor, plain_text, refuse};
 
 const MAX_BYTES: u64 = 16 << 20;
 
-/// The argument, the file, or both with a blank line between. With neither, piped input.
-pub fn read_prompt(argument: Option<&str>, file: Option<&Path>, monitor: &dyn Monitor) -> Result<String> {
-    let standard_input = Path::new("-");
-    if argument.is_none() && file.is_none() && io::stdin().is_terminal() {
+/// The argument and then each file, with blank lines between. With none of them, piped input.
+pub fn read_prompt(argument: Option<&str>, files: &[PathBuf], monitor: &dyn Monitor) -> Result<String> {
+    let piped = [PathBuf::from("-")];
+    let files = if argument.is_some() || !files.is_empty() {
+        files
+    } else if io::stdin().is_terminal() {
         refuse!("no prompt: give one as an argument, with --file, or through a pipe");
-    }
-    let file = file.or(argument.is_none().then_some(standard_input));
-    let from_file = file.map(read_text).transpose()?;
-    if !file.is_some_and(|file| file == standard_input || file == "/dev/stdin") && has_unread_input() {
+    } else {
+        &piped
+    };
+    let argument = argument.filter(|argument| !argument.is_empty()).map(|argument| Ok(argument.to_owned()));
+    let parts = argument.into_iter().chain(files.iter().map(|file| read_text(file))).collect::<Result<Vec<_>>>()?;
+    if !files.iter().any(|file| file == "-" || file == "/dev/stdin") && has_unread_input() {
         monitor.notice("standard input is not read; add --file - to make it part of the prompt");
     }
-    match (argument.filter(|argument| !argument.is_empty()), from_file) {
-        (Some(argument), Some(text)) => Ok(format!("{argument}\n\n{text}")),
-        (Some(argument), None) => Ok(argument.to_owned()),
-        (None, Some(text)) => Ok(text),
-        (None, None) => refuse!("the prompt is empty"),
+    if parts.is_empty() {
+        refuse!("the prompt is empty");
     }
+    Ok(parts.join("\n\n"))
 }
 
 /// `-` is standard input.

@@ -1,24 +1,24 @@
 //! `draftree run`: answer one prompt.
 
-mod document;
 mod input;
-mod summary;
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal, Write};
-use std::ops::ControlFlow;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Parser;
 
+use super::answer::{DisplayFlags, Question, document, summary};
 use super::flags::{AnswerFlags, ModelFlags};
 use super::terminal::printable;
-use super::{Terminal, print_json};
-use crate::decode::{Finish, Generation, Request, Run};
+use super::{Terminal, conversation_file, print_json};
+use crate::chat::{ChatPrompt, Conversation, Message, Role};
+use crate::decode::Request;
 use crate::draft::Script;
-use crate::engine::{Engine, Overrides, Pair};
+use crate::engine::{Engine, Overrides, Pair, Prompt};
+use crate::hub::Catalog;
 use crate::support::{Monitor, Refusal, refuse};
 
 #[derive(Parser)]
@@ -30,9 +30,12 @@ pub struct Arguments {
     #[arg(short = 'p', long = "prompt", value_name = "TEXT", conflicts_with = "prompt", allow_hyphen_values = true)]
     #[arg(help_heading = "Prompt")]
     prompt_flag: Option<String>,
-    /// Read the prompt from a file, or from standard input with -. It follows PROMPT, after a blank line
+    /// Read the prompt from a file, or from standard input with -. Each follows PROMPT, after a blank line
     #[arg(short, long, help_heading = "Prompt")]
-    file: Option<PathBuf>,
+    file: Vec<PathBuf>,
+    /// Answer a conversation: a JSON array of OpenAI's chat messages, or an object with messages and tools
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "prompt_flag", "file", "raw"], help_heading = "Prompt")]
+    messages: Option<PathBuf>,
     #[command(flatten)]
     models: ModelFlags,
     #[command(flatten)]
@@ -44,21 +47,14 @@ pub struct Arguments {
     #[arg(long, help_heading = "Decoding")]
     ignore_eos: bool,
 
-    /// Print one JSON document in place of the text
-    #[arg(long, help_heading = "Output")]
-    json: bool,
+    #[command(flatten)]
+    display: DisplayFlags,
     /// List the target's best K tokens for each new token, in the JSON
     #[arg(long, value_name = "K", help_heading = "Output")]
     logprobs: Option<usize>,
     /// Print the settings and the memory plan, and load no weights
     #[arg(long, help_heading = "Output")]
     dry_run: bool,
-    /// Also print the models' shapes, the memory, the first logits' range and the time of each phase
-    #[arg(short, long, conflicts_with = "quiet", help_heading = "Output")]
-    verbose: bool,
-    /// Print no summary
-    #[arg(short, long, help_heading = "Output")]
-    quiet: bool,
 
     /// Propose from cues such as 3/3,0/0,2/4x3,6/12x2+ in place of the draft, whose passes still run
     #[arg(long, value_name = "CUES", hide = true)]
@@ -74,8 +70,14 @@ pub struct Arguments {
 /// One prompt and its checked settings.
 struct Job {
     arguments: Arguments,
-    text: String,
+    input: Input,
     request: Request,
+    overrides: Overrides,
+}
+
+enum Input {
+    Raw(String),
+    Chat(Conversation),
 }
 
 pub fn run(arguments: Arguments, terminal: &Arc<Terminal>) -> Result<()> {
@@ -89,7 +91,7 @@ pub fn run(arguments: Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let mut jobs = jobs.collect::<Result<Vec<_>>>()?;
     setup.scripted = jobs.iter().any(|job| job.arguments.script.is_some());
 
-    if dry_run && super::dry_run::report_downloads(&setup, jobs[0].arguments.json, &**terminal)? {
+    if dry_run && super::dry_run::report_downloads(&setup, jobs[0].arguments.display.output.json, &**terminal)? {
         return Ok(());
     }
     let mut pair = Pair::open(&setup, terminal.clone())?;
@@ -97,19 +99,19 @@ pub fn run(arguments: Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     if pair.models.draft.is_none() && !setup.scripted && jobs.iter().any(|job| job.request.chain) {
         terminal.notice("--chain has no effect without a draft");
     }
-    let prompts = jobs.iter().map(|job| pair.encode(job.arguments.answer.prompt(&job.text)));
-    let prompts = prompts.collect::<Result<Vec<_>>>()?;
-    let needed = jobs.iter().zip(&prompts).map(|(job, prompt)| prompt.len().saturating_add(job.request.max_tokens));
+    let prompts = jobs.iter().map(|job| job.encode(&pair)).collect::<Result<Vec<_>>>()?;
+    let needed =
+        jobs.iter().zip(&prompts).map(|(job, prompt)| prompt.tokens.len().saturating_add(job.request.max_tokens));
     let context = context.unwrap_or(needed.max().unwrap_or_default().min(pair.models.target.context_limit));
-    prompts.iter().try_for_each(|prompt| pair.check_prompt(prompt, context))?;
+    prompts.iter().try_for_each(|prompt| pair.check_prompt(&prompt.tokens, context))?;
     let plan = if dry_run { pair.dry_plan(context) } else { pair.plan(context) }?;
 
-    if jobs[0].arguments.verbose {
+    if jobs[0].arguments.display.output.verbose {
         terminal.say(&summary::shapes(&pair));
     }
     if dry_run {
-        let document = document::Planned::new(&pair, &plan, &jobs[0], None);
-        return Ok(match jobs[0].arguments.json {
+        let document = document::Planned::new(&pair, &plan, &jobs[0].question(&prompts[0]), None);
+        return Ok(match jobs[0].arguments.display.output.json {
             true => print_json(&document),
             false => writeln!(io::stdout(), "{}", printable(&summary::plan(&document, &pair, &plan))),
         }?);
@@ -152,56 +154,70 @@ impl Job {
         if request.chain && declines_draft && arguments.script.is_none() {
             refuse!("--chain contradicts --draft none: a chain is the draft's best sequence");
         }
-        if arguments.logprobs.is_some() && !arguments.json {
+        if arguments.logprobs.is_some() && !arguments.display.output.json {
             monitor.notice("--logprobs has no effect without --json");
         }
+        arguments.display.report_idle(monitor);
+        let overrides =
+            Overrides { script: arguments.script.clone(), fail_at_step: arguments.fail_at_step, reply: None };
+        Ok(Self { input: arguments.read_input(monitor)?, arguments, request, overrides })
+    }
+
+    fn encode(&self, pair: &Pair) -> Result<ChatPrompt> {
+        match &self.input {
+            Input::Raw(text) => Ok(ChatPrompt { tokens: pair.encode(Prompt::Raw(text))?, ..ChatPrompt::default() }),
+            Input::Chat(conversation) => pair.encode_chat(conversation),
+        }
+    }
+
+    fn question<'a>(&'a self, prompt: &'a ChatPrompt) -> Question<'a> {
+        Question { flags: &self.arguments.answer, request: &self.request, overrides: &self.overrides, prompt }
+    }
+
+    fn run(&self, engine: &mut Engine, prompt: &ChatPrompt, terminal: &Terminal) -> Result<()> {
+        let answer = self.question(prompt).answer(engine, &self.arguments.display, false, terminal)?;
+        if !self.arguments.display.output.quiet {
+            let printed = answer.printed.is_ok();
+            terminal.say(&summary::summary(engine, &self.request, prompt.tokens.len(), &answer.generation, printed));
+        }
+        answer.into_reply().map(drop)
+    }
+}
+
+impl Arguments {
+    fn read_input(&self, monitor: &dyn Monitor) -> Result<Input> {
+        let AnswerFlags { raw, system, think, .. } = &self.answer;
+        if let Some(path) = &self.messages {
+            let mut conversation = conversation_file::read(path)?;
+            conversation.messages.splice(..0, system.iter().map(|text| Message::new(Role::System, text)));
+            if *think || conversation.effort.is_none() {
+                conversation.think = Some(*think || conversation.think == Some(true));
+            }
+            return Ok(Input::Chat(conversation));
+        }
         // A dry run can do without a prompt. It then plans for a prompt of one character.
-        let text = match (&arguments.prompt, &arguments.file) {
-            (None, None) if arguments.dry_run && !input::has_unread_input() => ".".to_owned(),
-            (prompt, file) => input::read_prompt(prompt.as_deref(), file.as_deref(), monitor)?,
+        let text = match (&self.prompt, &self.file[..]) {
+            (None, []) if self.dry_run && !input::has_unread_input() => ".".to_owned(),
+            (prompt, files) => input::read_prompt(prompt.as_deref(), files, monitor)?,
         };
-        if text.trim().is_empty() && !arguments.answer.raw {
+        if text.trim().is_empty() && !raw {
             refuse!("the prompt is empty but for white space");
         }
-        Ok(Self { arguments, text, request })
-    }
-
-    fn run(&self, engine: &mut Engine, prompt: &[u32], terminal: &Terminal) -> Result<()> {
-        let Arguments { json, verbose, quiet, .. } = self.arguments;
-        let (script, fail_at_step) = (self.arguments.script.clone(), self.arguments.fail_at_step);
-        let run = engine.start_with(prompt, &self.request, &Overrides { script, fail_at_step, reply: None })?;
-        let (generation, printed) = if json {
-            let generation = engine.complete(run, |_| ControlFlow::Continue(()));
-            let printed = print_json(&document::Answered::new(engine, self, prompt, &generation));
-            (generation, printed)
+        if let Some(word) = self.prompt.as_ref().filter(|word| names_a_model(word)) {
+            monitor.notice(&format!("{word} is taken as the prompt; to choose that model, write -m {word}"));
+        }
+        Ok(if *raw {
+            Input::Raw(text)
         } else {
-            Self::stream(engine, run)
-        };
-        if verbose {
-            terminal.say(&summary::diagnostics(engine, &generation));
-        }
-        if !quiet {
-            terminal.say(&summary::summary(engine, &self.request, prompt.len(), &generation, printed.is_ok()));
-        }
-        match (generation.finish, printed) {
-            (Finish::Error(error), _) => Err(error),
-            (_, Err(error)) if error.kind() == io::ErrorKind::BrokenPipe => Err(error.into()),
-            (_, printed) => printed.context("cannot write to standard output"),
-        }
+            Input::Chat(Conversation::of_one_turn(&text, system.as_deref(), *think))
+        })
     }
+}
 
-    /// Piped output is exactly the text. A terminal gets no control characters, and a final newline.
-    fn stream(engine: &mut Engine, run: Run) -> (Generation, io::Result<()>) {
-        let (mut stdout, mut printed) = (io::stdout(), Ok(()));
-        let on_terminal = stdout.is_terminal();
-        let generation = engine.complete(run, |text| {
-            let shown = if on_terminal { &printable(&text.replace('\r', "")) } else { text };
-            printed = stdout.write_all(shown.as_bytes()).and_then(|()| stdout.flush());
-            if printed.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        });
-        if on_terminal && !generation.text.is_empty() && !generation.text.ends_with('\n') {
-            printed = printed.and_then(|()| writeln!(stdout));
-        }
-        (generation, printed)
-    }
+/// Other programs take the model as the first word after `run`.
+fn names_a_model(word: &str) -> bool {
+    !word.contains(char::is_whitespace)
+        && (word.ends_with(".gguf")
+            || word.starts_with("hf:")
+            || Catalog::load().is_ok_and(|own| own.get(word).is_some()))
 }

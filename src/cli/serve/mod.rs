@@ -14,7 +14,7 @@ use clap::Parser;
 
 use self::monitor::EngineMonitor;
 use self::sampling::{describe_sampling, given_sampling, recommended_sampling};
-use super::flags::{ModelFlags, SamplingFlags, size_or_zero, switch};
+use super::flags::{CacheFlags, ModelFlags, SamplingFlags, switch};
 use super::terminal::Terminal;
 use crate::decode::{Budget, Request};
 use crate::engine::{Engine, Pair};
@@ -50,9 +50,8 @@ pub struct Arguments {
     /// Waiting requests at most; one more gets 429
     #[arg(long, value_name = "N", default_value_t = 64, help_heading = "Server")]
     queue: usize,
-    /// Host memory for conversations; 0 makes every request cold [default: a quarter of what is free]
-    #[arg(long, value_name = "SIZE", value_parser = size_or_zero, help_heading = "Server")]
-    cache_memory: Option<u64>,
+    #[command(flatten)]
+    cache: CacheFlags,
 
     #[command(flatten)]
     models: ModelFlags,
@@ -95,8 +94,7 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
         .map_err(|error| Refusal(format!("cannot listen on {address}: {error}; choose another --host or --port")))?;
 
     let monitor = Arc::new(EngineMonitor::new(terminal));
-    let mut setup = arguments.models.setup(arguments.budget, false);
-    setup.cache_memory = arguments.cache_memory;
+    let setup = arguments.models.setup(arguments.budget, false);
     if arguments.chain && setup.declines_draft() {
         refuse!("--chain contradicts --draft none: a chain is the draft's best sequence");
     }
@@ -109,7 +107,8 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     };
     let model = model_name(&setup.model);
     terminal.say(&format!("{model}, with a context of {} tokens; {}", plan.context, describe_sampling(&defaults)));
-    let engine = Engine::upload(pair, plan)?;
+    let mut engine = Engine::upload(pair, plan)?;
+    arguments.cache.apply(&mut engine);
 
     let log = Arc::clone(terminal);
     let settings = Settings {

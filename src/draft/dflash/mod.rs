@@ -22,7 +22,7 @@ use crate::backend::{
     Blueprint, Buffer, BufferId, Op, Pass, Program, ProgramId, ProgramKind, Rows, Rule, Selection, Sequence, SequenceId,
 };
 use crate::format::Tensor;
-use crate::model::{Devices, Installed, Model, PREFILL_CHUNK, Site, Staged, embed};
+use crate::model::{Devices, Holder, Installed, Model, Site, Staged, embed};
 use crate::tree::Tree;
 
 /// Blocks up to this length may be run at twice their length. Drafts guess well some way beyond what they were trained on.
@@ -63,7 +63,7 @@ impl DFlash {
         let may_double = !weights.is_block_given && block_size <= LONGEST_TO_DOUBLE.min(room.budget);
         let rows = if may_double { 2 * block_size } else { block_size };
         let width = model.width;
-        let feed = TapFeed::install(&staged.taps, width, rows, site, blueprints);
+        let feed = TapFeed::install(&staged.taps, width, rows, room, blueprints);
         let blueprint = &mut blueprints[site.0];
         let sequence = Sequence { context: room.context + rows, tree_nodes: 1, kv_type: room.kv_type };
         let sequence = blueprint.add_sequence(sequence);
@@ -74,7 +74,7 @@ impl DFlash {
         let mut ops = vec![Op::Gather { from: inputs, to: stream }];
         let layers: Vec<Vec<Op>> = weights.layers.iter().map(|layer| layer.install(blueprint, shared)).collect();
         ops.extend(wrap_layers(weights, &layers, stream, blueprint));
-        let store_kv = install_context(weights, &layers, blueprint);
+        let store_kv = install_context(weights, &layers, room.prefill_rows, blueprint);
         ops.push(Op::Normalize { from: stream, norm: weights.output_norm.install(blueprint) });
         let lattice = weights.selector.as_ref().map(|selector| {
             let hidden = blueprint.add_buffer(Buffer { rows, width: selector.rank() });
@@ -89,7 +89,7 @@ impl DFlash {
         let from_nodes = [Op::Gather { from: feed.buffer, to: picked }, Op::Load { from: picked }];
         let mut program = |kind, rows, ops| blueprint.add_program(Program { kind, rows, ops });
         Self {
-            store_kv_chunk: program(ProgramKind::Prefill, PREFILL_CHUNK, from_chunk),
+            store_kv_chunk: program(ProgramKind::Prefill, room.prefill_rows, from_chunk),
             store_kv_nodes: program(ProgramKind::Block, rows, [&from_nodes, &store_kv[..]].concat()),
             block: program(ProgramKind::Block, rows, ops),
             block_size,
@@ -128,8 +128,8 @@ fn wrap_layers(weights: &DflashWeights, layers: &[Vec<Op>], stream: BufferId, bl
 }
 
 /// The operations that turn an operand of joined taps into keys and values, in the caches that the layers attend to.
-fn install_context(weights: &DflashWeights, layers: &[Vec<Op>], blueprint: &mut Blueprint) -> Vec<Op> {
-    let context = blueprint.add_buffer(Buffer { rows: PREFILL_CHUNK, width: weights.embedding.columns });
+fn install_context(weights: &DflashWeights, layers: &[Vec<Op>], rows: usize, blueprint: &mut Blueprint) -> Vec<Op> {
+    let context = blueprint.add_buffer(Buffer { rows, width: weights.embedding.columns });
     let mut ops = vec![
         Op::Project { matrix: weights.fuse.install(blueprint) },
         Op::Store { to: context },
@@ -144,6 +144,10 @@ impl Proposer for DFlash {
         self.feed.reset();
         devices[self.site].reset(self.sequence)?;
         self.write_inputs(devices, &[self.mask_token; 2])
+    }
+
+    fn holders(&self) -> Vec<Holder> {
+        vec![Holder::Sequence(self.site, self.sequence)]
     }
 
     fn prefill(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {

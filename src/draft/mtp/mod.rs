@@ -16,7 +16,7 @@ use crate::backend::{
     Blueprint, Buffer, BufferId, MAX_ROWS, Op, Pass, Program, ProgramId, ProgramKind, Rows, Sequence, SequenceId,
 };
 use crate::format::Tensor;
-use crate::model::{Devices, Installed, Model, PREFILL_CHUNK, Site, Staged, embed};
+use crate::model::{Devices, Holder, Installed, Model, Site, Staged, embed};
 use crate::tree::Tree;
 
 pub struct Mtp {
@@ -45,7 +45,7 @@ impl Mtp {
     pub fn install(head: &Head, target: (&Model, &Staged), room: Room, blueprints: &mut [Blueprint]) -> Self {
         let ((model, staged), site, rows) = (target, room.site, room.budget + 1);
         let (width, explored) = (model.width, Exploration::new(room.budget, model.vocabulary()));
-        let feed = TapFeed::install(&staged.taps, width, rows, site, blueprints);
+        let feed = TapFeed::install(&staged.taps, width, rows, room, blueprints);
         let blueprint = &mut blueprints[site.0];
         let sequence = Sequence { context: room.context, tree_nodes: explored.capacity, kv_type: room.kv_type };
         let sequence = blueprint.add_sequence(sequence);
@@ -83,7 +83,7 @@ impl Mtp {
         let mut program = |kind, rows, ops| blueprint.add_program(Program { kind, rows, ops });
         Self {
             adopt: program(ProgramKind::Block, MAX_ROWS, adopt),
-            store_kv: program(ProgramKind::Prefill, PREFILL_CHUNK, store_kv),
+            store_kv: program(ProgramKind::Prefill, MAX_ROWS, store_kv),
             guess: program(ProgramKind::Tree, rows, guess),
             adopted: Vec::new(),
             has_guessed: false,
@@ -133,15 +133,19 @@ impl Proposer for Mtp {
         devices[self.site].write(self.states, &vec![0.0; self.embedding.columns])
     }
 
+    fn holders(&self) -> Vec<Holder> {
+        vec![Holder::Sequence(self.site, self.sequence), Holder::Row(self.site, self.states, self.embedding.columns)]
+    }
+
     /// Any pending tokens and the first of these go with the states that were left, and the last state is left in turn.
     fn prefill(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
         let last = tokens.len() - 1;
         self.feed.fetch_chunk(devices, tokens.len())?;
         let pending = std::mem::take(&mut self.explored.pending);
         self.store_kv(devices, start - pending.len(), &[&pending, &tokens[..1]].concat())?;
-        if last > 0 {
-            self.adopt(devices, Vec::from_iter(0..last))?;
-            self.store_kv(devices, start + 1, &tokens[1..])?;
+        for (first, piece) in (0..).step_by(MAX_ROWS).zip(tokens[1..].chunks(MAX_ROWS)) {
+            self.adopt(devices, Vec::from_iter(first..first + piece.len()))?;
+            self.store_kv(devices, start + first + 1, piece)?;
         }
         self.adopt(devices, vec![last])
     }

@@ -5,7 +5,7 @@ use indicatif::DecimalBytes;
 
 use super::division::{sums, weight_bytes};
 use super::{Demand, Plan, Planner};
-use crate::backend::KvType;
+use crate::backend::CacheType;
 use crate::engine::DeviceName;
 use crate::engine::placement::Shortage;
 
@@ -18,9 +18,12 @@ impl Planner<'_> {
         if let Some(context) = largest(2..demand.context, |context| fits(Demand { context, ..demand }))? {
             ways.push(format!("--ctx {context}"));
         }
-        let narrow = Demand { kv_type: KvType::Q8_0, ..demand };
-        if demand.kv_type != narrow.kv_type && self.models.head_unfit_for_q8_0().is_none() && fits(narrow)? {
-            ways.push("--kv-type q8_0".to_owned());
+        let can_narrow = self.models.head_unfit_for_blocks().is_none();
+        for kv_type in CacheType::ALL.into_iter().filter(|kind| can_narrow && kind.bits() < demand.kv_type.bits()) {
+            if fits(Demand { kv_type, ..demand })? {
+                ways.push(format!("--kv-type {}", kv_type.name()));
+                break;
+            }
         }
         match largest(0..demand.budget, |budget| fits(Demand { budget, ..demand }))? {
             Some(0) => ways.push("--draft none".to_owned()),
@@ -62,7 +65,7 @@ impl Planner<'_> {
 }
 
 /// The largest value that passes, given that all below one that passes do too.
-fn largest(mut range: std::ops::Range<usize>, passes: impl Fn(usize) -> Result<bool>) -> Result<Option<usize>> {
+pub fn largest(mut range: std::ops::Range<usize>, passes: impl Fn(usize) -> Result<bool>) -> Result<Option<usize>> {
     let mut best = None;
     while !range.is_empty() {
         let middle = range.start.midpoint(range.end);

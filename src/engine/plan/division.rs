@@ -8,7 +8,7 @@ use std::iter::repeat;
 use anyhow::Result;
 
 use super::{Demand, Plan, Planner};
-use crate::backend::{DELTA_HEAD, KvType};
+use crate::backend::DELTA_HEAD;
 use crate::engine::placement::Shortage;
 use crate::model::{Layer, Mixer, Site};
 
@@ -75,11 +75,9 @@ pub fn weight_bytes(layer: &Layer) -> u64 {
 }
 
 /// It errs on the low side, so that a split which may just fit is priced.
-fn estimate(layer: &Layer, Demand { context, budget, kv_type }: Demand) -> u64 {
+fn estimate(layer: &Layer, Demand { context, budget, kv_type, .. }: Demand) -> u64 {
     let memory = match &layer.mixer {
-        Mixer::Attention(attention) => {
-            2 * context * attention.kv_heads * attention.head_size * if kv_type == KvType::F16 { 2 } else { 1 }
-        }
+        Mixer::Attention(attention) => 2 * context * attention.kv_heads * attention.head_size * kv_type.bits() / 8,
         Mixer::DeltaNet(delta) => 4 * delta.value_heads * DELTA_HEAD * (DELTA_HEAD + 2 * budget),
     };
     weight_bytes(layer) + memory as u64

@@ -1,7 +1,9 @@
 //! The memory plan: what each device would hold, known before any weight is read.
 
 mod advice;
+mod context;
 mod division;
+mod passes;
 
 use anyhow::Result;
 use indicatif::HumanBytes;
@@ -9,7 +11,7 @@ use indicatif::HumanBytes;
 use super::models::Models;
 use super::placement::{Placement, Shortage};
 use super::setup::{DeviceName, Setup, comma_list};
-use crate::backend::{Blueprint, DevicePlan, Footprint, KvType, Sequence};
+use crate::backend::{Blueprint, CacheType, DevicePlan, Footprint, Sequence};
 use crate::budget;
 use crate::decode::Budget;
 use crate::draft::{Proposer, Room};
@@ -22,7 +24,8 @@ struct Demand {
     context: usize,
     /// Zero leaves the draft out.
     budget: usize,
-    kv_type: KvType,
+    kv_type: CacheType,
+    prefill_rows: usize,
 }
 
 /// Both models, written into one blueprint per site and priced there.
@@ -74,8 +77,9 @@ impl Planner<'_> {
         }
         loop {
             let (plan, notice) = self.choose(context)?;
+            let (plan, slower) = self.enlarge_passes(plan)?;
             if !must_replan(self, &plan)? {
-                notice.iter().for_each(|notice| self.monitor.notice(notice));
+                notice.iter().chain(&slower).for_each(|notice| self.monitor.notice(notice));
                 self.placement.settle(self.setup, self.monitor);
                 return Ok(plan);
             }
@@ -132,10 +136,10 @@ impl Planner<'_> {
     /// What a budget of `auto` stands for depends on the devices.
     fn demand(&self, context: usize) -> Demand {
         let budget = most_nodes(self.setup.budget, self.setup, self.models, self.placement);
-        Demand { context, budget, kv_type: self.setup.kv_type }
+        Demand { context, budget, kv_type: self.setup.chosen_cache_type(), prefill_rows: passes::LEAST_PREFILL_ROWS }
     }
 
-    fn price(&self, Demand { context, budget, kv_type }: Demand, split: Vec<usize>) -> Result<Plan> {
+    fn price(&self, Demand { context, budget, kv_type, prefill_rows }: Demand, split: Vec<usize>) -> Result<Plan> {
         let mut blueprints = vec![Blueprint::default(); self.placement.entries.len()];
         let (model, draft) = (&self.models.target, self.models.draft.as_ref().filter(|_| budget > 0));
         let stages: Vec<(Site, usize)> = (0..).map(Site).zip(split.iter().copied()).collect();
@@ -143,10 +147,11 @@ impl Planner<'_> {
             stages: &stages,
             sequence: Sequence { context, tree_nodes: budget + 1, kv_type },
             rows: budget + 1,
+            prefill_rows,
             taps: draft.map_or(&[], |draft| draft.taps()),
         };
         let target = Staged::install(model, &layout, &mut blueprints);
-        let room = Room { site: self.placement.draft_site, context, budget, kv_type };
+        let room = Room { site: self.placement.draft_site, context, budget, kv_type, prefill_rows };
         let proposer = draft.and_then(|draft| draft.install((model, &target), room, &mut blueprints));
 
         let device_plans =

@@ -1,8 +1,9 @@
 //! Keys and values, in tiles of [`TILE`] slots of one head.
 //!
 //! A tile holds its keys by dimension and then slot, and its values by slot and then dimension, so both of attention's
-//! products run along vectors. A q8_0 tile ends with the scales, in the same two orders. The heads' tiles for the same
-//! slots are adjacent, so a cache fills its pages from the front.
+//! products run along vectors. A quantised tile ends with the scales, in the same two orders. In q4_0, the first half of a
+//! key or value is in the bytes' low nibbles and the second in their high ones. The heads' tiles for the same slots are
+//! adjacent, so a cache fills its pages from the front.
 
 use std::ops::Range;
 
@@ -14,16 +15,16 @@ use half::slice::HalfFloatSliceExt;
 use crate::backend::cpu::math;
 use crate::backend::cpu::memory::{Account, Allocator, Array};
 use crate::backend::cpu::simd::{LANES, Simd};
-use crate::backend::{KvCache, KvType, MAX_HEAD, Sequence};
+use crate::backend::{CacheType, KvCache, MAX_HEAD, PREFILL_GRID, Part, Sequence};
 
 pub const TILE: usize = 64;
-/// Values to a q8_0 scale.
+/// Values to a scale.
 const BLOCK: usize = 32;
 
 /// The form of a tile.
 #[derive(Clone, Copy)]
 pub struct TileFormat {
-    pub kv_type: KvType,
+    pub kv_type: CacheType,
     pub head_size: usize,
 }
 
@@ -83,22 +84,31 @@ impl TileFormat {
         let numbers = Plane { key_rows: self.head_size, value_width: self.value_width() };
         let blocks = self.head_size.div_ceil(BLOCK);
         match self.kv_type {
-            KvType::F16 => (Plane { key_rows: 0, value_width: 0 }, numbers),
-            KvType::Q8_0 => (numbers, Plane { key_rows: blocks, value_width: blocks }),
+            CacheType::F16 => (Plane { key_rows: 0, value_width: 0 }, numbers),
+            CacheType::Q8_0 => (numbers, Plane { key_rows: blocks, value_width: blocks }),
+            CacheType::Q4_0 => (
+                Plane { key_rows: numbers.key_rows / 2, value_width: numbers.value_width / 2 },
+                Plane { key_rows: blocks, value_width: blocks },
+            ),
         }
     }
 
     #[inline(always)]
     pub fn encode(self, key: &[f32], value: &[f32]) -> Entry {
         let mut entry = Entry::ZERO;
-        for ((numbers, halves), quants) in [key, value].into_iter().zip(&mut entry.halves).zip(&mut entry.quants) {
-            match self.kv_type {
-                KvType::F16 => halves[..numbers.len()].convert_from_f32_slice(numbers),
-                KvType::Q8_0 => {
-                    for ((block, quants), scale) in numbers.chunks(BLOCK).zip(quants.chunks_mut(BLOCK)).zip(halves) {
-                        *scale = f16::from_f32(math::quantize(block, quants));
-                    }
-                }
+        let sides = [(key, self.head_size), (value, self.value_width())];
+        for (((numbers, width), halves), quants) in sides.into_iter().zip(&mut entry.halves).zip(&mut entry.quants) {
+            if self.kv_type == CacheType::F16 {
+                halves[..numbers.len()].convert_from_f32_slice(numbers);
+                continue;
+            }
+            let quantize = if self.kv_type == CacheType::Q8_0 { math::quantize } else { quantize_to_nibbles };
+            for ((block, quants), scale) in numbers.chunks(BLOCK).zip(quants.chunks_mut(BLOCK)).zip(halves) {
+                *scale = f16::from_f32(quantize(block, quants));
+            }
+            if self.kv_type == CacheType::Q4_0 {
+                let (lows, highs) = quants[..width].split_at_mut(width / 2);
+                lows.iter_mut().zip(highs).for_each(|(low, high)| *low = *low & 15 | *high << 4);
             }
         }
         entry
@@ -118,11 +128,30 @@ impl TileFormat {
         halves.write(cast_slice_mut(&mut tile[quants.cells()..]), slot, &entry.halves[0], &entry.halves[1]);
     }
 
-    /// Expands a q8_0 tile to [`cells`](Self::cells) numbers, and asks for the memory `lookahead` bytes on.
+    /// Expands a quantised tile to [`cells`](Self::cells) numbers, and asks for the memory `lookahead` bytes on.
     #[inline(always)]
     pub fn expand<S: Simd>(self, simd: S, tile: &[u8], lookahead: usize, numbers: &mut [f32]) {
-        let (quants, halves) = tile.split_at(self.cells());
-        let (key_quants, value_quants) = cast_slice::<u8, i8>(quants).split_at(self.head_size * TILE);
+        let (quants, halves) = tile.split_at(self.planes().0.cells());
+        if self.kv_type == CacheType::Q8_0 {
+            return self.scale(simd, cast_slice(quants), halves, lookahead, numbers);
+        }
+        let mut bytes = [0; 2 * MAX_HEAD * TILE];
+        let (key_pairs, value_pairs) = cast_slice::<u8, i8>(quants).split_at(self.head_size / 2 * TILE);
+        let (keys, values) = bytes.split_at_mut(self.head_size * TILE);
+        split_nibbles(key_pairs, keys);
+        for (pairs, value) in
+            value_pairs.chunks_exact(self.value_width() / 2).zip(values.chunks_exact_mut(self.value_width()))
+        {
+            simd.prefetch(pairs.as_ptr().wrapping_add(lookahead).cast());
+            split_nibbles(pairs, value);
+        }
+        self.scale(simd, &bytes[..self.cells()], halves, 0, numbers);
+    }
+
+    /// Multiplies a tile's quants, one to a byte, by their scales.
+    #[inline(always)]
+    fn scale<S: Simd>(self, simd: S, quants: &[i8], halves: &[u8], lookahead: usize, numbers: &mut [f32]) {
+        let (key_quants, value_quants) = quants.split_at(self.head_size * TILE);
         let (keys, values) = numbers.split_at_mut(self.head_size * TILE);
         let mut scales = [[0.0; LANES]; 2 * MAX_HEAD / BLOCK * TILE / LANES];
         for (scales, halves) in scales.iter_mut().zip(cast_slice(halves).as_chunks().0) {
@@ -148,6 +177,28 @@ impl TileFormat {
                 *vector = simd.unload(simd.mul(simd.splat(scales[at / (BLOCK / LANES)]), simd.load_i8(quants)));
             }
         }
+    }
+}
+
+/// Rounds values to -8..=7 and returns their scale, which is not finite if any value is not. Sixteen levels are too few
+/// to leave one unused, so the scale has the sign that puts the largest value at -8.
+fn quantize_to_nibbles(values: &[f32], quants: &mut [i8]) -> f32 {
+    let (above, below) =
+        values.iter().fold((0.0f32, 0.0f32), |(above, below), &value| (above.max(value), below.max(-value)));
+    let scale = if above > below { above / -8.0 } else { below / 8.0 };
+    let inverse = if scale.abs() > 1e-36 { 1.0 / scale } else { 0.0 };
+    for (quant, value) in quants.iter_mut().zip(values) {
+        *quant = ((value * inverse).round_ties_even() as i8).min(7);
+    }
+    if values.iter().all(|value| value.is_finite()) { scale } else { f32::NAN }
+}
+
+/// Writes the signed low nibbles of `pairs`, and then their high ones.
+#[inline(always)]
+fn split_nibbles(pairs: &[i8], quants: &mut [i8]) {
+    let (lows, highs) = quants.split_at_mut(pairs.len());
+    for ((low, high), pair) in lows.iter_mut().zip(highs).zip(pairs) {
+        (*low, *high) = (pair << 4 >> 4, pair >> 4);
     }
 }
 
@@ -191,6 +242,16 @@ impl Cache {
 
     pub(super) fn tile(&self, head: usize, slot: usize) -> &[u8] {
         &self.bytes[self.tiles.range(head, slot)]
+    }
+
+    /// Its share of a part of its sequence, if it has one.
+    pub fn piece(&mut self, part: Part) -> Option<&mut [u8]> {
+        const { assert!(TILE == PREFILL_GRID) };
+        match (part, self.shape.window) {
+            (Part::Block(index), None) => self.bytes.chunks_mut(self.tiles.heads * self.tiles.bytes_each).nth(index),
+            (Part::State, Some(_)) => Some(&mut self.bytes),
+            _ => None,
+        }
     }
 
     /// A node never lies before its depth, so going down the path overwrites nothing that is still to be moved.

@@ -21,7 +21,7 @@ use super::memory::{Account, Allocator, Array, largest};
 use super::pool::{Divided, lock};
 use super::simd::{Simd, dispatch};
 use super::table::Table;
-use crate::backend::{Attention, Blueprint, Keys, KvCache, KvType, MAX_HEAD, Norm, Op, Rope, Rows};
+use crate::backend::{Attention, Blueprint, Keys, KvCache, MAX_HEAD, Norm, Op, Rope, Rows};
 
 /// Rows that are swept before they are merged. This bounds the memory for running softmaxes.
 const SLAB: usize = 4 * BAND;
@@ -51,7 +51,7 @@ impl Work {
             rows * heads * STRIPES * softmax::partial_width(format)
         });
         let tile_bytes = most(|_, _, format| format.bytes());
-        let expanded = most(|_, _, format| if format.kv_type == KvType::Q8_0 { format.cells() } else { 0 });
+        let expanded = most(|_, _, format| if format.kv_type.is_quantized() { format.cells() } else { 0 });
         let scratch = (0..threads).map(|_| Scratch::new(tile_bytes, expanded, allocator).map(Mutex::new));
         Ok(Self {
             scratch: scratch.collect::<Result<_>>()?,

@@ -13,7 +13,7 @@ use super::softmax::{self, Queries};
 use crate::backend::cpu::context::Context;
 use crate::backend::cpu::memory::{Account, Allocator, Array};
 use crate::backend::cpu::simd::dispatch;
-use crate::backend::{Attention, KvType, Pass, Rows};
+use crate::backend::{Attention, CacheType, Pass, Rows};
 use crate::tree::Mask;
 
 /// Positions are dealt to stripes in segments, and each stripe has a running softmax of its own, so that threads can
@@ -140,11 +140,11 @@ impl Sweep<'_> {
         let (format, variant) = (self.cache.format, self.context.variant);
         let lookahead = next.as_ptr().addr().wrapping_sub(tile.as_ptr().addr());
         match format.kv_type {
-            KvType::F16 => {
+            CacheType::F16 => {
                 let tile: &[f16] = bytemuck::cast_slice(tile);
                 dispatch!(variant, |simd| softmax::absorb(simd, format, tile, lookahead, queries))
             }
-            KvType::Q8_0 => dispatch!(variant, |simd| {
+            CacheType::Q8_0 | CacheType::Q4_0 => dispatch!(variant, |simd| {
                 format.expand(simd, tile, lookahead, expanded);
                 softmax::absorb(simd, format, expanded, 0, queries)
             }),

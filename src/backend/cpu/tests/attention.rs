@@ -35,7 +35,7 @@ fn attend_plainly(tokens: &[Vec<f32>], position: usize, seen: Range<usize>) -> V
     (0..HEADS).flat_map(attend).collect()
 }
 
-fn blueprint(head_size: usize, kv_type: KvType, window: Option<usize>, causal: bool) -> Blueprint {
+fn blueprint(head_size: usize, kv_type: CacheType, window: Option<usize>, causal: bool) -> Blueprint {
     let mut blueprint = Blueprint::default();
     let sequence = blueprint.add_sequence(Sequence { context: 2400, tree_nodes: 0, kv_type });
     let [from, to] =
@@ -64,7 +64,7 @@ fn attention_follows_its_definition() {
             |own: usize| (own + 1).saturating_sub(window.unwrap_or(length))..if causal { own + 1 } else { length };
         let expected: Vec<f32> =
             (length - 100..length).flat_map(|own| attend_plainly(&tokens, own, seen(own))).collect();
-        for (kv_type, tolerance) in [(KvType::F16, 0.001), (KvType::Q8_0, 0.015)] {
+        for (kv_type, tolerance) in [(CacheType::F16, 0.001), (CacheType::Q8_0, 0.015), (CacheType::Q4_0, 0.25)] {
             for variant in CpuDevice::variants() {
                 let mut backend = device(variant, 2).load(blueprint(head_size, kv_type, window, causal)).unwrap();
                 for (index, chunk) in tokens.chunks(100).enumerate() {

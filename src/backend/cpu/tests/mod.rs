@@ -62,7 +62,7 @@ struct Builder {
 impl Builder {
     fn model(seed: u64, context: usize) -> Blueprint {
         let mut builder = Self { blueprint: Blueprint::default(), rng: StdRng::seed_from_u64(seed) };
-        let kv_type = if seed.is_multiple_of(2) { KvType::F16 } else { KvType::Q8_0 };
+        let kv_type = if seed.is_multiple_of(2) { CacheType::F16 } else { CacheType::Q8_0 };
         builder.blueprint.add_sequence(Sequence { context, tree_nodes: MAX_ROWS, kv_type });
         builder.blueprint.add_buffer(Buffer { rows: MAX_ROWS, width: WIDTH });
         let ops = [builder.attention(), builder.delta_net(), builder.layer(&[96, 96], Op::SwiGlu, 96)].concat();

@@ -9,6 +9,7 @@ mod code;
 mod connection;
 mod gpu;
 mod library;
+mod rows;
 mod status;
 mod timer;
 
@@ -18,5 +19,6 @@ pub use self::code::{Function, Geometry, Graph};
 pub use self::connection::Connection;
 pub use self::gpu::{Address, Event, Gpu, Memory, Staging};
 pub use self::library::path as driver_path;
+pub use self::rows::PitchedRows;
 pub use self::status::is_out_of_memory;
 pub use self::timer::Timer;

@@ -2,11 +2,14 @@
 
 use super::translator::{Placed, Translator};
 use crate::backend::cuda::arguments::{HeadForm, Partials, Reach};
-use crate::backend::cuda::attention::{AttentionBlock, tree_segments};
+use crate::backend::cuda::attention::{AttentionShape, STRETCH, TREE_ROW_PLACES};
 use crate::backend::cuda::driver::Address;
 use crate::backend::cuda::memory_map::Use;
 use crate::backend::cuda::sources::{HeadLayout, ModuleKind};
-use crate::backend::{Attention, Keys, Pairing};
+use crate::backend::{Attention, Keys, Pairing, ProgramKind};
+
+/// One segment would leave multiprocessors idle in a short pass, and each further one takes 25 MB for a 27B model.
+const PROMPT_SEGMENTS: usize = 2;
 
 impl Translator<'_> {
     pub fn head_layout(&self, keys: Keys) -> HeadLayout {
@@ -43,29 +46,35 @@ impl Translator<'_> {
         let queries = self.scratch.take(Use::Queries, 2 * self.rows * heads * head.width);
         self.store_heads(attention.keys, Some(attention), queries);
 
-        let head_blocks = cache.kv_heads * (heads / cache.kv_heads).div_ceil(8);
-        let nodes = if self.is_tree() { blueprint[cache.sequence].tree_nodes } else { 0 };
-        let block = AttentionBlock::new(hardware.variant, head, self.bucket, nodes);
-        let parts = (hardware.multiprocessors / (head_blocks * self.bucket.div_ceil(block.rows))).clamp(1, 32);
-        let (segments, used_as) = if self.is_tree() {
-            (tree_segments(blueprint[cache.sequence].slots()), Use::Segments)
-        } else {
-            (parts, Use::Mixed)
+        let (shape, sequence) = (AttentionShape::new(hardware.variant, head.width), blueprint[cache.sequence]);
+        let group = heads / cache.kv_heads;
+        let (row_places, nodes) = if self.is_tree() { (TREE_ROW_PLACES, sequence.tree_nodes) } else { (group, 0) };
+        let block = shape.block(self.rows, row_places, nodes);
+        let row_blocks = (self.rows * row_places).div_ceil(block.places as usize);
+        let head_blocks = cache.kv_heads * group.div_ceil(row_places);
+        // The number of segments decides the bits, so only a draft's block may choose it by its rows.
+        let (segments, used_as) = match self.kind {
+            ProgramKind::Tree => (hardware.multiprocessors / head_blocks, Use::Segments),
+            ProgramKind::Block => (hardware.multiprocessors / (head_blocks * row_blocks), Use::Mixed),
+            ProgramKind::Prefill => (PROMPT_SEGMENTS, Use::Mixed),
         };
+        // Leaving out the segments that no position can reach changes nothing.
+        let segments = segments.clamp(1, sequence.slots().div_ceil(STRETCH));
         let results = segments * self.rows * heads;
         let sums = self.scratch.take(used_as, 4 * results * (head.width + 2));
         let scores = sums + (4 * results * head.width) as u64;
         let partials = Partials { sums, scores, rows: self.rows as u32, heads: heads as u32 };
         let window = attention.window.unwrap_or(usize::MAX).min(1 << 30) as u32;
-        let reach = Reach { window, causal: attention.causal.into(), parts: parts as u32 };
+        let reach = Reach { window, causal: attention.causal.into(), segments: segments as u32 };
 
-        let grid = [self.rows.div_ceil(block.rows), head_blocks, segments];
-        let launch = self.placed.launch(ModuleKind::Attention(head), "attend", grid, 16 * block.rows);
-        let launch = launch.shared(block.shared_bytes).with(queries).with(map.caches[attention.keys.cache.0]);
-        self.launches.push(launch.with(reach).with(partials).int(block.room));
+        let grid = [row_blocks, head_blocks, segments];
+        let launch = self.placed.launch(ModuleKind::Attention(head), "attend", grid, shape.threads());
+        let launch = launch.shared(shape.shared_bytes(block)).with(queries).with(map.caches[attention.keys.cache.0]);
+        self.launches.push(launch.with(reach).with(partials).with(block));
 
+        let merge = if self.is_prompt() { "merge_prompt" } else { "merge_segments" };
         let operand = self.new_operand(heads * cache.head_size, None);
-        let launch = self.per_chunk(ModuleKind::Attention(head), "merge_segments", operand.width as usize);
+        let launch = self.per_chunk(ModuleKind::Attention(head), merge, operand.width as usize);
         let launch = launch.with(reach).with(partials).int(cache.head_size);
         self.launches.push(launch.with(self.product).int(attention.gated).with(operand));
     }

@@ -47,10 +47,15 @@ impl Translator<'_> {
             .with(placed.weights)
             .with(self.operand)
             .with(self.product);
-        let parts: Vec<_> = placed.tiling.runs.iter().map(|run| format!("{} {:?}", run.rows, run.kind)).collect();
-        let shape = format!("{} → {}", blueprint[matrix].inputs(), parts.join(" + "));
-        let launch = launch.described(shape, placed.tiling.record_bytes * self.bucket.div_ceil(rows));
+        let launch = launch.described(self.describe(matrix), placed.tiling.record_bytes * self.bucket.div_ceil(rows));
         self.launches
             .push(launch.int(slots).int(slot_bytes).with(next_weights).int(prefetch_bytes).with(map.codebooks));
+    }
+
+    /// A matrix's shape and types, for a profile.
+    pub fn describe(&self, matrix: MatrixId) -> String {
+        let runs = self.placed.map.matrices[matrix.0].tiling.runs.iter();
+        let parts: Vec<_> = runs.map(|run| format!("{} {:?}", run.rows, run.kind)).collect();
+        format!("{} → {}", self.placed.blueprint[matrix].inputs(), parts.join(" + "))
     }
 }

@@ -2,10 +2,10 @@
 
 mod attention;
 mod commit;
-mod delta_net;
 mod delta_tree;
 mod drafts;
 mod matmul;
+mod prompt;
 mod rows;
 mod select;
 mod translator;
@@ -69,6 +69,7 @@ impl Translator<'_> {
             Op::Load { from } | Op::Normalize { from, .. } | Op::Copy { from, .. } | Op::Gather { from, .. } => {
                 return self.update_rows(from, ops);
             }
+            Op::Project { matrix } if self.uses_gemm() => return self.gemm(matrix, rest),
             Op::Project { matrix } => {
                 let next =
                     rest.iter().find_map(|op| if let Op::Project { matrix } = op { Some(*matrix) } else { None });
@@ -79,7 +80,7 @@ impl Translator<'_> {
             Op::StoreKv(keys) => self.store_heads(keys, None, 0),
             Op::DeltaNet(delta_net) => match self.routing {
                 Some(routing) => self.delta_tree(delta_net, routing),
-                None => self.delta_net(delta_net),
+                None => self.delta_chunks(delta_net),
             },
             Op::NormalizeInto { from, norm, to, column } => self.normalize_into(from, norm, to, column),
             Op::Convolve(convolution) => self.convolve(convolution),

@@ -35,7 +35,12 @@ impl Translator<'_> {
             }
             _ => {}
         }
-        let launch = self.per_chunk(ModuleKind::Rows, "update_rows", width).with(map.buffers[buffer.0]).int(width);
+        let launch = if self.is_prompt() {
+            self.placed.launch(ModuleKind::PromptRows, "update_prompt_rows", [1, self.rows, 1], 256)
+        } else {
+            self.per_chunk(ModuleKind::Rows, "update_rows", width)
+        };
+        let launch = launch.with(map.buffers[buffer.0]).int(width);
         self.launches
             .push(launch.int(keep).int(gather).with(product).with(copy.0).int(copy.1).with(weight).with(operand));
         ops

@@ -52,18 +52,31 @@ impl Translator<'_> {
         self.kind == ProgramKind::Tree
     }
 
+    pub fn is_prompt(&self) -> bool {
+        self.kind == ProgramKind::Prefill
+    }
+
+    pub fn uses_gemm(&self) -> bool {
+        self.is_prompt() && self.placed.hardware.variant.has_gemm()
+    }
+
     /// A launch with a warp for each chunk of each row.
     pub fn per_chunk(&self, module: ModuleKind, kernel: &'static str, width: usize) -> Launch {
         self.placed.launch(module, kernel, [width.div_ceil(BLOCK_COLUMNS), self.rows, 1], 256)
     }
 
     pub fn new_operand(&mut self, width: usize, norm: Option<Norm>) -> Operand {
+        self.new_operand_in(Use::Operand, width, norm)
+    }
+
+    pub fn new_operand_in(&mut self, region: Use, width: usize, norm: Option<Norm>) -> Operand {
         let (chunks, slab_rows) = (width.div_ceil(CHUNK), self.placed.hardware.variant.slab_rows);
+        // A prompt's norms are finished before its matmul.
+        let late_norm = norm.filter(|_| !self.is_prompt());
         self.operand = Operand {
-            data: self
-                .scratch
-                .take(Use::Operand, self.rows.div_ceil(slab_rows) * chunks * operand_chunk_bytes(slab_rows)),
-            squares: norm.map_or(0, |_| self.scratch.take(Use::Squares, 4 * MAX_ROWS * width.div_ceil(BLOCK_COLUMNS))),
+            data: self.scratch.take(region, self.rows.div_ceil(slab_rows) * chunks * operand_chunk_bytes(slab_rows)),
+            squares: late_norm
+                .map_or(0, |_| self.scratch.take(Use::Squares, 4 * MAX_ROWS * width.div_ceil(BLOCK_COLUMNS))),
             chunks: chunks as u32,
             width: width as u32,
             epsilon: self.placed.norm(norm).1,

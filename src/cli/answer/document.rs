@@ -1,12 +1,13 @@
 //! What `--json` prints. Scripts rely on these names.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::Job;
-use crate::cli::flags::KV_TYPES;
+use super::Question;
+use crate::chat::{Reply, ToolCall};
 use crate::decode::{Budget, Finish, Generation, StatsDocument};
 use crate::draft::Draft;
 use crate::engine::{Engine, Pair, Plan};
@@ -14,7 +15,11 @@ use crate::engine::{Engine, Pair, Plan};
 #[derive(Serialize)]
 pub struct Answered<'a> {
     text: &'a str,
+    content: &'a str,
+    reasoning: Option<&'a str>,
+    tool_calls: &'a [ToolCall],
     tokens: &'a [u32],
+    token_texts: Vec<Cow<'a, str>>,
     prompt_tokens: &'a [u32],
     finish_reason: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -85,7 +90,7 @@ pub fn milliseconds(time: Duration) -> f64 {
 }
 
 impl<'a> Answered<'a> {
-    pub(super) fn new(engine: &'a Engine, job: &'a Job, prompt: &'a [u32], generation: &'a Generation) -> Self {
+    pub fn new(engine: &'a Engine, question: &Question<'a>, generation: &'a Generation, reply: &'a Reply) -> Self {
         let Generation { text, tokens, logprobs, finish, .. } = generation;
         let (finish_reason, error) = match finish {
             Finish::Eos => ("eos", None),
@@ -96,13 +101,27 @@ impl<'a> Answered<'a> {
             Finish::Error(error) => ("error", Some(format!("{error:#}"))),
         };
         let stats = StatsDocument::new(generation, engine.load_time);
-        let planned = Planned::new(&engine.pair, &engine.plan, job, Some(&engine.peak_bytes()));
-        Self { text, tokens, prompt_tokens: prompt, finish_reason, error, logprobs, planned, stats }
+        let planned = Planned::new(&engine.pair, &engine.plan, question, Some(&engine.peak_bytes()));
+        let spelled = |&token: &u32| String::from_utf8_lossy(engine.pair.models.tokenizer.spelling(token));
+        Self {
+            text,
+            content: &reply.content,
+            reasoning: Some(&reply.reasoning[..]).filter(|reasoning| !reasoning.is_empty()),
+            tool_calls: &reply.tool_calls,
+            tokens,
+            token_texts: tokens.iter().map(spelled).collect(),
+            prompt_tokens: &question.prompt.tokens,
+            finish_reason,
+            error,
+            logprobs,
+            planned,
+            stats,
+        }
     }
 }
 
 impl<'a> Planned<'a> {
-    pub(super) fn new(pair: &'a Pair, plan: &'a Plan, job: &'a Job, peaks: Option<&[u64]>) -> Self {
+    pub fn new(pair: &'a Pair, plan: &'a Plan, question: &Question<'a>, peaks: Option<&[u64]>) -> Self {
         let sites = pair.placement.entries.iter().zip(&plan.footprints).enumerate();
         let memory = sites.map(|(site, (entry, footprint))| Memory {
             device: entry.name.to_string(),
@@ -113,18 +132,18 @@ impl<'a> Planned<'a> {
             state_bytes: footprint.state,
             work_bytes: footprint.work,
         });
-        Self { settings: Settings::new(pair, plan, job), memory: memory.collect() }
+        Self { settings: Settings::new(pair, plan, question), memory: memory.collect() }
     }
 }
 
 impl<'a> Settings<'a> {
-    fn new(pair: &'a Pair, plan: &'a Plan, Job { arguments, request, .. }: &'a Job) -> Self {
-        let (Pair { setup, placement, .. }, answer, sampling) = (pair, &arguments.answer, request.sampling);
+    fn new(pair: &'a Pair, plan: &'a Plan, &Question { flags: answer, request, overrides, .. }: &Question<'a>) -> Self {
+        let (Pair { setup, placement, .. }, sampling) = (pair, request.sampling);
         let (draft, max_nodes) = (pair.models.draft.as_ref(), pair.shape(answer.budget, request.chain).budget);
         Self {
             model: &setup.model,
             draft: pair.files.draft_name.as_deref(),
-            draft_kind: if arguments.script.is_some() { "script" } else { draft.map_or("none", Draft::kind) },
+            draft_kind: if overrides.script.is_some() { "script" } else { draft.map_or("none", Draft::kind) },
             draft_set: setup.draft_set.iter().map(|(key, value)| (key.clone(), value.as_str().into())).collect(),
             device: placement.target_entries().iter().map(|entry| entry.name.to_string()).collect(),
             draft_device: draft
@@ -137,7 +156,7 @@ impl<'a> Settings<'a> {
             lookup: max_nodes > 0 && pair.uses_lookup(request, request.chain),
             ctx: plan.context,
             max_tokens: request.max_tokens,
-            kv_type: KV_TYPES.iter().find(|(_, kind)| *kind == setup.kv_type).expect("every type has a name").0,
+            kv_type: setup.chosen_cache_type().name(),
             threads: placement.threads,
             max_memory: setup.max_memory,
             temperature: sampling.map_or(0.0, |sampling| sampling.temperature),

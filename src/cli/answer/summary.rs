@@ -47,6 +47,20 @@ pub fn summary(engine: &Engine, request: &Request, prompt: usize, generation: &G
     )
 }
 
+/// The same on one line, for a turn of a chat.
+pub fn brief(request: &Request, prompt: usize, Generation { tokens, finish, stats, .. }: &Generation) -> String {
+    let mut parts = vec![counted(tokens.len(), "token")];
+    parts.extend(stats.tokens_per_second().map(|speed| format!("{speed:.1}/s")));
+    parts.extend(stats.tokens_per_step().map(|rate| format!("{rate:.2} per step")));
+    parts.push(format!("prompt of {prompt} ({} cached) {:.2} s", stats.cached_tokens, stats.prefill.as_secs_f64()));
+    match finish {
+        Finish::Length => parts.push(format!("cut off by --max-tokens {}", request.max_tokens)),
+        Finish::Interrupted => parts.push("interrupted".to_owned()),
+        _ => {}
+    }
+    parts.join(", ")
+}
+
 pub fn shapes(pair: &Pair) -> String {
     let mut lines = vec![format!("target: {}\n  {}", pair.files.model.display(), pair.models.target.describe())];
     if let Some(draft) = &pair.models.draft {

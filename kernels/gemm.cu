@@ -1,0 +1,62 @@
+// product = weights · operand, for the rows of a prompt. Limited by the tensor cores. The host defines ROWS (128) and
+// EACH_TYPE as for matmul.cu, whose records this reads.
+//
+// A tile is 128 rows of the operand by two *bands* of weights. A band is four strips of one type, and each of 8 warps
+// expands one strip to f16 in registers. There is no split-K: every sum runs through its chunks in order, so its bits
+// depend on neither the number of rows nor the row's place among them. gemm/schedule.cuh shares out the tiles.
+//
+// With a `hidden` operand, the bands of a tile are the same 128 columns of gate and of up, and the epilogue writes
+// hidden = silu(gate) ⊙ up in place of the product.
+#include "gemm/epilogue.cuh"
+#if MMA_KIND == MMA_WARPGROUP
+#include "gemm/warpgroups.cuh"
+#else
+#include "gemm/warps.cuh"
+#endif
+
+INLINE void multiply_pieces(Pipeline& pipeline, const Gemm& gemm, const Operand& operand, const Product& product,
+                            const Operand& hidden, int rows) {
+  for (int index = 0;; index++) {
+    Piece piece = piece_of_block(gemm, operand.chunks, rows, hidden.data, index);
+    if (piece.bands == 0) return;
+    float scale = gemm.row_scales[piece.own_strip(gemm).first_scale + lane_index()];
+    bool finishes = piece.end_chunk == operand.chunks;
+    TileSums tile = {};
+    if (piece.first_chunk > 0) gemm.relay.take(tile);
+    u8* spare = pipeline.multiply(tile, gemm, operand, piece, finishes && hidden.data);
+    if (!finishes) {
+      gemm.relay.hand_on(tile);
+      continue;
+    }
+    pipeline.finish(tile);
+    apply_row_scales(tile.sums, scale);
+    if (hidden.data) {
+      store_swiglu(tile.sums, (float4*)spare, product.bias, hidden, piece);
+      pipeline.return_spare();
+    } else if (piece.has_work()) {
+      store_product(tile.sums, product, piece.own_strip(gemm), piece);
+    }
+  }
+}
+
+KERNEL(GEMM_THREADS, 1) gemm(Frame pass, Gemm gemm, Operand operand, Product product, Operand hidden) {
+  DYNAMIC_SHARED(memory);
+  let_next_kernel_start();
+#if MMA_KIND == MMA_WARPGROUP
+  __shared__ Ring<TILE_WARPS> ring;
+  ring.init();
+  Pipeline pipeline{ring, memory};
+  pass.wait_for_inputs();
+  if (uniform_warp() < TILE_WARPS) {
+    take_registers<224>();
+    multiply_pieces(pipeline, gemm, operand, product, hidden, pass->rows);
+  } else {
+    give_up_registers<56>();
+    if (uniform_warp() == TILE_WARPS) pipeline.produce(gemm, operand, pass->rows, hidden.data);
+  }
+#else
+  Pipeline pipeline{memory};
+  pass.wait_for_inputs();
+  multiply_pieces(pipeline, gemm, operand, product, hidden, pass->rows);
+#endif
+}

@@ -1,0 +1,65 @@
+// What becomes of a finished tile's sums.
+#include "gemm/schedule.cuh"
+
+typedef float StripSums[2][TILE_GROUPS][4];
+
+// Each lane brings the `scale` of the weight row with its index.
+INLINE void apply_row_scales(StripSums& sums, float scale) {
+#pragma unroll
+  for (int row = 0; row < 4; row++) {
+    float own = __shfl_sync(ALL_LANES, scale, lane_index() / 4 * 4 + row);
+#pragma unroll
+    for (int i = 0; i < 2 * TILE_GROUPS; i++) sums[row / 2][i / 2][row % 2 * 2 + i % 2] *= own;
+  }
+}
+
+// The lane's four columns of the product, in operand row 8n + 2t + i.
+INLINE float4 four_columns(const StripSums& sums, int n, int i) {
+  return make_float4(sums[0][n][i], sums[0][n][i + 2], sums[1][n][i], sums[1][n][i + 2]);
+}
+
+INLINE void store_product(const StripSums& sums, const Product& product, const Strip& strip, const Piece& piece) {
+  int lane = opaque(threadIdx.x) % 32, columns = strip.columns - lane / 4 * 4, rows = piece.rows - lane % 4 * 2;
+  float* corner = product.row_at(piece.first_row + lane % 4 * 2) + strip.column + lane / 4 * 4;
+  auto each_row = [&](bool is_whole) {
+    u32 pitch = opaque(product.pitch);
+#pragma unroll
+    for (int i = 0; i < 2 * TILE_GROUPS; i++) {
+      int row = i / 2 * 8 + i % 2;
+      float4 four = four_columns(sums, i / 2, i % 2);
+      if (row < rows && is_whole) store4(corner + row * pitch, four);
+#pragma unroll
+      for (int j = 0; j < 4; j++)
+        if (row < rows && !is_whole && j < columns) (corner + row * pitch)[j] = one_of(four, j);
+    }
+  };
+  // The common case has its own copy, with fewer instructions to fetch.
+  if (columns >= 4 && strip.column % 4 == 0) each_row(true);
+  else if (columns > 0) each_row(false);
+}
+
+// The first band's sums are gates and the second's ups. They meet in `exchange`, 32 rows at a time, and there a warp
+// gets the whole chunk of a row that the operand's exponent is chosen from.
+INLINE void store_swiglu(const StripSums& sums, float4* exchange, const float* bias, const Operand& hidden, const Piece& piece) {
+  constexpr int ROUND = 32, ROW_FOURS = 2 * CHUNK / 4, OWN_ROWS = ROUND / TILE_WARPS;
+  int thread = opaque(threadIdx.x), lane = thread % 32, chunk = piece.first_band / 2, column = chunk * CHUNK + 4 * lane;
+  // The exclusive-or spreads the four rows that a warp writes at once over the banks.
+  auto place = [&](int row, int four) -> float4& { return exchange[row * ROW_FOURS + (four ^ (row & 6))]; };
+  bool is_inside = column < hidden.width;
+#pragma unroll
+  for (int first = 0; first < ROWS; first += ROUND) {
+    if (first >= piece.rows) break;
+    sync_first_threads(TILE_THREADS);
+#pragma unroll
+    for (int i = 0; i < ROUND / 4; i++) place(i / 2 * 8 + lane % 4 * 2 + i % 2, thread / 4) = four_columns(sums, first / 8 + i / 2, i % 2);
+    sync_first_threads(TILE_THREADS);
+#pragma unroll
+    for (int i = 0; i < OWN_ROWS; i++) {
+      int row = thread / 32 * OWN_ROWS + i;
+      float4 gate = place(row, lane), up = place(row, 32 + lane);
+      if (bias && is_inside) gate = gate + load4(bias + column), up = up + load4(bias + hidden.width + column);
+      // The operand has room for whole tiles, and nothing uses its rows beyond the pass.
+      hidden.store(piece.first_row + first + row, chunk, is_inside ? silu4(gate) * up : zero4());
+    }
+  }
+}

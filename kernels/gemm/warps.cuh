@@ -1,0 +1,127 @@
+// The main loop with mma.sync. A warp expands its whole record into registers, and multiplies it with 16 rows at a time.
+// GeForce cards sum in f16 twice as fast as in f32, so one chunk's products are summed in f16 and then folded into f32.
+// That takes all of a thread's registers, which leaves none for producer warps: the same threads copy.
+#include "gemm/schedule.cuh"
+
+constexpr int GEMM_THREADS = TILE_THREADS;
+constexpr int SLABS = ROWS / SLAB_ROWS, STAGE_BYTES = SLABS * CHUNK_BYTES;
+constexpr bool COPIES_AHEAD = COPY_KIND != COPY_PLAIN;
+// A larger record has no room in shared memory, and is read from where it is.
+constexpr int LARGEST_STAGED_RECORD = COPIES_AHEAD ? RECORD_BYTES<Q8_0> : 0;
+
+// Shared memory holds one or two stages of the operand, and then for each band its records and its codebook.
+struct Pipeline {
+  u8* memory;
+
+  static INLINE void copy_operand(u8* stage, const Operand& operand, const Piece& piece, int chunk) {
+    constexpr int ROUNDS = (CHUNK_BYTES + 16 * TILE_THREADS - 1) / (16 * TILE_THREADS);
+    int first = opaque(threadIdx.x) * 16;
+#pragma unroll
+    for (int slab = 0; slab < SLABS; slab++) {
+      if (slab * SLAB_ROWS >= piece.rows) break;
+      const u8* from = operand.chunk_at(piece.first_row + slab * SLAB_ROWS, chunk) + first;
+      u8* to = stage + slab * CHUNK_BYTES + first;
+      uint4 held[ROUNDS];
+#pragma unroll
+      for (int i = 0, at = 0; i < ROUNDS; i++, at += 16 * TILE_THREADS) {
+        if (i == ROUNDS - 1 && first + at >= CHUNK_BYTES) break;
+        if constexpr (COPIES_AHEAD) cp_async_16(to + at, from + at);
+        else held[i] = *(const uint4*)(from + at);
+      }
+#pragma unroll
+      for (int i = 0, at = 0; i < ROUNDS && !COPIES_AHEAD; i++, at += 16 * TILE_THREADS)
+        if (i < ROUNDS - 1 || first + at < CHUNK_BYTES) *(uint4*)(to + at) = held[i];
+    }
+  }
+
+  static INLINE void ask_for_record(u8* to, const u8* from, int bytes) {
+    if (bytes > LARGEST_STAGED_RECORD) {
+#pragma unroll 1
+      for (int at = lane_index() * 128; at < bytes; at += 32 * 128) prefetch_line(from + at);
+    } else if constexpr (COPIES_AHEAD) {
+      int first = opaque(threadIdx.x) % 32 * 16;
+#pragma unroll
+      for (int at = 0; at < LARGEST_STAGED_RECORD; at += 512)
+        if (first + at < bytes) cp_async_16(to + first + at, from + first + at);
+    }
+  }
+
+  static INLINE void multiply_chunk(TileSums& tile, const Quarter (&weights)[4], const u8* stage, int rows) {
+    int lane = opaque(threadIdx.x) % 32;
+#pragma unroll
+    for (int first = 0; first < TILE_GROUPS; first += 2) {
+      if (first % 8 == 0 && 8 * first >= rows) break;
+      const u8* slab = stage + 8 * first / SLAB_ROWS * CHUNK_BYTES;
+      int group = first % (SLAB_ROWS / 8);
+      u32 halves[2][2][2] = {};
+#pragma unroll
+      for (int quarter = 0; quarter < 4; quarter++) {
+        uint4 b[2];
+#pragma unroll
+        for (int n = 0; n < 2; n++) b[n] = ldmatrix_x4(slab + EXPONENT_BYTES + (group + n) * GROUP_BYTES + quarter * 512 + lane * 16);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+          int step = i / 4, n = i / 2 % 2, m = i % 2;
+          mma(halves[n][m], weights[quarter].pairs[step][m], one_of(b[n], 2 * step), one_of(b[n], 2 * step + 1));
+        }
+      }
+#pragma unroll
+      for (int n = 0; n < 2; n++) {
+        u32 exponents = ((const u16*)slab)[4 * (group + n) + lane % 4];
+        float even = power_of_two((signed char)exponents), odd = power_of_two((signed char)(exponents >> 8));
+#pragma unroll
+        for (int row = 0; row < 4; row++) {
+          float2 both = unpack_halves(halves[n][row / 2][row % 2]);
+          float* sums = tile.sums[row / 2][first + n] + row % 2 * 2;
+          sums[0] = fmaf(both.x, even, sums[0]), sums[1] = fmaf(both.y, odd, sums[1]);
+        }
+      }
+    }
+  }
+
+  // Returns shared memory for the epilogue to work in.
+  INLINE u8* multiply(TileSums& tile, const Gemm& gemm, const Operand& operand, const Piece& piece, bool) {
+    const Strip& strip = piece.own_strip(gemm);
+    int warp = uniform_warp(), kind = __shfl_sync(ALL_LANES, strip.kind, 0), bytes = strip.record_bytes;
+    u8 *band = memory + gemm.stages * STAGE_BYTES + warp / BAND_STRIPS * gemm.band_bytes, *staged = band + warp % BAND_STRIPS * bytes;
+    u32* codebook = (u32*)(band + (COPIES_AHEAD ? BAND_STRIPS * bytes : 0));
+    const u8* record = gemm.records + strip.offset + (u64)piece.first_chunk * strip.stride;
+    u32 stride = strip.stride;
+    bool has_work = piece.has_work();
+    auto stage = [&](int chunk) { return memory + (COPIES_AHEAD ? chunk % 2 * STAGE_BYTES : 0); };
+    auto ask_for = [&](int chunk) {
+      if constexpr (COPIES_AHEAD) copy_operand(stage(chunk), operand, piece, chunk);
+      if (has_work) ask_for_record(staged, record, bytes);
+    };
+    __syncthreads();
+    load_band_codebook(codebook, gemm, kind);
+    ask_for(piece.first_chunk);
+#pragma unroll 1
+    for (int chunk = piece.first_chunk; chunk < piece.end_chunk; chunk++) {
+      if constexpr (COPIES_AHEAD) {
+        cp_async_wait_all();
+        __syncwarp();
+      } else {
+        __syncthreads();
+        copy_operand(stage(chunk), operand, piece, chunk);
+      }
+      Quarter weights[4];
+      auto hold = [&](int quarter, const Quarter& expanded) { weights[quarter] = expanded; };
+      // A warp without work expands what happens to be there, which keeps its registers defined.
+      switch (kind) {
+#define EXPAND_RECORD(code, Type, first, end) \
+  case code: expand<Type>(RECORD_BYTES<Type> > LARGEST_STAGED_RECORD ? record : staged, codebook, hold); break;
+        EACH_TYPE(EXPAND_RECORD)
+        default: __builtin_unreachable();
+      }
+      __syncthreads();
+      record += stride;
+      if (chunk + 1 < piece.end_chunk) ask_for(chunk + 1);
+      if (has_work) multiply_chunk(tile, weights, stage(chunk), piece.rows);
+    }
+    return memory;
+  }
+
+  INLINE void finish(TileSums&) {}
+  INLINE void return_spare() {}
+};

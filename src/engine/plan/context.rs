@@ -1,0 +1,29 @@
+//! The context of a server or a chat, which cannot know its prompts beforehand.
+
+use anyhow::Result;
+
+use super::advice::largest;
+use super::{Demand, Planner};
+
+/// The devices are chosen for this context, so that a longer one never moves layers to a slower device.
+const LEAST_CONTEXT: usize = 8192;
+/// Where memory is shared with other programs, and long prompts are slow anyway.
+const MOST_ON_THE_CPU: usize = 32768;
+const UNIT: usize = 1024;
+
+impl Planner<'_> {
+    pub fn largest_context(&mut self) -> Result<usize> {
+        let limit = self.models.target.context_limit;
+        let least = limit.min(LEAST_CONTEXT);
+        let (plan, _) = self.choose(least)?;
+        let is_on_cards = self.placement.target_entries().iter().all(|entry| entry.name.is_gpu());
+        let most = if is_on_cards { limit } else { limit.min(MOST_ON_THE_CPU) };
+        let prefill_rows = self.wanted_prefill_rows(most);
+        let fits = |context| self.fits(Demand { prefill_rows, ..self.demand(context) }, &plan.split);
+        if fits(most)? {
+            return Ok(most);
+        }
+        let units = largest(least / UNIT + 1..most.div_ceil(UNIT), |units| fits(units * UNIT))?;
+        Ok(units.map_or(least, |units| units * UNIT))
+    }
+}

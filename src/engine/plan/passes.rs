@@ -1,0 +1,38 @@
+//! How many tokens of a prompt go in one pass. Larger passes are faster and take more work space; the results are the same.
+
+use std::iter::successors;
+
+use anyhow::Result;
+
+use super::{Demand, Plan, Planner};
+use crate::backend::MAX_ROWS;
+
+/// Placements are chosen with passes of this size, so that speed of prefill never decides what fits.
+pub const LEAST_PREFILL_ROWS: usize = MAX_ROWS;
+/// For a 27B model, twice as many would take another third of a GiB.
+const USUAL_PREFILL_ROWS: usize = 1024;
+
+impl Planner<'_> {
+    pub(super) fn wanted_prefill_rows(&self, context: usize) -> usize {
+        let most = self.placement.entries.iter().map(|entry| entry.device.most_prefill_rows());
+        most.fold(USUAL_PREFILL_ROWS.min(context.next_power_of_two()), usize::min).max(LEAST_PREFILL_ROWS)
+    }
+
+    /// Gives a plan that fits the largest passes that still do, and a notice if they are smaller than the devices could take.
+    pub(super) fn enlarge_passes(&self, mut plan: Plan) -> Result<(Plan, Option<String>)> {
+        let wanted = self.wanted_prefill_rows(plan.context);
+        let sizes = successors(Some(wanted), |rows| Some(rows / 2)).take_while(|&rows| rows > LEAST_PREFILL_ROWS);
+        let mut rows = LEAST_PREFILL_ROWS;
+        for prefill_rows in sizes {
+            let larger = self.price(Demand { prefill_rows, ..self.demand(plan.context) }, plan.split.clone())?;
+            if self.placement.shortages(&larger.footprints).is_empty() {
+                (plan, rows) = (larger, prefill_rows);
+                break;
+            }
+        }
+        let notice = (rows < wanted).then(|| {
+            format!("memory is short, so prompts are read {rows} tokens at a time instead of {wanted}, which is slower")
+        });
+        Ok((plan, notice))
+    }
+}
