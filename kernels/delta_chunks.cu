@@ -11,6 +11,7 @@
 // into passes at any multiple of 32 tokens without changing a bit.
 #include "common/delta.cuh"
 #include "common/panel.cuh"
+#include "common/registers.cuh"
 
 constexpr int TOKENS = 32, CHUNK_PANEL_BYTES = TOKENS * PANEL_ROW_BYTES;
 constexpr int CHUNK_THREADS = 128;

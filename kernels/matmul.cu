@@ -60,10 +60,9 @@ INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
 
 INLINE void multiply_span(Sums& sums, Stream& stream, const Span& span, int rows) {
   // A warpgroup multiplies as one, so its spare warps repeat the last strip.
-  int warp = __shfl_sync(ALL_LANES, warp_index(), 0), own_rows = rows - 4 * lane_index();
+  int warp = __shfl_sync(ALL_LANES, warp_index(), 0);
   bool has_work = (BY_WARPGROUPS ? warp & ~3 : warp) < span.strips;
-  Progress progress{span.kind, OPERAND_BYTES + min(warp, span.strips - 1) * span.record_bytes, span.chunks,
-                    own_rows >= 4 ? ~0u : own_rows > 0 ? (1u << 8 * own_rows) - 1 : 0, 0};
+  Progress progress{span.kind, OPERAND_BYTES + min(warp, span.strips - 1) * span.record_bytes, span.chunks, live_exponents(rows), 0};
   while (progress.chunks_left > 0) {
     stream.ring.acquire(stream.place);
     if (!has_work) {
@@ -92,7 +91,7 @@ INLINE void multiply_span(Sums& sums, Stream& stream, const Span& span, int rows
 }
 
 INLINE void consume(Frame pass, Stream stream, const Weights& weights, const u32* codebooks, const Product& product, int all_rows) {
-  load_codebook(stream, codebooks, stream.share[0].kind);
+  load_codebook(stream.codebook(), codebooks, stream.share[0].kind);
   pass.wait_for_inputs();
   for (int first_row = 0; first_row < all_rows; first_row += ROWS) {
     int rows = min(all_rows - first_row, ROWS);
@@ -100,7 +99,7 @@ INLINE void consume(Frame pass, Stream stream, const Weights& weights, const u32
       Span span = stream.share[index];
       int strip = min(warp_index(), span.strips - 1);
       float scale = weights.row_scales[span.first_scale + strip * STRIP_ROWS + lane_index()];
-      if (index > 0 ? span.kind != stream.share[index - 1].kind : first_row > 0) load_codebook(stream, codebooks, span.kind);
+      if (index > 0 ? span.kind != stream.share[index - 1].kind : first_row > 0) load_codebook(stream.codebook(), codebooks, span.kind);
       Sums sums = {};
       multiply_span(sums, stream, span, rows);
       store_span(sums, scale, stream.inverse_norms.wait(), stream.share[index], product, first_row, rows);

@@ -16,10 +16,12 @@ INLINE float row_factor(const u8* row, int blocks) {
   return power_of_two(max(-100, min(14 - exponent, 100)));
 }
 
-// `source` holds `rows` rows, starting with strip `first_strip` of a run of `strips`.
+// `source` holds `rows` rows, starting with strip `first_strip` of a run of `strips`. Further matrices of that shape (y),
+// as of several experts, follow at the two strides.
 KERNEL(256, 1) repack(const u8* source, u8* records, float* row_scales, int rows, int columns, int first_strip,
-                      int strips, int tile_strips) {
+                      int strips, int tile_strips, u32 source_stride, u32 stride) {
   __shared__ float factors[STRIP_ROWS];
+  source += (u64)blockIdx.y * source_stride, records += (u64)blockIdx.y * stride, row_scales += (u64)blockIdx.y * stride / 4;
   int lane = lane_index(), blocks = columns / TYPE::BLOCK_VALUES, chunks = (columns + CHUNK - 1) / CHUNK;
   int strip = first_strip + blockIdx.x, tile_start = strip - strip % tile_strips;
   auto source_row = [&](int row) {

@@ -8,75 +8,24 @@ say nothing about acceptance. The sections `mixes` and `drafts` need `synthetic_
 --only names them.
 """
 
-import argparse
 import json
-import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
-Document = dict[str, Any]
-Figures = Iterator[tuple[str, str]]
+from synthetic.bench import Bench, Figures, main, prefill_speed, prompt, share_of_plain_speed, step_ms, step_time
 
 SAMPLED = ["--temperature", "0.7", "--seed", "1", "--top-p", "0.95"]
 # Twelve levels of two nodes, the rest of the budget hung below them, and seven tokens kept.
 SCRIPTED = ["--script", "6/12x2+"]
-
-
-@dataclass
-class Bench:
-    binary: Path
-    folder: Path
-    runs: int
-    tokens: int
-    flags: list[str]
-    target: str = "q4_k_m"
-    # The name of a file, or `mtp` for the target's own head.
-    draft: str = "dflash-q8_0"
-
-    def file(self, name: str) -> str:
-        return str(self.folder / f"synthetic-27b-{name}.gguf")
-
-    def command(self, prompt_tokens: int, *flags: str) -> list[str]:
-        # The synthetic vocabulary spells each byte as one token.
-        prompt = ("def fibonacci(n): " * prompt_tokens)[:prompt_tokens]
-        target, draft = self.file(self.target), self.draft if self.draft == "mtp" else self.file(self.draft)
-        run = [str(self.binary), "run", prompt, "--raw", "--ignore-eos", "-q", "--device", "cuda:0"]
-        return [*run, "-m", target, "-d", draft, *self.flags, *flags]
-
-    def batch(self, prompt_tokens: int, common: list[str], cases: dict[str, list[str]]) -> dict[str, list[Document]]:
-        """Loads once, and takes the cases in turn so that drift hits all alike."""
-        with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as lines:
-            lines.writelines(json.dumps(words) + "\n" for words in [*cases.values()] * self.runs)
-            lines.flush()
-            command = self.command(prompt_tokens, "-n", str(self.tokens), "--json", "--batch", lines.name, *common)
-            output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-        documents = [json.loads(line) for line in output.splitlines()]
-        return {name: documents[index :: len(cases)] for index, name in enumerate(cases)}
-
-
-def step_ms(documents: list[Document]) -> float:
-    return float(statistics.median(run["stats"]["decode_ms"] / run["stats"]["steps"] for run in documents))
-
-
-def step_time(documents: list[Document]) -> str:
-    stats, step = [document["stats"] for document in documents], step_ms(documents)
-    phases = {
-        name: statistics.median(run["phases_ms"][name] / run["steps"] for run in stats)
-        for name in stats[0]["phases_ms"]
-    }
-    return f"{step:.2f} ms ({', '.join(f'{name} {ms:.2f}' for name, ms in phases.items() if ms >= 0.005)})"
+PENALTIES = ["--presence-penalty", "1.5", "--frequency-penalty", "0.1", "--repeat-penalty", "1.1"]
+SCHEMA = {"type": "array", "minItems": 200, "items": {"type": "string"}}
 
 
 def steps(bench: Bench) -> Figures:
-    cases = {"Plain token": ["--budget", "0"]} | {f"Step, budget {n}": ["--budget", str(n)] for n in (15, 22, 31, 63)}
+    cases = {"Plain token": ["--budget", "0"]} | {f"Step, budget {n}": ["--budget", str(n)] for n in (15, 31, 63)}
     for name, documents in bench.batch(32, ["--budget", "63"], cases).items():
         yield name, step_time(documents)
 
@@ -88,15 +37,25 @@ def harder_steps(bench: Bench) -> Figures:
         "The same, temperature 0.7, top-k 20, top-p 0.95": [*SAMPLED, "--top-k", "20"],
         "The same, temperature 0.7, top-p 0.95": SAMPLED,
     }
-    for name, documents in bench.batch(32, ["--budget", "31"], cases).items():
-        yield name, step_time(documents)
+    with tempfile.NamedTemporaryFile("w") as schema:
+        json.dump(SCHEMA, schema)
+        schema.flush()
+        cases |= {"The same, with penalties": PENALTIES, "The same, with a schema": ["--json-schema", schema.name]}
+        results = bench.batch(32, ["--budget", "31"], cases)
+    for name, documents in results.items():
+        change = step_ms(documents) / step_ms(results["Step, budget 31, greedy"]) - 1
+        nodes = statistics.mean(documents[0]["stats"]["step_nodes"])
+        yield name, f"{step_time(documents)}, {change:+.1%}, {nodes:.1f} nodes"
 
 
-def mma_sync(bench: Bench) -> Figures:
-    cases = {"Plain token": ["--budget", "0"], "Step, budget 31": []}
-    for kernels in ("ampere", "blackwell"):
+def forced(bench: Bench) -> Figures:
+    """The kernels of other cards."""
+    cases = {"Plain token": ["--budget", "0"], "Step, budget 15": ["--budget", "15"], "Step, budget 31": []}
+    cases[""] = ["-n", "1", "-p", prompt(4096)]
+    for kernels in ("blackwell", "ampere", "turing"):
         for name, documents in bench.batch(32, ["--budget", "31", "--kernels", kernels], cases).items():
-            yield f"{name}, `{kernels}` kernels forced", step_time(documents)
+            figure = step_time(documents) if name else prefill_speed(documents)
+            yield f"{name or 'Prefill of 4,096'}, `{kernels}` kernels forced", figure
 
 
 def mixes(bench: Bench) -> Figures:
@@ -122,32 +81,25 @@ def drafts(bench: Bench) -> Figures:
 
 
 def long_context(bench: Bench) -> Figures:
-    documents = bench.batch(32768, ["--budget", "31"], {"": []})[""]
-    yield "Step, budget 31, after a 32k prompt", step_time(documents)
+    """One run each, as the prompt takes so long."""
+    for kind in ("f16", "q8_0", "q4_0"):
+        documents = replace(bench, runs=1).batch(120_000, ["--budget", "31", "--kv-type", kind], {"": []})[""]
+        yield f"Step, budget 31, after 120k, `{kind}`", step_time(documents)
+        yield f"Prefill of 120k, `{kind}`", prefill_speed(documents)
 
 
 def prefill(bench: Bench) -> Figures:
-    documents = bench.batch(4096, ["--budget", "31", "-n", "1"], {"": []})[""]
-    milliseconds = statistics.median(document["stats"]["prefill_ms"] for document in documents)
-    yield "Prefill of 4096 tokens, draft included", f"{4096e3 / milliseconds:,.0f} tokens/s"
+    yield "Prefill of 4,096", prefill_speed(bench.batch(4096, ["--budget", "31", "-n", "1"], {"": []})[""])
 
 
-def seconds_to_first_token(bench: Bench, environment: dict[str, str]) -> float:
-    started = time.perf_counter()
-    command = bench.command(32, "--budget", "31", "-n", "4")
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | environment) as process:
-        assert process.stdout
-        first = process.stdout.read(1)
-        seconds = time.perf_counter() - started
-        process.stdout.read()
-    if process.returncode or not first:
-        sys.exit("the run failed")
-    return seconds
+def auto(bench: Bench) -> Figures:
+    yield "`--budget auto`, of plain speed", share_of_plain_speed(replace(bench, tokens=256), [])
 
 
 def launch(bench: Bench) -> Figures:
     with tempfile.TemporaryDirectory() as cache:
-        cold, *warm = (seconds_to_first_token(bench, {"DRAFTREE_CACHE": cache}) for _ in range(1 + bench.runs))
+        flags, environment = ["--budget", "31"], {"DRAFTREE_CACHE": cache}
+        cold, *warm = (bench.seconds_to_first_token(flags, environment) for _ in range(1 + bench.runs))
     yield "Launch to first token, kernels and files cached", f"{statistics.median(warm):.1f} s"
     yield "The same, compiling the kernels (one run)", f"{cold:.1f} s"
 
@@ -176,26 +128,7 @@ def memory(bench: Bench) -> Figures:
     yield "Peak memory, budget 31, context 4096", f"{own:.2f} GiB ({driver:.2f} by nvidia-smi)"
 
 
-USUAL = (steps, harder_steps, mma_sync, long_context, prefill, launch, memory)
-SECTIONS: dict[str, Callable[[Bench], Figures]] = {section.__name__: section for section in (*USUAL, mixes, drafts)}
-
-
-def main() -> None:
-    words = sys.argv[1:]
-    cut = words.index("--") if "--" in words else len(words)
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("binary", type=Path)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=[section.__name__ for section in USUAL])
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--tokens", type=int, default=256, help="new tokens in each run")
-    arguments = parser.parse_args(words[:cut])
-    bench = Bench(arguments.binary.resolve(), arguments.folder, arguments.runs, arguments.tokens, words[cut + 1 :])
-    print("| | draftree |\n|---|---|")
-    for section in arguments.only:
-        for name, figure in SECTIONS[section](bench):
-            print(f"| {name} | {figure} |", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    main(
+        __doc__, "27b", [steps, harder_steps, forced, prefill, long_context, auto, launch, memory], [mixes, drafts], []
+    )

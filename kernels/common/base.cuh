@@ -89,6 +89,14 @@ INLINE T across_lanes(T value, Combine combine) {
   return value;
 }
 
+INLINE u32 warp_max(u32 value) {
+#if MMA_KIND >= MMA_K16
+  return redux_max(value);
+#else
+  return across_lanes(value, [](u32 a, u32 b) { return max(a, b); });
+#endif
+}
+
 // Zero must be neutral for `combine`. Every thread of the block calls this, and gets the result.
 template <class T, class Combine>
 INLINE T across_block(T value, Combine combine) {

@@ -35,10 +35,10 @@ struct Pipeline {
 
   // With `keeps_spare`, the last stage is not released but returned, for the epilogue to work in.
   INLINE u8* multiply(TileSums& tile, const Gemm& gemm, const Operand&, const Piece& piece, bool keeps_spare) {
-    int warp = uniform_warp(), kind = __shfl_sync(ALL_LANES, piece.own_strip(gemm).kind, 0), own_rows = piece.rows - 4 * lane_index();
+    int warp = uniform_warp(), kind = __shfl_sync(ALL_LANES, piece.own_strip(gemm).kind, 0);
     u32* codebook = (u32*)(stage_at(gemm, gemm.stages) + warp / BAND_STRIPS * gemm.codebook_bytes);
     load_band_codebook(codebook, gemm, kind);
-    u32 live_bytes = own_rows >= 4 ? ~0u : own_rows > 0 ? (1u << 8 * own_rows) - 1 : 0;
+    u32 live_bytes = live_exponents(piece.rows);
     bool has_work = piece.has_work();
     for (int left = piece.end_chunk - piece.first_chunk; left > 0; left--, place.advance(gemm.stages)) {
       ring.acquire(place);

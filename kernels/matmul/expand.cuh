@@ -53,7 +53,7 @@ INLINE void expand_as(int type, const u8* record, const u32* codebook, Take take
 }
 
 // Brings a type's codebook, if it has one, into shared memory.
-INLINE void load_codebook(const Stream& stream, const u32* codebooks, int type) {
+INLINE void load_codebook(u32* codebook, const u32* codebooks, int type) {
   int first = 0, words = 0;
 #define FIND_CODEBOOK(code, Type, from, to) if (to > from && type == code) first = from, words = to - from;
   EACH_TYPE(FIND_CODEBOOK)
@@ -64,7 +64,7 @@ INLINE void load_codebook(const Stream& stream, const u32* codebooks, int type) 
     int at = part + threadIdx.x * 4;
     uint4 four = *(const uint4*)(codebooks + first + min(at, words - 4));
     four = make_uint4(arrange_codebook(four.x), arrange_codebook(four.y), arrange_codebook(four.z), arrange_codebook(four.w));
-    if (at < words) *(uint4*)(stream.codebook() + at) = four;
+    if (at < words) *(uint4*)(codebook + at) = four;
   }
   sync_first_threads(CONSUMER_THREADS);
 }

@@ -117,6 +117,12 @@ INLINE void finish_multiplying(Sums& sums) {
 #endif
 }
 
+// Which bytes of a lane's word of exponents belong to the first so many rows.
+INLINE u32 live_exponents(int rows) {
+  int own_rows = rows - 4 * lane_index();
+  return own_rows >= 4 ? ~0u : own_rows > 0 ? (1u << 8 * own_rows) - 1 : 0;
+}
+
 // Brings the sums from one set of operand exponents to another; each lane holds those of four rows. Scaling by a power
 // of two is exact, and by one for the rows that did not change.
 INLINE void rescale(Sums& sums, u32 from, u32 to) {

@@ -45,6 +45,10 @@ class Tensor(NamedTuple):
     kind: str = "F32"
     # The mean and deviation of an F32 tensor.
     normal: tuple[float, float] = (0, 0.3)
+    # The nth longest of its rows is n to this power times shorter than the longest.
+    row_decay: float = 0
+    # If set, it replaces the scale of each Q8_0 block.
+    block_scale: float = 0
 
     @property
     def blocks(self) -> int:
@@ -78,7 +82,15 @@ def pool(name: str) -> np.ndarray:
 
 def random_data(tensor: Tensor, random: np.random.Generator) -> list[memoryview]:
     if tensor.kind == "F32":
-        return [random.normal(*tensor.normal, tensor.blocks).astype(np.float32).data]
+        rows = random.normal(*tensor.normal, tensor.blocks).reshape(-1, tensor.shape[0])
+        if tensor.row_decay:
+            rows *= random.permutation(np.arange(1, len(rows) + 1) ** -tensor.row_decay)[:, None]
+        return [rows.astype(np.float32).data]
+    if tensor.block_scale:
+        blocks = random.integers(0, 256, (tensor.blocks, KINDS["Q8_0"].block_bytes), dtype=np.uint8)
+        blocks[blocks == 128] = 0
+        blocks[:, :2] = np.array([tensor.block_scale], np.float16).view(np.uint8)
+        return [blocks.data]
     left, at, parts = tensor.blocks, int(random.integers(POOL_BLOCKS)), []
     while left:
         part = pool(tensor.kind)[at : at + left]

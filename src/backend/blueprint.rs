@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 
 use super::cache_type::CacheType;
-use super::experts::ExpertLayer;
+use super::experts::{ExpertCache, ExpertLayer};
 use super::ids::*;
 use super::op::Op;
 use super::pass::{Pass, Rows};
@@ -31,6 +31,7 @@ macro_rules! blueprint {
         #[derive(Clone, Default)]
         pub struct Blueprint {
             $(pub $list: Vec<$item>,)*
+            pub expert_cache: ExpertCache,
         }
 
         $(

@@ -1,9 +1,12 @@
 //! What the hidden flags switch on, so that a machine with no test tools can still show how failures end.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
+
+use crate::support::system;
 
 /// Switches for checks. None changes a token.
 #[derive(Clone, Debug, Default)]
@@ -14,6 +17,10 @@ pub struct Checks {
     pub profile: bool,
     /// Pass rows between GPUs through the host, as cards with no path between them must.
     pub no_peer_copies: bool,
+    /// Refuse to pin host memory for experts.
+    pub no_pinning: bool,
+    /// Stands in for the host memory that is free, and is used up as experts are pinned.
+    pub host_memory: Option<Arc<AtomicU64>>,
     /// The allocation that finds no memory.
     pub allocation: FaultInjector,
     /// Make the measurement of the budget's costs find no memory.
@@ -29,11 +36,28 @@ impl Checks {
         poison: true,
         profile: false,
         no_peer_copies: false,
+        no_pinning: false,
+        host_memory: None,
         fail_measurement: false,
         allocation: FaultInjector(None),
         pass: FaultInjector(None),
         defect: None,
     };
+
+    /// Fails unless so many more bytes may be pinned. They can never be swapped out, so a quarter of the machine's memory,
+    /// up to 8 GiB, is left for everything else.
+    pub fn pin(&self, bytes: usize) -> Result<()> {
+        ensure!(!self.no_pinning, "pinning was refused, as asked");
+        let fits = match &self.host_memory {
+            Some(left) => left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes as u64)).is_ok(),
+            None => {
+                let reserve = system::memory_bytes().map_or(0, |all| (all / 4).min(8 << 30));
+                system::free_bytes().is_none_or(|free| free >= reserve + bytes as u64)
+            }
+        };
+        ensure!(fits, "host memory is short");
+        Ok(())
+    }
 }
 
 /// The ways in which kernels can let a card down.

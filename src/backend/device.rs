@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::blueprint::{Blueprint, MAX_ROWS};
+use super::experts::{ExpertShare, ExpertTraffic};
 use super::ids::{BufferId, ProgramId, SequenceId};
 use super::meter::Meter;
 use super::pass::{Choice, Pass};
@@ -75,6 +76,11 @@ pub trait DevicePlan {
     /// What [`load`](Self::load) will take.
     fn footprint(&self) -> Footprint;
 
+    /// `None` unless it is a card with routed experts.
+    fn experts(&self) -> Option<ExpertShare> {
+        None
+    }
+
     /// Checks the kernels that it needs, if they are new to the device. If they fail, says so and returns the device with
     /// others. `command` can start a process for that; see [`answer_self_test`](super::cuda::answer_self_test).
     fn self_test(&self, _command: &[String]) -> Result<Option<Rc<dyn Device>>> {
@@ -107,6 +113,11 @@ pub trait Backend: Any {
     /// The device's own time for the commits that have ended since the last call, where `commit` does not wait for them.
     fn commit_time(&mut self) -> Duration {
         Duration::ZERO
+    }
+
+    /// What its expert cache has done since the last call, outside prompts. `None` if it has none.
+    fn take_expert_traffic(&mut self) -> Option<ExpertTraffic> {
+        None
     }
 
     /// Empties a sequence, for the next prompt.

@@ -1,11 +1,49 @@
 //! A layer of routed experts, as plain data.
 
+use serde::{Deserialize, Serialize};
+
 use crate::format::Tensor;
 
 /// The most routed experts in a layer.
 pub const MAX_EXPERTS: usize = 512;
 /// The most that one row is routed to.
 pub const MAX_USED_EXPERTS: usize = 32;
+
+/// How much of a card the routed experts may take. The CPU always holds all of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ExpertCache {
+    #[default]
+    All,
+    /// The least that is worth having.
+    OneLayer,
+    Bytes(u64),
+}
+
+/// Where a card's routed experts are.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct ExpertShare {
+    pub experts: usize,
+    pub on_card: usize,
+    pub card_bytes: u64,
+    /// What would be pinned to hold all of them. Zero if all are on the card.
+    pub host_bytes: u64,
+}
+
+/// What the expert caches did. An expert counts once for each pass that needs it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ExpertTraffic {
+    pub hits: u64,
+    pub misses: u64,
+    pub uploaded_bytes: u64,
+}
+
+impl ExpertTraffic {
+    pub(crate) fn plus(self, other: Self) -> Self {
+        let uploaded_bytes = self.uploaded_bytes + other.uploaded_bytes;
+        Self { hits: self.hits + other.hits, misses: self.misses + other.misses, uploaded_bytes }
+    }
+}
 
 /// One SwiGLU network: down · (silu(gate · x) ⊙ up · x).
 #[derive(Clone)]
@@ -51,6 +89,15 @@ impl ExpertLayer {
     /// How many routed experts there are.
     pub fn count(&self) -> usize {
         self.router[0].rows
+    }
+
+    /// The experts that one row goes to, the shared one included.
+    pub fn ranks(&self) -> usize {
+        self.used + usize::from(self.shared.is_some())
+    }
+
+    pub fn router_outputs(&self) -> usize {
+        self.router.iter().map(|tensor| tensor.rows).sum()
     }
 
     /// Of the input and of the result.

@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::grade::{Grader, after_reasoning};
 use super::jsonl::{self, Object};
 use super::settings::Settings;
+use crate::backend::ExpertTraffic;
 use crate::decode::{AcceptedBy, Budget, Request, Stats};
 
 pub const FORMAT: u64 = 1;
@@ -91,7 +92,7 @@ impl Row {
     }
 }
 
-/// The `stats` of `run --json`.
+/// The `stats` of `run --json`, but for those of the prefix cache, which `bench` never uses.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Measured {
     pub generated: usize,
@@ -105,6 +106,8 @@ pub struct Measured {
     pub step_nodes: Vec<u16>,
     pub tokens_per_step: Option<f64>,
     pub tokens_per_second: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub experts: Option<ExpertTraffic>,
     pub load_ms: f64,
     pub prefill_ms: f64,
     pub decode_ms: f64,
@@ -126,6 +129,7 @@ impl Measured {
             step_nodes: narrow(&stats.step_nodes),
             tokens_per_step: stats.tokens_per_step(),
             tokens_per_second: stats.tokens_per_second(),
+            experts: stats.experts,
             load_ms: milliseconds(load_time),
             prefill_ms: milliseconds(stats.prefill),
             decode_ms: milliseconds(stats.decode()),

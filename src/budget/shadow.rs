@@ -89,10 +89,14 @@ pub fn shadow(decoder: &mut Decoder<'_>, mut answer: Run, runs: &mut [BudgetRun]
         run.policy.iter_mut().for_each(|(policy, _)| policy.start_prompt());
     }
     while answer.is_prefilling() {
+        if Instant::now() >= deadline {
+            decoder.monitor.prompt_progress(answer.position, answer.position);
+            return Ok(0);
+        }
         decoder.step(&mut answer);
     }
     let mut intake = Duration::ZERO;
-    while answer.finish().is_none() && (answer.stats().steps() == 0 || Instant::now() < deadline) {
+    while answer.finish().is_none() && Instant::now() < deadline {
         let anchor = answer.anchor();
         start_steps(decoder, &mut answer, runs, intake)?;
 

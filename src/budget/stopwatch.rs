@@ -72,11 +72,15 @@ pub fn measure(decoder: &mut Decoder<'_>, shape: Shape, request: &Request) -> Re
 /// Verifies and commits a tree of so many rows, at a position up to which the caches are filled.
 pub fn time_step(decoder: &mut Decoder<'_>, request: &Request, start: usize, rows: usize, chain: bool) -> Result<f64> {
     decoder.monitor.check()?;
-    let mut tree = Tree::new(0);
+    // Other tokens each time go to other experts, so the time includes those that a node adds, and their uploads.
+    let vocabulary = decoder.target.vocabulary();
+    let mut tokens =
+        rand::seq::index::sample(&mut rand::rng(), vocabulary.max(rows), rows).into_iter().map(|token| token as u32);
+    let mut tree = Tree::new(tokens.next().expect("there is a root"));
     for node in 1..rows {
         // As in a draft's trees, a spine has side branches, which hang more often near the root.
         let parent = if chain || node < 4 { node - 1 } else { [node - 3, node / 4, node / 2][node % 3] };
-        tree.push(parent, node as u32);
+        tree.push(parent, tokens.next().expect("the sample has a token for each node"));
     }
     let began = Instant::now();
     decoder.target.evaluate(decoder.devices, start, &tree, 0, request.selection(), None)?;

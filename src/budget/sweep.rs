@@ -12,7 +12,7 @@ use super::tuning::{Mode, Tuned, Tuning, TuningFile};
 use crate::decode::{AcceptedBy, Budget, Decoder, Request, Run};
 use crate::draft::Shape;
 
-/// Each size is timed at least so often, however few the prompts.
+/// Each size is timed so often if there is time, however few the prompts.
 const LEAST_ROUNDS: usize = 3;
 
 /// What one way to decode would have done.
@@ -80,8 +80,11 @@ impl<'a> BudgetSweep<'a> {
     /// The prompt must have been checked. The answer is cut at the deadline. Returns its tokens after the first.
     pub fn answer(&mut self, prompt: &[u32], deadline: Instant) -> Result<usize> {
         let tokens = shadow(&mut self.decoder, (self.new_run)(prompt), &mut self.runs, deadline)?;
-        (self.tokens, self.position) = (self.tokens + tokens, prompt.len() + tokens);
-        self.time_sizes()?;
+        self.tokens += tokens;
+        self.position = if tokens > 0 { prompt.len() + tokens } else { 1 };
+        if Instant::now() < deadline {
+            self.time_sizes()?;
+        }
         Ok(tokens)
     }
 
@@ -100,8 +103,8 @@ impl<'a> BudgetSweep<'a> {
     }
 
     /// Plain decoding, then the shapes in their order, then `auto`.
-    pub fn conclude(&mut self) -> Result<Vec<Outcome>> {
-        while self.rounds < LEAST_ROUNDS {
+    pub fn conclude(&mut self, deadline: Instant) -> Result<Vec<Outcome>> {
+        while self.rounds == 0 || self.rounds < LEAST_ROUNDS && Instant::now() < deadline {
             self.time_sizes()?;
         }
         let [trees, mut chains]: [Curve; 2] = self.timed.each_ref().map(|(_, samples)| samples.curve());

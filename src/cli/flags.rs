@@ -1,11 +1,13 @@
 //! The flags that say which models run where, and how they answer.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 pub use super::sampling_flags::SamplingFlags;
-use crate::backend::{CacheType, Checks, Defect, FaultInjector, KvType};
+use crate::backend::{CacheType, Checks, Defect, FaultInjector, KvType, MAX_PREFILL_ROWS};
 use crate::chat::MAX_TEMPLATE_BYTES;
 use crate::decode::{Budget, Request};
 use crate::engine::{DeviceName, Engine, Pair, Prompt, Setup};
@@ -49,6 +51,9 @@ pub struct ModelFlags {
     /// Cap for each GPU entry of --device, such as 7.5GiB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Devices")]
     max_memory: Option<u64>,
+    /// Room for routed experts on each GPU entry; the others wait in host memory [default: what is left]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Devices")]
+    expert_cache: Option<u64>,
 
     /// Fill fresh memory with NaN bits
     #[arg(long, hide = true)]
@@ -62,9 +67,15 @@ pub struct ModelFlags {
     /// Plan as if the machine had this much memory
     #[arg(long, value_name = "SIZE", value_parser = size, hide = true)]
     host_memory: Option<u64>,
+    /// Read prompts at most so many tokens at a time
+    #[arg(long, value_name = "N", hide = true)]
+    prefill_rows: Option<u16>,
     /// Pass rows between GPUs through pinned host memory
     #[arg(long, hide = true)]
     no_peer_copies: bool,
+    /// Refuse to pin host memory for experts
+    #[arg(long, hide = true)]
+    no_pinning: bool,
     /// Make the Nth allocation of any kind find no memory
     #[arg(long, value_name = "N", hide = true)]
     fail_allocation: Option<usize>,
@@ -94,10 +105,13 @@ impl ModelFlags {
             cache_type: Some(self.kv_type),
             threads: self.threads,
             max_memory: self.max_memory,
+            expert_cache: self.expert_cache,
             checks: Checks {
                 poison: self.poison,
                 profile: self.profile,
                 no_peer_copies: self.no_peer_copies,
+                no_pinning: self.no_pinning,
+                host_memory: self.host_memory.map(|bytes| Arc::new(bytes.into())),
                 allocation: FaultInjector::at(self.fail_allocation),
                 fail_measurement: self.fail_measurement,
                 pass: FaultInjector::at(self.crash_in_pass),
@@ -105,6 +119,7 @@ impl ModelFlags {
             },
             kernels: self.kernels.clone(),
             host_memory: self.host_memory,
+            prefill_rows: self.prefill_rows.map(|rows| usize::from(rows).next_power_of_two().min(MAX_PREFILL_ROWS)),
             scripted,
             self_test_command: ["/proc/self/exe", "doctor", "--trial"].map(str::to_owned).into(),
         }

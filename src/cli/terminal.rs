@@ -4,20 +4,22 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
-use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressStyle};
 
 use crate::support::{Monitor, dirs, layout};
 
 /// A file's name would leave the bar no room, so it has a line of its own. Sizes of files are decimal everywhere.
 const BYTES_BAR: &str =
     "{wide_msg}\n{wide_bar} {decimal_bytes:>9} of {decimal_total_bytes}, {decimal_bytes_per_sec:>11}, {eta:>3} left";
-const TOKENS_BAR: &str = "{msg} {wide_bar} {pos}/{len} tokens {eta}";
+const TOKENS_BAR: &str = "{msg} {wide_bar} {pos}/{len} tokens, {prefix} left";
 
 pub struct Terminal {
     /// Draws only if standard error is a terminal.
     display: MultiProgress,
     bars: Mutex<HashMap<String, ProgressBar>>,
+    prompt_began: Mutex<Instant>,
     /// Zero until one arrives.
     signal: AtomicI32,
     /// Whether Ctrl-C only calls off the work in hand, and whether it has.
@@ -32,7 +34,8 @@ pub struct Terminal {
 impl Terminal {
     pub fn new(json: bool) -> Self {
         let (display, bars, signal, spares_ctrl_c, called_off, owes_result) = Default::default();
-        Self { display, bars, signal, spares_ctrl_c, called_off, json, owes_json_failure: json.into(), owes_result }
+        let (prompt_began, owes_json_failure) = (Instant::now().into(), json.into());
+        Self { display, bars, prompt_began, signal, spares_ctrl_c, called_off, json, owes_json_failure, owes_result }
     }
 
     /// Prints on standard error. If that is closed there is nobody to tell.
@@ -136,9 +139,16 @@ impl Monitor for Terminal {
 
     /// A prompt that is read in one go gets no bar.
     fn prompt_progress(&self, done: usize, total: usize) {
-        if done > 0 {
-            self.advance(TOKENS_BAR, "reading the prompt", done as u64, total as u64);
+        const TASK: &str = "reading the prompt";
+        let mut began = self.prompt_began.lock().unwrap_or_else(PoisonError::into_inner);
+        if done == 0 {
+            *began = Instant::now();
+            return;
         }
+        self.advance(TOKENS_BAR, TASK, done as u64, total as u64);
+        // The bar's own estimate needs many updates, and a prompt has few passes.
+        let left = began.elapsed().mul_f64(total.saturating_sub(done) as f64 / done as f64);
+        self.bars().get(TASK).inspect(|bar| bar.set_prefix(format!("{:#}", HumanDuration(left))));
     }
 
     fn interrupted(&self) -> bool {

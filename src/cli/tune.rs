@@ -26,6 +26,8 @@ use crate::support::{Monitor, refuse};
 /// The default budgets of trees, and of chains. On a GPU they fill its buckets of rows.
 const ON_GPU: [&[u8]; 2] = [&[3, 7, 15, 23, 31, 47, 63], &[3, 7, 15]];
 const ON_CPU: [&[u8]; 2] = [&[1, 2, 3, 5, 7, 11, 15], &[2, 3, 5, 7]];
+/// Fewer say too little of a draft to replace what `auto` has.
+const LEAST_TOKENS: usize = 32;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
@@ -84,19 +86,29 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let mut engine = Engine::upload(pair, plan)?;
     let file = engine.tuning_file();
     let mut sweep = engine.sweep(&request, &shapes)?;
-    let prompts = arguments.answer_all(&mut sweep, &prompts, terminal)?;
-    ensure!(sweep.tokens > 0, "every answer ended with its first token, so there is nothing to compare");
-    let outcomes = sweep.conclude()?;
+    let (seconds, deadline) = (arguments.seconds, Instant::now() + Duration::from_secs(arguments.seconds.into()));
+    let prompts = arguments.answer_all(&mut sweep, &prompts, deadline, terminal)?;
+    let (tokens, is_enough) = (sweep.tokens, sweep.tokens >= LEAST_TOKENS);
+    ensure!(
+        is_enough || Instant::now() < deadline,
+        "--seconds {seconds} passed after only {tokens} tokens, and it takes {LEAST_TOKENS}; nothing was stored"
+    );
+    ensure!(tokens > 0, "every answer ended with its first token, so there is nothing to compare");
+    let outcomes = sweep.conclude(deadline)?;
     let seed = request.sampling.map(|sampling| sampling.seed);
     let report =
         Report::new(Conditions { model, draft, hardware, lookup, seed, prompts, tokens: sweep.tokens }, &outcomes);
-    let stored =
-        file.and_then(|file| sweep.store(fastest(&outcomes[1..]), file)).map(|path| path.display().to_string());
+    let stored = if is_enough {
+        file.and_then(|file| sweep.store(fastest(&outcomes[1..]), file)).map(|path| Some(path.display().to_string()))
+    } else {
+        terminal.notice(&format!("nothing is stored: that takes {LEAST_TOKENS} tokens, and the answers had {tokens}"));
+        Ok(None)
+    };
     conclude(&report, stored, arguments.json, terminal)
 }
 
 /// The figures are printed even if they could not be stored.
-fn conclude(report: &Report, stored: Result<String>, json: bool, terminal: &Terminal) -> Result<()> {
+fn conclude(report: &Report, stored: Result<Option<String>>, json: bool, terminal: &Terminal) -> Result<()> {
     #[derive(Serialize)]
     struct Document<'a> {
         #[serde(flatten)]
@@ -106,7 +118,7 @@ fn conclude(report: &Report, stored: Result<String>, json: bool, terminal: &Term
         error: Option<String>,
     }
     terminal.promise_result();
-    let (file, error) = (stored.as_deref().ok(), stored.as_ref().err().map(|error| format!("{error:#}")));
+    let (file, error) = (stored.as_ref().ok().and_then(Option::as_deref), stored.as_ref().err().map(|error| format!("{error:#}")));
     let printed = if json {
         print_json(&Document { report, file, error })
     } else {
@@ -172,9 +184,10 @@ impl Arguments {
         &self,
         sweep: &mut BudgetSweep<'_>,
         prompts: &[(String, &[u32])],
+        deadline: Instant,
         terminal: &Terminal,
     ) -> Result<usize> {
-        let (deadline, total) = (Instant::now() + Duration::from_secs(self.seconds.into()), prompts.len());
+        let total = prompts.len();
         let style =
             ProgressStyle::with_template("{wide_bar} {pos}/{len} prompts, {msg}").expect("the template is valid");
         let bar = ProgressBar::hidden().with_style(style).with_finish(ProgressFinish::AndClear);

@@ -12,7 +12,7 @@ use super::drafter::Proposal;
 use super::output::StepOutput;
 use super::run::Run;
 use super::sizing::Sizing;
-use crate::backend::{Choice, MAX_ROWS};
+use crate::backend::{Choice, ExpertTraffic, MAX_ROWS};
 use crate::draft::{Lookup, Proposer};
 use crate::model::{Devices, Staged};
 use crate::prefix::PrefixCache;
@@ -51,6 +51,8 @@ impl Decoder<'_> {
         }
         let proposal = self.draft(run)?;
         let (choices, verify_time) = self.verify(run, &proposal.growth.tree)?;
+        let traffic = self.devices.take_expert_traffic();
+        run.output.stats.experts = traffic.map(|own| own.plus(run.stats().experts.unwrap_or_default()));
         let path = run.accept(&proposal, &choices)?;
         if run.finish().is_none() {
             let intake_time = self.commit(run, &proposal, &path)?;
@@ -106,6 +108,8 @@ impl Decoder<'_> {
         let (root, selection) = (Tree::new(run.prompt[length - 1]), run.request().selection());
         let first =
             run.rules.steer(&root, |steering| self.target.predict(self.devices, length, selection, steering))?;
+        // The steps count from here.
+        run.output.stats.experts = self.devices.take_expert_traffic().map(|_| ExpertTraffic::default());
         run.accept_first(&first)
     }
 

@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 
 use super::output::Generation;
 use super::stats::AcceptedBy;
+use crate::backend::ExpertTraffic;
 
 #[derive(Serialize)]
 pub struct StatsDocument {
@@ -22,6 +23,7 @@ pub struct StatsDocument {
     cached_tokens: usize,
     /// Why no more of the prompt was cached, if that needs saying.
     cache_miss: Option<String>,
+    experts: Option<ExpertTraffic>,
     load_ms: f64,
     prefill_ms: f64,
     decode_ms: f64,
@@ -43,6 +45,7 @@ impl StatsDocument {
             tokens_per_second: stats.tokens_per_second(),
             cached_tokens: stats.cached_tokens,
             cache_miss: stats.cache_miss.map(|miss| miss.to_string()),
+            experts: stats.experts,
             load_ms: milliseconds(load_time),
             prefill_ms: milliseconds(stats.prefill),
             decode_ms: milliseconds(stats.decode()),

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::backend::ExpertTraffic;
 use crate::draft::Source;
 use crate::prefix::Miss;
 
@@ -73,6 +74,8 @@ pub struct Stats {
     pub cached_tokens: usize,
     /// Why there were no more of those, if that needs saying.
     pub cache_miss: Option<Miss>,
+    /// Of the steps. `None` unless a card holds only some of its experts.
+    pub experts: Option<ExpertTraffic>,
     /// From the start of the request to its first token.
     pub prefill: Duration,
     pub phases: Phases,

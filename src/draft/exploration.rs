@@ -10,6 +10,8 @@ const LIKELY_BEST: f32 = 0.8;
 pub struct Exploration {
     /// The most nodes in the tree.
     pub capacity: usize,
+    /// The most nodes in one pass.
+    pass_rows: usize,
     target_vocabulary: usize,
     /// Tokens that the target has committed and the draft has not. They open the next tree.
     pub pending: Vec<u32>,
@@ -27,6 +29,7 @@ impl Exploration {
         Self {
             // Some explored nodes are later pushed out of the target's tree by better ones.
             capacity: (2 * budget + 2).min(MAX_NODES),
+            pass_rows: budget + 1,
             target_vocabulary,
             pending: Vec::new(),
             tree: Tree::new(0),
@@ -77,7 +80,7 @@ impl Exploration {
         let before = self.tree.size();
         let nodes = frontier.nodes.iter();
         let nodes = nodes.take_while(|leaf| leaf.probability * LIKELY_BEST >= frontier.threshold);
-        for leaf in nodes.filter(|leaf| leaf.parent.0 >= first_parent).take(self.capacity - before) {
+        for leaf in nodes.filter(|leaf| leaf.parent.0 >= first_parent).take(self.pass_rows.min(self.capacity - before)) {
             self.tree.push(leaf.parent.0, leaf.token);
         }
         self.tree.size() > before

@@ -51,7 +51,7 @@ impl Engine {
 
     pub(crate) fn tuning_file(&self) -> Result<TuningFile> {
         let pair = &self.pair;
-        TuningFile::locate(json!({
+        let mut identity = json!({
             "version": env!("CARGO_PKG_VERSION"),
             "model_id": fingerprint(&pair.files.model)?,
             "draft_id": pair.files.draft.as_deref().map(fingerprint).transpose()?,
@@ -64,7 +64,14 @@ impl Engine {
             "kv_type": pair.setup.chosen_cache_type().name(),
             "max_nodes": self.shape(Budget::Auto, false)?.budget,
             "profile": pair.setup.checks.profile,
-        }))
+        });
+        // Uploads are part of a node's cost. Free memory varies a little, so the share is taken in sixteenths.
+        let caches = self.plan.experts.iter().flatten().filter(|share| share.host_bytes > 0);
+        let shares = Vec::from_iter(caches.map(|share| 16 * share.on_card / share.experts));
+        if !shares.is_empty() {
+            identity["expert_shares"] = shares.into();
+        }
+        TuningFile::locate(identity)
     }
 
     fn measure(&mut self, request: &Request) -> Result<Costs> {

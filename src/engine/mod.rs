@@ -16,6 +16,6 @@ pub use identity::fingerprint;
 pub use loaded::Engine;
 pub use overrides::Overrides;
 pub use pair::Pair;
-pub use plan::{Plan, describe_footprint};
+pub use plan::{Plan, describe_experts, describe_footprint};
 pub use prompt::Prompt;
 pub use setup::{DeviceName, Setup, comma_list};

@@ -80,11 +80,15 @@ pub struct Setup {
     pub threads: Option<usize>,
     /// The most bytes for each GPU entry. By default, what is free.
     pub max_memory: Option<u64>,
+    /// The bytes for routed experts on each GPU entry. By default, what is left there.
+    pub expert_cache: Option<u64>,
     pub(crate) checks: Checks,
     /// Forces a set of kernels by name.
     pub(crate) kernels: Option<String>,
     /// Stands in for the memory that the machine has.
     pub(crate) host_memory: Option<u64>,
+    /// Replaces the usual size of a prompt's passes.
+    pub(crate) prefill_rows: Option<usize>,
     /// Keeps room for trees even with no draft, for a script.
     pub(crate) scripted: bool,
     /// The program and arguments that check new kernels in a process of their own. With none, it is done in this one.
@@ -106,9 +110,11 @@ impl Default for Setup {
             cache_type: None,
             threads: None,
             max_memory: None,
+            expert_cache: None,
             checks: Checks::default(),
             kernels: None,
             host_memory: None,
+            prefill_rows: None,
             scripted: false,
             self_test_command: Vec::new(),
         }

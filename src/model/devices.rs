@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::backend::cuda::Link;
-use crate::backend::{Backend, BufferId};
+use crate::backend::{Backend, BufferId, ExpertTraffic};
 
 /// One entry of the list of devices. A device that is named twice is two sites, with a blueprint each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,6 +55,11 @@ impl Devices {
     /// The devices' own time for the commits that have ended since the last call. It never waits.
     pub fn commit_time(&mut self) -> Duration {
         self.backends.iter_mut().map(|backend| backend.commit_time()).max().unwrap_or_default()
+    }
+
+    /// What the expert caches have done since the last call. `None` if there are none.
+    pub fn take_expert_traffic(&mut self) -> Option<ExpertTraffic> {
+        self.backends.iter_mut().filter_map(|backend| backend.take_expert_traffic()).reduce(ExpertTraffic::plus)
     }
 
     /// The most bytes that each site has held.

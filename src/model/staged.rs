@@ -124,6 +124,10 @@ impl Staged {
         streams.chain(far_taps.map(|taps| route([taps.site, draft_site], taps.places.len()))).collect()
     }
 
+    pub fn vocabulary(&self) -> usize {
+        self.embedding.rows
+    }
+
     pub fn holders(&self) -> Vec<Holder> {
         self.stages.iter().map(|stage| Holder::Sequence(stage.site, stage.sequence)).collect()
     }

@@ -81,7 +81,7 @@ impl Model {
         self.layers.iter().flat_map(Layer::tensors).chain(&self.output.parts)
     }
 
-    fn experts(&self) -> impl Iterator<Item = &ExpertLayer> {
+    pub fn experts(&self) -> impl Iterator<Item = &ExpertLayer> {
         self.layers.iter().filter_map(|layer| layer.feed_forward.experts())
     }
 

@@ -124,7 +124,7 @@ class ReportedFaults(TestCase):
             "required": ["a"],
             "additionalProperties": False,
         }
-        # The tiny model seldom ends its reasoning, but at this temperature the grammar lets it, and it does so by chance.
+        # The tiny model seldom ends its reasoning, but at this temperature it does so by chance.
         reply = 'So.\n</think>\n\n{"a": true}'
         for flags in (["--budget", "0"], ["-d", "ngram", "--budget", "15"]):
             with serve(*flags, replies=[reply]) as server:

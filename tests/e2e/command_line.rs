@@ -22,7 +22,8 @@ fn the_short_flags_of_llama_cpp_mean_the_same_here() {
     for field in ["prompt_tokens", "tokens", "settings"] {
         assert_eq!(ours[field], theirs[field], "{field}");
     }
-    assert_eq!(run("--system -hf --stop -md -t 1 -- -ngl")["settings"]["stop"], json!(["-md"]));
+    let as_text = sandbox.run(TARGET, "none").args("-n 1 --json --system -hf --stop -md -- -ngl".split(' ')).finish();
+    assert_eq!(as_text.expect_code(0).document()["settings"]["stop"], json!(["-md"]));
     sandbox.run(TARGET, "none").args(["-p", "one", "two"]).finish().expect_refusal(&["cannot be used with"]);
 }
 

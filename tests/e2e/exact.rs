@@ -243,3 +243,18 @@ fn the_27b_shaped_pair_gives_plain_bits() {
         assert!(documents.iter().all(|document| count(document, "drafted") > 0));
     }
 }
+
+#[test]
+fn smaller_passes_over_a_prompt_change_no_bit() {
+    if !on_gpu() || variable("DRAFTREE_TEST_KERNELS").is_some_and(|name| name == "portable" || name == "volta") {
+        return skip("these kernels have one size of pass");
+    }
+    let (sandbox, lines) = (Sandbox::new(), [line(&counting(1100), "-n 6 --logprobs 3")]);
+    let run = |flags: &str| run_batch(&sandbox, &mut command(&sandbox, DFLASH, flags), &lines).remove(0);
+    let usual = run("--budget 7");
+    for rows in ["256", "512"] {
+        let smaller = run(&format!("--budget 7 --prefill-rows {rows}"));
+        assert_same(&smaller, &usual, rows);
+        assert!(smaller["memory"][0]["peak_bytes"].as_u64() < usual["memory"][0]["peak_bytes"].as_u64());
+    }
+}

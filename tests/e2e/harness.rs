@@ -10,6 +10,8 @@
 //! | `DRAFTREE_TEST_TINY` | a folder with the tiny drafts that are too large to be fixtures |
 //! | `DRAFTREE_TEST_REQUANTISED` | the tiny target in each type, as `scripts/fixtures/requantised.py` writes it |
 //! | `DRAFTREE_TEST_DERIVED` | a folder to write the derived models to, for `scripts/fixtures/derived.py` |
+//! | `DRAFTREE_TEST_TEMPLATES` | a folder with Qwen's chat templates |
+//! | `DRAFTREE_TEST_PYTHON` | a Python with the packages of `.ci/requirements.txt`, for the server's clients |
 //! | `DRAFTREE_TEST_DATA` | the folder of the public sets (see `docs/bench.md`); without it their tests skip |
 
 use std::ffi::OsStr;

@@ -77,6 +77,12 @@ impl Tensor {
         Self { name: name.into(), shape: shape.into(), kind: 0, bytes: values.iter().flat_map(f32::encode).collect() }
     }
 
+    /// Cuts F32 values to their upper halves.
+    pub fn into_bf16(self) -> Self {
+        assert_eq!(self.kind, 0);
+        Self { kind: 30, bytes: self.bytes.chunks(4).flat_map(|value| [value[2], value[3]]).collect(), ..self }
+    }
+
     pub fn row_bytes(&self) -> usize {
         let (values, bytes) = match self.kind {
             0 => (1, 4),

@@ -105,7 +105,8 @@ impl Case {
 /// Runs every case with each set of flags, all in one process.
 fn run_all(sandbox: &Sandbox, mut command: Command, cases: &[Case], flags: &[&[&str]]) -> Vec<Vec<Value>> {
     let lines: Vec<Line> = flags.iter().flat_map(|flags| cases.iter().map(|case| case.arguments(flags))).collect();
-    let runs = run_batch(sandbox, &mut command, &lines);
+    // The references' drafts had no lookup beside them.
+    let runs = run_batch(sandbox, command.args(["--lookup", "off"]), &lines);
     runs.chunks(cases.len()).map(<[_]>::to_vec).collect()
 }
 

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <string.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "machine.h"
@@ -34,6 +35,7 @@ inline uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return {x, y, z, w}; }
 
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
+inline u32 max(u32 a, u32 b) { return a > b ? a : b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float quick_exp2(float x) { return exp2f(x); }
@@ -92,6 +94,10 @@ inline u32 __ballot_sync(u32, bool vote) {
   u32 bits = 0;
   for (int lane = 0; lane < 32; lane++) bits |= (u32)votes[lane] << lane;
   return bits;
+}
+inline u32 redux_max(u32 value) {
+  const u32* values = from_all_lanes(value);
+  return *std::max_element(values, values + 32);
 }
 inline bool __any_sync(u32 lanes, bool vote) { return __ballot_sync(lanes, vote); }
 inline bool __all_sync(u32 lanes, bool vote) { return !__any_sync(lanes, !vote); }

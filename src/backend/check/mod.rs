@@ -6,6 +6,7 @@
 
 mod bench;
 mod drafts;
+mod experts;
 mod layers;
 mod memory;
 mod projection;
@@ -35,6 +36,7 @@ impl Suite {
         projection::add_checks(&mut bench);
         prompts::add_checks(&mut bench);
         layers::add_checks(&mut bench);
+        experts::add_checks(&mut bench);
         selection::add_checks(&mut bench);
         drafts::add_checks(&mut bench);
         Self::learn(bench, reference)

@@ -5,15 +5,16 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::bench::Bench;
-use super::{drafts, layers, projection, prompts, selection};
+use super::{drafts, experts, layers, projection, prompts, selection};
 use crate::backend::{Blueprint, CacheType, Op};
-use crate::format::TensorType;
+use crate::format::{Tensor, TensorType};
 
 /// All that decides which kernels a blueprint is given.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Scope {
     /// Places in [`TensorType::ALL`].
     types: BTreeSet<usize>,
+    expert_types: BTreeSet<usize>,
     /// The size of each kind of attention head, and the type of its cache.
     heads: BTreeSet<(usize, CacheType)>,
     delta_net: bool,
@@ -24,12 +25,13 @@ pub struct Scope {
 impl Scope {
     pub fn of(blueprint: &Blueprint) -> Self {
         let has = |wanted: fn(&Op) -> bool| blueprint.programs.iter().flat_map(|program| &program.ops).any(wanted);
-        let parts = || blueprint.matrices.iter().flat_map(|matrix| &matrix.parts);
+        let parts = blueprint.matrices.iter().flat_map(|matrix| &matrix.parts);
+        let experts = blueprint.experts.iter().flat_map(|layer| layer.tensors().split_off(layer.router.len()));
+        let place = |tensor: &Tensor| TensorType::ALL.iter().position(|&kind| kind == tensor.kind);
         let caches = blueprint.caches.iter();
         Self {
-            types: (0..TensorType::ALL.len())
-                .filter(|&at| parts().any(|part| part.kind == TensorType::ALL[at]))
-                .collect(),
+            types: parts.filter_map(place).collect(),
+            expert_types: experts.filter_map(place).collect(),
             heads: caches.map(|cache| (cache.head_size, blueprint[cache.sequence].kv_type)).collect(),
             delta_net: !blueprint.states.is_empty(),
             selection: has(|op| matches!(op, Op::Select)),
@@ -39,10 +41,12 @@ impl Scope {
 
     /// A GPU's matmul is compiled for a blueprint's set of types, so these checks use all of that set and no other.
     pub(super) fn bench(&self) -> Bench {
-        let types: Vec<TensorType> = self.types.iter().filter_map(|&at| TensorType::ALL.get(at).copied()).collect();
+        let [types, expert_types] = [&self.types, &self.expert_types]
+            .map(|places| Vec::from_iter(places.iter().filter_map(|&at| TensorType::ALL.get(at).copied())));
         let mut bench = Bench::new(types.iter().copied().min_by_key(|kind| kind.block().0));
         projection::add_quick_checks(&mut bench, &types);
         prompts::add_quick_checks(&mut bench, &types);
+        experts::add_quick_checks(&mut bench, &expert_types);
         for &(size, kv_type) in &self.heads {
             layers::add_quick_attention(&mut bench, size, kv_type);
         }
@@ -77,7 +81,14 @@ mod tests {
         for (at, kind) in TensorType::ALL.into_iter().enumerate() {
             let (heads, delta_net) =
                 ([(32 << (at % 4), [CacheType::Q8_0, CacheType::F16, CacheType::Q4_0][at % 3])].into(), at % 4 == 0);
-            let scope = Scope { types: [at].into(), heads, delta_net, selection: true, draft_operations: false };
+            let scope = Scope {
+                types: [at].into(),
+                expert_types: [at].into(),
+                heads,
+                delta_net,
+                selection: true,
+                draft_operations: false,
+            };
             let suite = Suite::quick(&scope, &CpuDevice::reference(Arc::new(Silent))).unwrap();
             assert_eq!(serde_json::json!(Scope::of(&suite.blueprint)), serde_json::json!(scope));
             for verdict in suite.run(&device, cpu::ROUNDING).unwrap() {

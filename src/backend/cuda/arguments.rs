@@ -8,7 +8,7 @@ use std::mem::offset_of;
 use bytemuck::{Pod, Zeroable};
 
 use super::driver::Address;
-use crate::backend::MAX_ROWS;
+use crate::backend::{MAX_EXPERTS, MAX_ROWS};
 
 struct StructLayout {
     name: &'static str,
@@ -73,6 +73,23 @@ mirrored! {
     Reach { window: u32, causal: u32, segments: u32 }
     AttentionBlock { row_places: u32, places: u32, room: u32 }
     Partials { sums: Address, scores: Address, rows: u32, heads: u32 }
+    Router {
+        weights: Address, stream: Address, logits: Address, width: u32, experts: u32, outputs: u32, used: u32,
+        has_shared: u32, epsilon: f32,
+    }
+    Routes {
+        groups: Address, group_count: Address, experts: Address, weights: Address, inverse_norms: Address,
+        is_needed: Address, rows: u32, group_rows: u32, most_groups: u32, padding: u32,
+    }
+    ExpertMatrix { records: u32, scales: u32, kind: u32, record_bytes: u32 }
+    ExpertShape { first: ExpertMatrix, second: ExpertMatrix, matrices: u32, width: u32, strips: u32, parts: u32, tiles: u32 }
+    Experts {
+        slots: Address, shared: Address, slot_bytes: u64, codebooks: Address, of_routed: ExpertShape, of_shared: ExpertShape,
+    }
+    SlotTable { slots: [u16; MAX_EXPERTS], shared: u16 }
+    ExpertRows {
+        inputs: Address, norm: Address, outputs: Address, input_pitch: u32, output_pitch: u32, half: u32, padding: u32,
+    }
     Vocabulary { stretches: Address, size: u32, stretch_length: u32 }
     Steering {
         tokens: Address, occurrences: Address, mask_starts: Address, masks: Address, originals: Address,

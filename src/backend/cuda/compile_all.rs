@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 
 use super::compiler::{Compiler, TURING, Target, WORKER_STACK_BYTES};
+use super::experts::{PROMPT_GROUP_ROWS, STEP_GROUP_ROWS};
 use super::sources::{HeadLayout, ModuleKind};
 use super::tiling::stored_type;
 use super::translate::bucket;
@@ -47,7 +48,7 @@ fn compile_for(
     let mut modules = every_module(variant);
     // A variant's other architectures differ little, and the matmul with every type takes longest by far.
     for module in modules.iter_mut().filter(|_| !is_first) {
-        if let ModuleKind::Matmul { types, .. } = module {
+        if let ModuleKind::Matmul { types, .. } | ModuleKind::Gemm(types) = module {
             types.retain(|kind| matches!(kind, TensorType::Q4_K | TensorType::Q6_K));
         }
     }
@@ -79,7 +80,10 @@ fn every_module(variant: &Variant) -> Vec<ModuleKind> {
         modules.extend([ModuleKind::Attention(head), ModuleKind::KvCache(head)]);
     }
     modules.extend(variant.has_gemm().then(|| ModuleKind::Gemm(all_types())));
-    modules.extend([ModuleKind::DeltaChunks, ModuleKind::PromptRows]);
+    let expert_types = || vec![TensorType::Q4_K, TensorType::Q6_K];
+    modules
+        .extend([STEP_GROUP_ROWS, PROMPT_GROUP_ROWS].map(|rows| ModuleKind::Experts { rows, types: expert_types() }));
+    modules.extend([ModuleKind::DeltaChunks, ModuleKind::PromptRows, ModuleKind::Router]);
     modules.extend([ModuleKind::DeltaTree, ModuleKind::Drafts, ModuleKind::Rows, ModuleKind::Select]);
     // Repacking differs only in how halves are packed, which the oldest and the newest cards cover.
     let every_repack = matches!(variant.mma, Mma::K4 | Mma::Warpgroup);

@@ -49,9 +49,14 @@ impl Kernels {
 
     /// The first starts only when all earlier work has ended, so the others may read that work's results at once.
     pub fn launch<'a>(&self, launches: impl IntoIterator<Item = &'a Launch>) -> Result<()> {
+        self.launch_on(&self.gpu, launches)
+    }
+
+    /// The same, on another stream of the card.
+    pub fn launch_on<'a>(&self, gpu: &Gpu, launches: impl IntoIterator<Item = &'a Launch>) -> Result<()> {
         for (index, launch) in launches.into_iter().enumerate() {
             let (function, early) = (&self.functions[&launch.module][launch.kernel], self.early_launch && index > 0);
-            let launched = self.gpu.launch(function, &launch.geometry, &launch.arguments, early);
+            let launched = gpu.launch(function, &launch.geometry, &launch.arguments, early);
             launched.with_context(|| format!("cannot launch the kernel {}", launch.kernel))?;
         }
         Ok(())

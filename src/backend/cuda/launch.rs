@@ -17,12 +17,21 @@ pub struct Launch {
     /// For a profile: the operation's shape, and the bytes of weights or state that it reads.
     shape: String,
     pub streamed_bytes: usize,
+    /// Set on the matmuls of a layer of experts, which a cache must first bring.
+    pub experts: Option<ExpertStage>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct ExpertStage {
+    pub layer: usize,
+    /// Where the router has left a flag for each expert.
+    pub is_needed: Address,
 }
 
 impl Launch {
     pub fn new(module: ModuleKind, kernel: &'static str, grid: [usize; 3], threads: usize) -> Self {
         let geometry = Geometry { grid, threads, shared_bytes: 0 };
-        Self { module, kernel, geometry, arguments: Vec::new(), shape: String::new(), streamed_bytes: 0 }
+        Self { module, kernel, geometry, arguments: Vec::new(), shape: String::new(), streamed_bytes: 0, experts: None }
     }
 
     /// A kernel that only notes, at `stamp`, when the kernels before it ended.

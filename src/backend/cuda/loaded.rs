@@ -1,5 +1,6 @@
 //! A blueprint on a card.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
@@ -11,6 +12,7 @@ use anyhow::Result;
 use super::commits::Commits;
 use super::device::CudaDevice;
 use super::driver::{Address, Gpu, Staging};
+use super::experts::{self, Pager, paged};
 use super::faults::Faults;
 use super::kernels::Kernels;
 use super::launch::Launch;
@@ -25,7 +27,7 @@ use super::selector::Selector;
 use super::translate::{Placed, bucket, buckets};
 use super::upload::upload;
 use crate::backend::{
-    Backend, Blueprint, BufferId, Checks, Choice, Meter, Part, Pass, ProgramId, ProgramKind, SequenceId,
+    Backend, Blueprint, BufferId, Checks, Choice, ExpertTraffic, Meter, Part, Pass, ProgramId, ProgramKind, SequenceId,
 };
 use crate::support::Monitor;
 
@@ -47,6 +49,7 @@ pub struct Loaded {
     drafting: bool,
     /// Pinned memory for a step's rows, if any could be had.
     staging: Option<Staging>,
+    pager: Option<Rc<RefCell<Pager>>>,
     saver: Saver,
     profile: Option<Profile>,
     kernels: Kernels,
@@ -59,7 +62,7 @@ pub struct Loaded {
 impl Loaded {
     pub fn new(device: &CudaDevice, blueprint: Blueprint, requirements: Requirements) -> Result<Self> {
         let (hardware, checks, monitor) = (device.hardware(), device.checks.clone(), Arc::clone(&device.monitor));
-        let Requirements { footprint, mut scratch, mut needs } = requirements;
+        let Requirements { footprint, mut scratch, mut needs, .. } = requirements;
         let gpu = Gpu::new(&device.connection, checks.allocation.clone())?;
         let mut profile = checks.profile.then(|| Profile::new(&gpu)).transpose()?;
         if profile.is_some() {
@@ -74,6 +77,8 @@ impl Loaded {
         let placed = Placed { blueprint: &blueprint, map: &map, hardware };
         let (landing, landing_bytes) = scratch.region(Use::Product);
         upload(placed, landing, &gpu, &kernels, &*monitor)?;
+        let pinned = experts::load(placed, landing, &kernels, &checks, &*monitor)?;
+        let pager = Pager::new(placed, pinned, &gpu, &*monitor)?.map(|pager| Rc::new(RefCell::new(pager)));
         if landing_bytes > 0 {
             gpu.fill(landing, landing_bytes, heap.filler)?;
         }
@@ -85,15 +90,21 @@ impl Loaded {
                 if let Some(profile) = &mut profile {
                     profile.watch(ProgramId(index), program.kind, bucket, &mut launches)?;
                 }
-                let wanted = capturing && program.kind != ProgramKind::Prefill;
-                let routine: Box<dyn Routine> = match wanted.then(|| gpu.capture(|| kernels.launch(&launches))) {
-                    Some(Ok(graph)) => Box::new(graph),
-                    Some(Err(error)) => {
-                        monitor.notice(&format!("going on without CUDA graphs, which is slower: {error:#}"));
-                        capturing = false;
-                        Box::new(launches)
+                let mut prepare = |launches: Vec<Launch>| -> Box<dyn Routine> {
+                    let wanted = capturing && program.kind != ProgramKind::Prefill;
+                    match wanted.then(|| gpu.capture(|| kernels.launch(&launches))) {
+                        Some(Ok(graph)) => return Box::new(graph),
+                        Some(Err(error)) => {
+                            monitor.notice(&format!("going on without CUDA graphs, which is slower: {error:#}"));
+                            capturing = false;
+                        }
+                        None => {}
                     }
-                    None => Box::new(launches),
+                    Box::new(launches)
+                };
+                let routine = match &pager {
+                    Some(pager) => paged(&launches, pager, prepare),
+                    None => prepare(launches),
                 };
                 routines.insert(
                     (ProgramId(index), bucket),
@@ -116,6 +127,7 @@ impl Loaded {
             commits,
             drafting: false,
             staging,
+            pager,
             saver: Saver::new(&gpu, &monitor),
             profile,
             kernels,
@@ -173,6 +185,9 @@ impl Backend for Loaded {
         if program.kind == ProgramKind::Tree {
             self.drafting = rows > 1;
         }
+        if let Some(pager) = &self.pager {
+            pager.borrow_mut().prompt_rows = if program.kind == ProgramKind::Prefill { rows } else { 0 };
+        }
         let encoded = selector.as_ref().map_or_else(|| encode(pass, 0, *routing), |own| own.encode(pass, *routing));
         gpu.upload(self.map.pass, &encoded)?;
         routine.start(&self.kernels)?;
@@ -191,6 +206,10 @@ impl Backend for Loaded {
 
     fn commit_time(&mut self) -> Duration {
         self.commits.take_time()
+    }
+
+    fn take_expert_traffic(&mut self) -> Option<ExpertTraffic> {
+        self.pager.as_ref().map(|pager| std::mem::take(&mut pager.borrow_mut().traffic))
     }
 
     fn reset(&mut self, sequence: SequenceId) -> Result<()> {

@@ -10,6 +10,7 @@ use anyhow::Result;
 use super::arguments::{Cache, DeltaLayer, Span, Weights};
 use super::bands::Bands;
 use super::driver::Address;
+use super::experts::PlacedExperts;
 use super::pass::PASS_BYTES;
 use super::sources::HeadLayout;
 use super::tiling::{Shape, Tiling, stored_type};
@@ -67,6 +68,7 @@ pub struct StateGroup {
 pub struct MemoryMap {
     pub pass: Address,
     pub matrices: Vec<PlacedMatrix>,
+    pub experts: PlacedExperts,
     /// The types that the matmul must decode.
     pub stored_types: Vec<TensorType>,
     /// Null unless one of those types needs them.
@@ -83,6 +85,10 @@ impl MemoryMap {
     pub fn new(blueprint: &Blueprint, hardware: Hardware, allocator: &mut dyn Allocator) -> Result<Self> {
         let mut map = Self { pass: allocator.allocate(Purpose::Work, PASS_BYTES)?, ..Self::default() };
         map.place_matrices(blueprint, hardware, allocator)?;
+        map.experts = PlacedExperts::new(blueprint, allocator)?;
+        if map.stored_types.iter().chain(&map.experts.stored_types).any(|kind| !kind.codebook().is_empty()) {
+            map.codebooks = allocator.allocate(Purpose::Weights, size_of_val(&CODEBOOKS))?;
+        }
         for vector in &blueprint.vectors {
             map.vectors.push(allocator.allocate(Purpose::Weights, 4 * vector.len().next_multiple_of(4))?);
         }
@@ -126,9 +132,6 @@ impl MemoryMap {
         }
         self.stored_types.sort_unstable();
         self.stored_types.dedup();
-        if self.stored_types.iter().any(|kind| !kind.codebook().is_empty()) {
-            self.codebooks = allocator.allocate(Purpose::Weights, size_of_val(&CODEBOOKS))?;
-        }
         Ok(())
     }
 
@@ -198,12 +201,14 @@ pub enum Use {
     Queries,
     /// A tree's partial attention results, which grow with the context until every segment is in use.
     Segments,
-    /// Those of consecutive rows; the delta rule's outputs; and the operand that a prompt's matmul makes with SwiGLU.
+    /// Those of consecutive rows; the delta rule's outputs; and the hidden values of experts and of a prompt's SwiGLU.
     Mixed,
     /// What the chunked delta rule prepares for its scan.
     Chunks,
     /// The sums that the blocks of a prompt's matmul hand on.
     Relay,
+    /// What a router leaves for its experts.
+    Routes,
     Stretches,
     /// Penalties and masks, and the logits that the penalties replace.
     Steering,

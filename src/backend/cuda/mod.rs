@@ -8,6 +8,7 @@ mod compile_all;
 mod compiler;
 mod device;
 mod driver;
+mod experts;
 mod faults;
 mod kernels;
 mod launch;

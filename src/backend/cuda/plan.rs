@@ -9,7 +9,9 @@ use super::driver::Gpu;
 use super::loaded::Loaded;
 use super::requirements::Requirements;
 use super::self_test::SelfTest;
-use crate::backend::{Backend, Blueprint, Device, DevicePlan, FaultInjector, Footprint, MAX_PREFILL_ROWS, MAX_ROWS};
+use crate::backend::{
+    Backend, Blueprint, Device, DevicePlan, ExpertShare, FaultInjector, Footprint, MAX_PREFILL_ROWS, MAX_ROWS,
+};
 
 struct CudaPlan {
     device: CudaDevice,
@@ -27,9 +29,6 @@ impl Device for CudaDevice {
     }
 
     fn plan(&self, blueprint: Blueprint) -> Result<Box<dyn DevicePlan>> {
-        if !blueprint.experts.is_empty() {
-            crate::support::refuse!("routed experts do not run on a GPU: use --device cpu");
-        }
         let requirements = Requirements::new(&blueprint, self.hardware())?;
         Ok(Box::new(CudaPlan { device: self.clone(), blueprint, requirements }))
     }
@@ -38,6 +37,10 @@ impl Device for CudaDevice {
 impl DevicePlan for CudaPlan {
     fn footprint(&self) -> Footprint {
         self.requirements.footprint
+    }
+
+    fn experts(&self) -> Option<ExpertShare> {
+        self.requirements.experts
     }
 
     fn self_test(&self, command: &[String]) -> Result<Option<Rc<dyn Device>>> {

@@ -5,11 +5,12 @@ use std::rc::Rc;
 use anyhow::Result;
 
 use super::driver::{Address, Gpu, Memory};
+use super::experts::{landing_bytes, repacks};
 use super::kernels::Needs;
 use super::memory_map::{Allocator, Hardware, MemoryMap, Purpose, Scratch, Use};
 use super::translate::{Placed, buckets};
 use super::upload::batches;
-use crate::backend::{Blueprint, Checks, Footprint, SequenceId};
+use crate::backend::{Blueprint, Checks, ExpertShare, Footprint, SequenceId};
 
 fn aligned(bytes: usize) -> usize {
     bytes.max(1).next_multiple_of(256)
@@ -32,6 +33,7 @@ pub struct Requirements {
     /// Sized, but not yet placed.
     pub scratch: Scratch,
     pub needs: Needs,
+    pub experts: Option<ExpertShare>,
 }
 
 impl Requirements {
@@ -53,8 +55,13 @@ impl Requirements {
             scratch.take(Use::Product, batch.bytes());
             needs.add(batch.launch);
         }
+        for layer in &placed.map.experts.layers {
+            scratch.take(Use::Product, landing_bytes(layer));
+            let layouts = layer.shared.iter().map(|(layout, _)| layout).chain([&layer.routed]);
+            layouts.flat_map(|layout| repacks(layout, 1, 0, 0, 0)).for_each(|launch| needs.add(launch));
+        }
         scratch.place(&mut footprint)?;
-        Ok(Self { footprint, scratch, needs })
+        Ok(Self { footprint, scratch, needs, experts: placed.map.experts.share() })
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use super::arguments::layout_assertions;
 use super::attention::AttentionShape;
-use super::variant::{GEMM_ROWS, Variant};
+use super::variant::{GEMM_ROWS, Mma, Variant};
 use crate::backend::CacheType;
 use crate::format::TensorType;
 
@@ -20,11 +20,13 @@ const FILES: &[(&str, &str)] = &files![
     "delta_chunks.cu",
     "delta_tree.cu",
     "drafts.cu",
+    "experts.cu",
     "gemm.cu",
     "kv_cache.cu",
     "matmul.cu",
     "prompt_rows.cu",
     "repack.cu",
+    "router.cu",
     "rows.cu",
     "select.cu",
     "attention/fetch.cuh",
@@ -40,6 +42,7 @@ const FILES: &[(&str, &str)] = &files![
     "common/ptx.cuh",
     "common/registers.cuh",
     "common/ring.cuh",
+    "common/routing.cuh",
     "delta/batch.cuh",
     "delta/share.cuh",
     "gemm/epilogue.cuh",
@@ -83,11 +86,13 @@ pub enum ModuleKind {
     DeltaChunks,
     DeltaTree,
     Drafts,
+    Experts { rows: usize, types: Vec<TensorType> },
     Gemm(Vec<TensorType>),
     KvCache(HeadLayout),
     Matmul { rows: usize, types: Vec<TensorType> },
     PromptRows,
     Repack(TensorType),
+    Router,
     Rows,
     Select,
 }
@@ -112,6 +117,11 @@ impl ModuleKind {
             Self::DeltaChunks => ("delta_chunks.cu", vec![format!("STAGES {}", variant.scan_stages())]),
             Self::DeltaTree => ("delta_tree.cu", vec![]),
             Self::Drafts => ("drafts.cu", vec![]),
+            Self::Experts { rows, types } => (
+                "experts.cu",
+                [matmul(*rows, types), vec![format!("EXPERT_BLOCKS {}", variant.expert_blocks(*rows))]].concat(),
+            ),
+            Self::Router => ("router.cu", vec![]),
             Self::KvCache(layout) => ("kv_cache.cu", head(layout)),
             Self::Gemm(types) => ("gemm.cu", matmul(GEMM_ROWS, types)),
             Self::Matmul { rows, types } => ("matmul.cu", matmul(*rows, types)),
@@ -120,8 +130,10 @@ impl ModuleKind {
             Self::Rows => ("rows.cu", vec![]),
             Self::Select => ("select.cu", vec![]),
         };
+        // The experts' warps have work of their own, so they cannot multiply as a warpgroup.
+        let mma = if matches!(self, Self::Experts { .. }) { variant.mma.min(Mma::K16) } else { variant.mma };
         constants.extend([
-            format!("MMA_KIND {}", variant.mma as u32),
+            format!("MMA_KIND {}", mma as u32),
             format!("COPY_KIND {}", variant.copying as u32),
             format!("EARLY_LAUNCH {}", u8::from(variant.early_launch)),
             format!("HALF_SUMS {}", u8::from(variant.half_sums)),

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
-use super::driver::{Address, Gpu};
+use super::driver::{Address, Gpu, Staging};
 use super::kernels::Kernels;
 use super::launch::Launch;
 use super::sources::ModuleKind;
@@ -15,9 +15,9 @@ use super::translate::Placed;
 use crate::format::{CODEBOOKS, Tensor};
 use crate::support::Monitor;
 
-const BATCH_BYTES: usize = 32 << 20;
+pub const BATCH_BYTES: usize = 32 << 20;
 /// One thread's read.
-const PIECE_BYTES: usize = 1 << 20;
+const PIECE_BYTES: usize = 256 << 10;
 
 /// Whole strips of one run of a matrix.
 pub struct Batch {
@@ -31,14 +31,46 @@ impl Batch {
     }
 
     fn read(&self, mut out: &mut [u8]) -> Result<()> {
-        for tensor in &self.tensors {
-            let own;
-            (own, out) = out.split_at_mut(tensor.bytes().len());
-            let pieces = own.par_chunks_mut(PIECE_BYTES).enumerate();
-            let read = pieces.try_for_each(|(index, piece)| tensor.read_into(index * PIECE_BYTES, piece));
-            read.with_context(|| format!("cannot read the tensor {}", tensor.name))?;
-        }
-        Ok(())
+        let places =
+            self.tensors.iter().map(|tensor| (tensor, out.split_off_mut(..tensor.bytes().len()).expect("it fits")));
+        read_tensors(places.collect())
+    }
+}
+
+/// Reads each tensor into the start of its place.
+pub fn read_tensors(places: Vec<(&Tensor, &mut [u8])>) -> Result<()> {
+    places.into_par_iter().try_for_each(|(tensor, place)| {
+        let pieces = place[..tensor.bytes().len()].par_chunks_mut(PIECE_BYTES).enumerate();
+        let read = pieces.try_for_each(|(index, piece)| tensor.read_into(index * PIECE_BYTES, piece));
+        read.with_context(|| format!("cannot read the tensor {}", tensor.name))
+    })
+}
+
+/// Host memory that weights pass through on their way to the card. With two pinned buffers, one is filled while the
+/// other is sent.
+pub struct Feeder {
+    pub gpu: Rc<Gpu>,
+    stagings: Option<[Staging; 2]>,
+    ordinary: Vec<u8>,
+}
+
+impl Feeder {
+    /// For up to so many bytes at a time.
+    pub fn new(gpu: &Rc<Gpu>, bytes: usize, monitor: &dyn Monitor) -> Self {
+        let stagings = gpu.staging(bytes).and_then(|first| Ok([first, gpu.staging(bytes)?]));
+        let notice = |error: &_| format!("going on without pinned memory for loading, which is slower: {error:#}");
+        let stagings = stagings.inspect_err(|error| monitor.notice(&notice(error))).ok();
+        Self { gpu: Rc::clone(gpu), stagings, ordinary: Vec::new() }
+    }
+
+    pub fn send(&mut self, address: Address, bytes: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+        let Some(stagings) = &mut self.stagings else {
+            self.ordinary.resize(bytes, 0);
+            return fill(&mut self.ordinary).and_then(|()| self.gpu.upload(address, &self.ordinary));
+        };
+        stagings.swap(0, 1);
+        fill(&mut stagings[0].bytes_mut()?[..bytes])?;
+        self.gpu.upload_staged(address, &stagings[0], bytes)
     }
 }
 
@@ -61,7 +93,9 @@ pub fn batches(placed: Placed<'_>, landing: Address) -> Vec<Batch> {
                     .int(matrix.inputs())
                     .int(first / STRIP_ROWS)
                     .int(run.strips())
-                    .int(run.tile_strips);
+                    .int(run.tile_strips)
+                    .with(0_u32)
+                    .with(0_u32);
                 batches.push(Batch { tensors: stacked_rows(parts, first..first + rows), launch });
             }
         }
@@ -101,23 +135,11 @@ pub fn upload(
 
     let batches = batches(placed, landing);
     let Some(largest) = batches.iter().map(Batch::bytes).max() else { return Ok(()) };
-    let mut stagings = gpu.staging(largest).and_then(|first| Ok([first, gpu.staging(largest)?]));
-    let mut ordinary = Vec::new();
-    if let Err(error) = &stagings {
-        monitor.notice(&format!("going on without pinned memory for loading, which is slower: {error:#}"));
-    }
+    let mut feeder = Feeder::new(gpu, largest, monitor);
     let (mut done, total) = (0, batches.iter().map(Batch::bytes).sum::<usize>());
-    for (index, batch) in batches.iter().enumerate() {
+    for batch in &batches {
         monitor.check()?;
-        if let Ok(stagings) = &mut stagings {
-            let staging = &mut stagings[index % 2];
-            batch.read(staging.bytes_mut()?)?;
-            gpu.upload_staged(landing, staging, batch.bytes())?;
-        } else {
-            ordinary.resize(batch.bytes(), 0);
-            batch.read(&mut ordinary)?;
-            gpu.upload(landing, &ordinary)?;
-        }
+        feeder.send(landing, batch.bytes(), |bytes| batch.read(bytes))?;
         kernels.launch(std::slice::from_ref(&batch.launch))?;
         done += batch.bytes();
         monitor.progress("loading weights", done as u64, total as u64);

@@ -6,7 +6,7 @@ use super::compiler::{TURING, Target};
 pub const GEMM_ROWS: usize = 128;
 
 /// Tensor-core instructions, in the order of `MMA_KIND` in `kernels/common/base.cuh`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mma {
     Shuffles,
     K4,
@@ -140,6 +140,21 @@ impl Variant {
     /// The chunks that the delta rule's scan keeps in shared memory. Plain loads cannot run ahead.
     pub fn scan_stages(&self) -> usize {
         if self.copying == Copying::Plain { 2 } else { 3 }
+    }
+
+    /// The blocks of the experts' matmul, for groups of so many rows, that a multiprocessor has registers for.
+    pub fn expert_blocks(&self, rows: usize) -> usize {
+        match (self.mma, rows) {
+            (Mma::Shuffles | Mma::K4, _) => 1,
+            (_, ..=8) => 2,
+            _ => {
+                if self.half_sums {
+                    1
+                } else {
+                    2
+                }
+            }
+        }
     }
 
     /// Mirrors `PRODUCER_THREADS` in `kernels/matmul/stream.cuh`.

@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::Question;
+use crate::backend::ExpertShare;
 use crate::chat::{Reply, ToolCall};
 use crate::decode::{Budget, Finish, Generation, StatsDocument};
 use crate::draft::Draft;
@@ -20,7 +21,6 @@ pub struct Answered<'a> {
     tool_calls: &'a [ToolCall],
     tokens: &'a [u32],
     token_texts: Vec<Cow<'a, str>>,
-    prompt_tokens: &'a [u32],
     finish_reason: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
@@ -33,6 +33,7 @@ pub struct Answered<'a> {
 /// The part that is known before loading.
 #[derive(Serialize)]
 pub struct Planned<'a> {
+    prompt_tokens: &'a [u32],
     pub settings: Settings<'a>,
     memory: Vec<Memory>,
 }
@@ -56,6 +57,7 @@ pub struct Settings<'a> {
     kv_type: &'static str,
     threads: usize,
     max_memory: Option<u64>,
+    expert_cache: Option<u64>,
     temperature: f32,
     top_k: usize,
     top_p: f32,
@@ -83,6 +85,8 @@ struct Memory {
     caches_bytes: u64,
     state_bytes: u64,
     work_bytes: u64,
+    /// Null unless it is a card with routed experts. Their bytes on the card are part of the weights.
+    experts: Option<ExpertShare>,
 }
 
 pub fn milliseconds(time: Duration) -> f64 {
@@ -110,7 +114,6 @@ impl<'a> Answered<'a> {
             tool_calls: &reply.tool_calls,
             tokens,
             token_texts: tokens.iter().map(spelled).collect(),
-            prompt_tokens: &question.prompt.tokens,
             finish_reason,
             error,
             logprobs,
@@ -131,8 +134,10 @@ impl<'a> Planned<'a> {
             caches_bytes: footprint.caches,
             state_bytes: footprint.state,
             work_bytes: footprint.work,
+            experts: plan.experts[site],
         });
-        Self { settings: Settings::new(pair, plan, question), memory: memory.collect() }
+        let (prompt_tokens, settings) = (&question.prompt.tokens, Settings::new(pair, plan, question));
+        Self { prompt_tokens, settings, memory: memory.collect() }
     }
 }
 
@@ -159,6 +164,7 @@ impl<'a> Settings<'a> {
             kv_type: setup.chosen_cache_type().name(),
             threads: placement.threads,
             max_memory: setup.max_memory,
+            expert_cache: setup.expert_cache,
             temperature: sampling.map_or(0.0, |sampling| sampling.temperature),
             top_k: sampling.map_or(0, |sampling| sampling.top_k),
             top_p: sampling.map_or(1.0, |sampling| sampling.top_p),

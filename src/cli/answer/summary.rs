@@ -4,7 +4,7 @@ use indicatif::HumanBytes;
 
 use super::document::{Planned, milliseconds};
 use crate::decode::{Finish, Generation, Request};
-use crate::engine::{Engine, Pair, Plan, comma_list, describe_footprint};
+use crate::engine::{Engine, Pair, Plan, comma_list, describe_experts, describe_footprint};
 
 fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
@@ -28,6 +28,11 @@ pub fn summary(engine: &Engine, request: &Request, prompt: usize, generation: &G
             counted(stats.steps(), "step")
         ),
     };
+    let experts = stats.experts.filter(|traffic| traffic.hits + traffic.misses > 0).map(|traffic| {
+        let rate = 100.0 * traffic.hits as f64 / (traffic.hits + traffic.misses) as f64;
+        format!("\n{rate:.0}% of the experts were on the card; {} uploaded", HumanBytes(traffic.uploaded_bytes))
+    });
+    let steps = steps + &experts.unwrap_or_default();
     let cause = match finish {
         Finish::Eos => "the model ended its answer (eos)".to_owned(),
         Finish::Stop => "a --stop text came up (stop)".to_owned(),
@@ -71,8 +76,11 @@ pub fn shapes(pair: &Pair) -> String {
 }
 
 fn memory<'a>(pair: &'a Pair, plan: &'a Plan) -> impl Iterator<Item = String> {
-    let sites = pair.placement.entries.iter().zip(&plan.footprints);
-    sites.map(|(entry, &planned)| format!("{} ({}): {}", entry.name, entry.description, describe_footprint(planned)))
+    let sites = pair.placement.entries.iter().zip(&plan.footprints).zip(&plan.experts);
+    sites.map(|((entry, &planned), experts)| {
+        let experts = experts.map(|share| format!("; {}", describe_experts(share))).unwrap_or_default();
+        format!("{} ({}): {}{experts}", entry.name, entry.description, describe_footprint(planned))
+    })
 }
 
 /// The settings under their names in the JSON, then the memory.

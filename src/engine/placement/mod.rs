@@ -158,6 +158,14 @@ impl Placement {
         (room / self.sharers(name).len() as u64).min(self.cap(name))
     }
 
+    /// What a site could take beyond its footprint, if those that share its device took as much.
+    pub fn spare(&self, site: Site, footprints: &[Footprint]) -> u64 {
+        let Entry { name, room, .. } = self.entries[site.0];
+        let sharers = self.sharers(name);
+        let left = room.saturating_sub(sharers.iter().map(|site| footprints[site.0].total()).sum());
+        (left / sharers.len() as u64).min(self.cap(name).saturating_sub(footprints[site.0].total()))
+    }
+
     /// The limits that these footprints, one per site, are over.
     pub fn shortages(&self, footprints: &[Footprint]) -> Vec<Shortage> {
         let shortage = |sites: Vec<Site>, limit, capped| {

@@ -5,14 +5,14 @@ use indicatif::DecimalBytes;
 
 use super::division::{sums, weight_bytes};
 use super::{Demand, Plan, Planner};
-use crate::backend::CacheType;
+use crate::backend::{CacheType, ExpertCache};
 use crate::engine::DeviceName;
 use crate::engine::placement::Shortage;
 
 impl Planner<'_> {
     /// The single changes that would make a plan fit. Each flag that it names has been priced.
     pub(super) fn advice(&self, plan: &Plan) -> Result<String> {
-        let demand = self.demand(plan.context);
+        let demand = plan.demand;
         let fits = |demand| self.fits(demand, &plan.split);
         let mut ways = Vec::new();
         if let Some(context) = largest(2..demand.context, |context| fits(Demand { context, ..demand }))? {
@@ -30,7 +30,10 @@ impl Planner<'_> {
             Some(budget) => ways.push(format!("--budget {budget}")),
             None => {}
         }
-        if let Some(bytes) = self.largest_file(plan) {
+        if self.setup.expert_cache.is_some() && fits(Demand { expert_cache: ExpertCache::OneLayer, ..demand })? {
+            ways.push("a smaller --expert-cache, or none given".to_owned());
+        }
+        if let Some(bytes) = self.largest_file(plan).filter(|_| !plan.has_expert_cache()) {
             ways.push(format!("a smaller file of this model, of about {} or less", DecimalBytes(bytes)));
         }
         let mut advice = if ways.is_empty() {

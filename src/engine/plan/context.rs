@@ -7,8 +7,8 @@ use super::{Demand, Planner};
 
 /// The devices are chosen for this context, so that a longer one never moves layers to a slower device.
 const LEAST_CONTEXT: usize = 8192;
-/// Where memory is shared with other programs, and long prompts are slow anyway.
-const MOST_ON_THE_CPU: usize = 32768;
+/// Where the memory has other uses: on the CPU, and beside an expert cache.
+const MOST_WHEN_SHARED: usize = 32768;
 const UNIT: usize = 1024;
 
 impl Planner<'_> {
@@ -16,10 +16,10 @@ impl Planner<'_> {
         let limit = self.models.target.context_limit;
         let least = limit.min(LEAST_CONTEXT);
         let (plan, _) = self.choose(least)?;
-        let is_on_cards = self.placement.target_entries().iter().all(|entry| entry.name.is_gpu());
-        let most = if is_on_cards { limit } else { limit.min(MOST_ON_THE_CPU) };
-        let prefill_rows = self.wanted_prefill_rows(most);
-        let fits = |context| self.fits(Demand { prefill_rows, ..self.demand(context) }, &plan.split);
+        let is_on_cards = self.placement.is_on_gpu() && !plan.has_expert_cache();
+        let most = if is_on_cards { limit } else { limit.min(MOST_WHEN_SHARED) };
+        let prefill_rows = self.wanted_prefill_rows(most, &plan);
+        let fits = |context| self.fits(Demand { context, prefill_rows, ..plan.demand }, &plan.split);
         if fits(most)? {
             return Ok(most);
         }

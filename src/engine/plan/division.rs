@@ -8,7 +8,7 @@ use std::iter::repeat;
 use anyhow::Result;
 
 use super::{Demand, Plan, Planner};
-use crate::backend::DELTA_HEAD;
+use crate::backend::{DELTA_HEAD, ExpertCache};
 use crate::engine::placement::Shortage;
 use crate::model::{Layer, Mixer, Site};
 
@@ -75,12 +75,14 @@ pub fn weight_bytes(layer: &Layer) -> u64 {
 }
 
 /// It errs on the low side, so that a split which may just fit is priced.
-fn estimate(layer: &Layer, Demand { context, budget, kv_type, .. }: Demand) -> u64 {
+fn estimate(layer: &Layer, Demand { context, budget, kv_type, expert_cache, .. }: Demand) -> u64 {
     let memory = match &layer.mixer {
         Mixer::Attention(attention) => 2 * context * attention.kv_heads * attention.head_size * kv_type.bits() / 8,
         Mixer::DeltaNet(delta) => 4 * delta.value_heads * DELTA_HEAD * (DELTA_HEAD + 2 * budget),
     };
-    weight_bytes(layer) + memory as u64
+    let cached = layer.feed_forward.experts().filter(|_| expert_cache != ExpertCache::All);
+    let absent: usize = cached.iter().flat_map(|experts| experts.stacks()).map(|stack| stack.bytes().len()).sum();
+    weight_bytes(layer) + memory as u64 - absent as u64
 }
 
 impl Planner<'_> {
@@ -89,6 +91,12 @@ impl Planner<'_> {
     pub(super) fn divide(&self, demand: Demand) -> Result<Plan> {
         if !self.setup.split.is_empty() {
             return self.price(demand, self.setup.split.clone());
+        }
+        if demand.expert_cache != ExpertCache::All && self.has_experts() && self.placement.is_on_gpu() {
+            let plan = self.price(demand, self.split_by_room())?;
+            if self.placement.shortages(&plan.footprints).is_empty() {
+                return Ok(plan);
+            }
         }
         let mut search = Search::new(self, demand);
         search.follow_estimates(cheapest_split(&search.layers, &search.bins))?;

@@ -3,15 +3,17 @@
 mod advice;
 mod context;
 mod division;
+mod experts;
 mod passes;
 
 use anyhow::Result;
 use indicatif::HumanBytes;
 
+pub use self::experts::describe_experts;
 use super::models::Models;
 use super::placement::{Placement, Shortage};
 use super::setup::{DeviceName, Setup, comma_list};
-use crate::backend::{Blueprint, CacheType, DevicePlan, Footprint, Sequence};
+use crate::backend::{Blueprint, CacheType, DevicePlan, ExpertCache, ExpertShare, Footprint, Sequence};
 use crate::budget;
 use crate::decode::Budget;
 use crate::draft::{Proposer, Room};
@@ -26,6 +28,7 @@ struct Demand {
     budget: usize,
     kv_type: CacheType,
     prefill_rows: usize,
+    expert_cache: ExpertCache,
 }
 
 /// Both models, written into one blueprint per site and priced there.
@@ -42,6 +45,10 @@ pub struct Plan {
     pub split: Vec<usize>,
     /// One per site.
     pub footprints: Vec<Footprint>,
+    /// One per site.
+    pub experts: Vec<Option<ExpertShare>>,
+    /// What it was priced for.
+    demand: Demand,
     /// Loading takes it.
     pub(super) design: Option<Design>,
 }
@@ -78,8 +85,13 @@ impl Planner<'_> {
         loop {
             let (plan, notice) = self.choose(context)?;
             let (plan, slower) = self.enlarge_passes(plan)?;
+            let plan = self.enlarge_expert_caches(plan)?;
             if !must_replan(self, &plan)? {
-                notice.iter().chain(&slower).for_each(|notice| self.monitor.notice(notice));
+                notice
+                    .iter()
+                    .chain(&slower)
+                    .chain(&self.expert_notices(&plan))
+                    .for_each(|notice| self.monitor.notice(notice));
                 self.placement.settle(self.setup, self.monitor);
                 return Ok(plan);
             }
@@ -103,9 +115,9 @@ impl Planner<'_> {
         self.check_split(choices[0].len())?;
         choices.retain(|names| names.len() <= layers);
         let (mut first_obstacle, mut misses) = (None, Vec::new());
-        for names in &choices {
+        for (names, expert_cache) in self.with_expert_caches(&choices) {
             self.placement.arrange(names);
-            let plan = self.divide(self.demand(context))?;
+            let plan = self.divide(Demand { expert_cache, ..self.demand(context) })?;
             let shortages = self.placement.shortages(&plan.footprints);
             let Some(shortage) = shortages.first() else {
                 let notice = self.describe_choice(names, &plan, first_obstacle);
@@ -136,11 +148,19 @@ impl Planner<'_> {
     /// What a budget of `auto` stands for depends on the devices.
     fn demand(&self, context: usize) -> Demand {
         let budget = most_nodes(self.setup.budget, self.setup, self.models, self.placement);
-        Demand { context, budget, kv_type: self.setup.chosen_cache_type(), prefill_rows: passes::LEAST_PREFILL_ROWS }
+        let (kv_type, prefill_rows) = (self.setup.chosen_cache_type(), passes::LEAST_PREFILL_ROWS);
+        Demand { context, budget, kv_type, prefill_rows, expert_cache: ExpertCache::All }
     }
 
-    fn price(&self, Demand { context, budget, kv_type, prefill_rows }: Demand, split: Vec<usize>) -> Result<Plan> {
-        let mut blueprints = vec![Blueprint::default(); self.placement.entries.len()];
+    fn price(&self, demand: Demand, split: Vec<usize>) -> Result<Plan> {
+        self.price_with(demand, split, &vec![demand.expert_cache; self.placement.entries.len()])
+    }
+
+    /// With an expert cache of its own for each site.
+    fn price_with(&self, demand: Demand, split: Vec<usize>, expert_caches: &[ExpertCache]) -> Result<Plan> {
+        let Demand { context, budget, kv_type, prefill_rows, .. } = demand;
+        let empty = |&expert_cache| Blueprint { expert_cache, ..Blueprint::default() };
+        let mut blueprints = Vec::from_iter(expert_caches.iter().map(empty));
         let (model, draft) = (&self.models.target, self.models.draft.as_ref().filter(|_| budget > 0));
         let stages: Vec<(Site, usize)> = (0..).map(Site).zip(split.iter().copied()).collect();
         let layout = StagePlan {
@@ -158,7 +178,16 @@ impl Planner<'_> {
             self.placement.entries.iter().zip(blueprints).map(|(entry, blueprint)| entry.device.plan(blueprint));
         let device_plans = device_plans.collect::<Result<Vec<_>>>()?;
         let footprints = device_plans.iter().map(|device_plan| device_plan.footprint()).collect();
-        Ok(Plan { context, budget, split, footprints, design: Some(Design { device_plans, target, proposer }) })
+        let experts = device_plans.iter().map(|device_plan| device_plan.experts()).collect();
+        Ok(Plan {
+            context,
+            budget,
+            split,
+            footprints,
+            experts,
+            demand,
+            design: Some(Design { device_plans, target, proposer }),
+        })
     }
 
     /// Nothing if the user chose everything, or if the machine's only card takes it all.
@@ -167,7 +196,7 @@ impl Planner<'_> {
             let divided = names.len() > 1 && self.setup.split.is_empty();
             return divided.then(|| format!("dividing the layers by free memory: --split {}", comma_list(&plan.split)));
         }
-        match obstacle {
+        match obstacle.filter(|_| names.len() > 1 || !plan.has_expert_cache()) {
             Some(obstacle) => Some(format!("using {}: alone, {obstacle}", flags(names, plan))),
             None => (self.placement.card_count() > 1)
                 .then(|| format!("using {}, which has the most free memory", flags(names, plan))),

@@ -5,7 +5,7 @@ use std::iter::successors;
 use anyhow::Result;
 
 use super::{Demand, Plan, Planner};
-use crate::backend::MAX_ROWS;
+use crate::backend::{MAX_PREFILL_ROWS, MAX_ROWS};
 
 /// Placements are chosen with passes of this size, so that speed of prefill never decides what fits.
 pub const LEAST_PREFILL_ROWS: usize = MAX_ROWS;
@@ -13,18 +13,21 @@ pub const LEAST_PREFILL_ROWS: usize = MAX_ROWS;
 const USUAL_PREFILL_ROWS: usize = 1024;
 
 impl Planner<'_> {
-    pub(super) fn wanted_prefill_rows(&self, context: usize) -> usize {
+    pub(super) fn wanted_prefill_rows(&self, context: usize, plan: &Plan) -> usize {
         let most = self.placement.entries.iter().map(|entry| entry.device.most_prefill_rows());
-        most.fold(USUAL_PREFILL_ROWS.min(context.next_power_of_two()), usize::min).max(LEAST_PREFILL_ROWS)
+        // Each pass reads all the experts, and with a cache uploads most of them.
+        let usual =
+            if plan.has_expert_cache() { MAX_PREFILL_ROWS } else { USUAL_PREFILL_ROWS << u8::from(self.has_experts()) };
+        most.fold(self.setup.prefill_rows.unwrap_or(usual).min(context.next_power_of_two()), usize::min).max(LEAST_PREFILL_ROWS)
     }
 
     /// Gives a plan that fits the largest passes that still do, and a notice if they are smaller than the devices could take.
     pub(super) fn enlarge_passes(&self, mut plan: Plan) -> Result<(Plan, Option<String>)> {
-        let wanted = self.wanted_prefill_rows(plan.context);
+        let wanted = self.wanted_prefill_rows(plan.context, &plan);
         let sizes = successors(Some(wanted), |rows| Some(rows / 2)).take_while(|&rows| rows > LEAST_PREFILL_ROWS);
         let mut rows = LEAST_PREFILL_ROWS;
         for prefill_rows in sizes {
-            let larger = self.price(Demand { prefill_rows, ..self.demand(plan.context) }, plan.split.clone())?;
+            let larger = self.price(Demand { prefill_rows, ..plan.demand }, plan.split.clone())?;
             if self.placement.shortages(&larger.footprints).is_empty() {
                 (plan, rows) = (larger, prefill_rows);
                 break;

@@ -89,8 +89,8 @@ fn markup_in_names_stays_text() {
     let chart = fs::read_to_string(sandbox.path("r.svg")).unwrap();
     assert!([&table, &markdown, &chart].iter().all(|text| !text.contains('\u{1b}')));
     assert!(!markdown.contains("<b>") && !chart.contains("<b>"));
-    // The model, four lines of tables, and the set, id and error of the failed row.
-    assert_eq!(markdown.matches(r"&lt;b&gt;&amp;\|\*x\*\[a\](b)\`\\n\\u{1b}\[2J").count(), 8, "{markdown}");
+    // The model, four lines of tables, the note on mixed graders, and the set, id and error of the failed row.
+    assert_eq!(markdown.matches(r"&lt;b&gt;&amp;\|\*x\*\[a\](b)\`\\n\\u{1b}\[2J").count(), 9, "{markdown}");
     if is_installed("python3") {
         let script = "import sys, xml.etree.ElementTree as tree; print(*tree.parse(sys.argv[1]).getroot().itertext())";
         let shown =

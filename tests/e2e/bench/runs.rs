@@ -41,7 +41,9 @@ fn a_row_is_what_run_gives_with_the_same_flags() {
         for name in ["seed", "think", "system", "kv_type", "temperature", "device", "split"] {
             assert_eq!(row["settings"][name], run["settings"][name], "{name}");
         }
-        assert!(row["stats"].as_object().unwrap().keys().eq(run["stats"].as_object().unwrap().keys()));
+        let of_run = run["stats"].as_object().unwrap().keys();
+        let uncached = of_run.filter(|name| !["cached_tokens", "cache_miss", "experts"].contains(&name.as_str()));
+        assert!(row["stats"].as_object().unwrap().keys().eq(uncached));
     }
 }
 

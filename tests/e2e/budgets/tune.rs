@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{tuning_file, tuning_files};
 use crate::batch::{CODE, FIBONACCI, Line, SAMPLED, count, counting, line, run_batch};
 use crate::exact::shallow_target;
-use crate::harness::{DFLASH, Finish, Sandbox, TARGET, device};
+use crate::harness::{DFLASH, Finish, Sandbox, TARGET, device, on_gpu};
 
 /// On `prompts`, which are raw.
 fn tune(sandbox: &Sandbox, draft: impl AsRef<OsStr>, prompts: &[&str], flags: &str) -> Command {
@@ -59,7 +59,7 @@ fn one_answer_gives_the_steps_of_a_real_run_at_each_budget() {
 #[test]
 fn it_names_the_fastest_and_stores_what_auto_then_uses() {
     let sandbox = Sandbox::new();
-    let document = tune(&sandbox, DFLASH, &[CODE], "-n 40 --budgets 1,4,70").json();
+    let document = tune(&sandbox, DFLASH, &[CODE], "-n 40 --budgets 1,4,70 --lookup off").json();
     assert_eq!(ways(&document), "plain 0, tree 1, tree 4, tree 70, chain 4, chain 70, tree auto");
     let number = |point: &Value, name: &str| point[name].as_f64().unwrap();
     for point in curve(&document) {
@@ -72,7 +72,7 @@ fn it_names_the_fastest_and_stores_what_auto_then_uses() {
     let (path, stored) = tuning_file(&sandbox);
     assert_eq!(document["file"], json!(path));
     assert_ne!(stored["tuned"]["calibration"], json!([0.0, 1.0, 0.0, 0.0, 0.0, 0.0]));
-    let run = |flags| sandbox.run(TARGET, DFLASH).args(line(CODE, flags)).json();
+    let run = |flags| sandbox.run(TARGET, DFLASH).args(line(CODE, flags)).args(["--lookup", "off"]).json();
     run("-n 8");
     assert_eq!(tuning_file(&sandbox).1, stored);
 
@@ -93,7 +93,7 @@ fn it_names_the_fastest_and_stores_what_auto_then_uses() {
 fn the_built_in_prompts_give_a_curve_and_advice() {
     let sandbox = Sandbox::new();
     let mut command = sandbox.command();
-    command.args(["tune", "--device", &device(), "-m", TARGET, "-d", DFLASH, "-n", "8", "--limit", "3", "-v"]);
+    command.args(["tune", "--device", &device(), "-m", TARGET, "-d", DFLASH, "-n", "14", "--limit", "3", "-v"]);
     let outcome = command.finish().expect_code(0).expect_says(&["[3/3] quick prose-1: "]);
     let bars: Vec<&str> = outcome.stdout.lines().filter(|line| line.contains('█')).collect();
     assert!(bars.len() >= 12 && bars[0].starts_with("plain"), "{}", outcome.stdout);
@@ -129,15 +129,29 @@ fn its_flags_are_obeyed_or_refused() {
     let document = outcome.expect_says(&["leaving out p.jsonl 1", "90 tokens"]).document();
     assert_eq!((&document["prompts"], &*ways(&document)), (&json!(1), "plain 0, chain 1, chain auto"));
 
-    let outcome = tune(&sandbox, DFLASH, &[CODE; 9000], "--seconds 1 --budget 2 --json").finish().expect_code(0);
-    assert!(outcome.expect_says(&["--seconds 1"]).document()["prompts"].as_u64() < Some(9000));
+    let outcome = tune(&sandbox, DFLASH, &[CODE; 9000], "--seconds 3 --budget 2 --json").finish().expect_code(0);
+    assert!(outcome.expect_says(&["--seconds 3"]).document()["prompts"].as_u64() < Some(9000));
+}
+
+#[test]
+fn too_little_evidence_leaves_a_stored_tuning_alone() {
+    let sandbox = Sandbox::new();
+    tune(&sandbox, DFLASH, &[CODE], "-n 40 --budget 2").json();
+    let stored = tuning_file(&sandbox);
+    let brief = tune(&sandbox, DFLASH, &[CODE], "-n 4 --budget 2 --json").finish().expect_code(0);
+    assert!(brief.expect_says(&["nothing is stored"]).document()["file"].is_null());
+    if !on_gpu() {
+        let outcome = tune(&sandbox, DFLASH, &[&counting(30_000)], "--seconds 1 --budget 2 --threads 1").finish();
+        outcome.expect_code(1).expect_says(&["--seconds 1 passed after only 0 tokens"]);
+    }
+    assert_eq!(tuning_file(&sandbox), stored);
 }
 
 #[test]
 fn figures_that_cannot_be_stored_are_still_printed() {
     let sandbox = Sandbox::new();
     sandbox.write("cache/tuning", "a file where the folder belongs");
-    let outcome = tune(&sandbox, DFLASH, &[CODE], "-n 4 --budget 2 --json").finish().expect_code(1);
+    let outcome = tune(&sandbox, DFLASH, &[CODE], "-n 40 --budget 2 --json").finish().expect_code(1);
     let document = outcome.expect_says(&["cannot write"]).document();
     assert!(document["file"].is_null() && document["error"].is_string() && curve(&document).len() == 4);
 }

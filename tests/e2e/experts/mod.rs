@@ -1,5 +1,6 @@
 //! Mixtures of experts, and the other architectures whose test models are derived from the fixtures.
 
+mod cache;
 mod models;
 
 use std::path::Path;

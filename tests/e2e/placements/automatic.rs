@@ -15,7 +15,7 @@ const RESERVE: u64 = 192;
 /// A dry run of the tiny pair, on cards with so many MiB of room.
 fn plan(emulator: &Emulator, rooms: &[u64], flags: &str) -> Outcome {
     let cards: Vec<String> = rooms.iter().map(|room| (room + RESERVE).to_string()).collect();
-    let flags = format!("--dry-run --json --budget 31 --ctx 2000 {flags}");
+    let flags = format!("--dry-run --json --budget 31 --ctx 2000 --prefill-rows 256 {flags}");
     emulator.run(&Sandbox::new(), &cards.join(","), [TARGET, DFLASH], &flags).finish()
 }
 

@@ -3,7 +3,7 @@
 mod automatic;
 mod cards;
 mod doctor;
-mod emulator;
+pub mod emulator;
 mod failures;
 mod first_run;
 mod memory;

@@ -74,6 +74,11 @@ impl Gpu {
         Ok(Rc::new(Self { connection, stream, meter: Meter::default(), allocation }))
     }
 
+    /// Another stream on the same card.
+    pub fn second_stream(&self) -> Result<Rc<Self>> {
+        Self::new(&self.connection, self.allocation.clone())
+    }
+
     pub(super) fn on_drop(self: &Rc<Self>, action: impl Fn() -> Result<()> + 'static) -> Release {
         Release { gpu: Rc::clone(self), action: Box::new(action) }
     }

@@ -4,6 +4,7 @@ mod attention;
 mod commit;
 mod delta_tree;
 mod drafts;
+mod experts;
 mod matmul;
 mod prompt;
 mod rows;
@@ -84,7 +85,7 @@ impl Translator<'_> {
             },
             Op::NormalizeInto { from, norm, to, column } => self.normalize_into(from, norm, to, column),
             Op::Convolve(convolution) => self.convolve(convolution),
-            Op::Experts { .. } => unreachable!("refused when the blueprint is planned"),
+            Op::Experts { from, norm, experts } => self.experts(from, norm, experts),
             Op::Select => self.select(),
         }
         rest

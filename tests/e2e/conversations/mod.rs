@@ -1,0 +1,5 @@
+//! Conversations: their prompts, the prefix cache, and `chat`.
+
+mod cache;
+mod chat;
+mod templates;
