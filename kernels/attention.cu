@@ -72,23 +72,24 @@ struct Scope {
 INLINE void absorb_tree(Softmax& softmax, const Pass* pass, const Scope& scope, const Cache& cache, int segments, u8* memory,
                         const AttentionBlock& block) {
   // No row sees a node after its own.
-  Tail tail{memory + block.places / 8 * OCTET_BYTES, cache, scope.kv_head * cache.slots + scope.shared_end,
+  Tail tail{memory + block.places / 8 * OCTET_BYTES, cache, pass,
             pass->start - scope.shared_end + pass->first_node + scope.last_row + 1, block.room};
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     softmax.first_seen[half] = 0;
     if (scope.place(8 * half) >= scope.places) softmax.last_seen[half] = -1;
   }
+  Parked<1> first_row = scope.first_row + warp_index() * 2;
   for (Tiles tiles = Tiles::of_segment(blockIdx.z, segments, scope.shared_end, scope.horizon); tiles.any(); tiles = tiles.rest()) {
-    int slots[2][(TILE + 31) / 32];
+    u32 slots[(TILE + 31) / 32] = {};
 #pragma unroll
     for (int i = 0; i < (TILE + 31) / 32 * 2; i++) {
       // Keys beyond the row's own position repeat that one, and get no weight.
-      int thread = opaque(threadIdx.x), half = i % 2, row = scope.first_row + thread / 32 * 2 + half;
-      int position = min(tiles.start + i / 2 * 32 + thread % 32, softmax.last_seen[half]), depth = position - pass->start;
-      slots[half][i / 2] = (depth < 0 ? position : pass->start + pass->mask_row(row)[depth]) - pass->start / TILE * TILE;
+      int half = i % 2, row = first_row + half, lane = opaque(threadIdx.x) % 32;
+      int position = min(tiles.start + i / 2 * 32 + lane, softmax.last_seen[half]), depth = position - pass->start;
+      slots[i / 2] |= row_offset((depth < 0 ? position : pass->start + pass->mask_row(row)[depth]) - pass->start / TILE * TILE) << 16 * half;
     }
-    softmax.absorb_gathered(memory + opaque(threadIdx.x) / 32 * 2 * OCTET_BYTES, [&](int panel) { return tail.panel_at(panel); }, slots, tiles.start);
+    softmax.absorb_gathered(memory, [&](int panel) { return tail.panel_at(panel); }, slots, tiles.start);
   }
 }
 
@@ -101,6 +102,7 @@ attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials part
   int segment = blockIdx.z;
   auto find_scope = [&] { return Scope(pass, cache, reach, partials.heads, block); };
   Scope scope = find_scope();
+  bool is_tree = pass->is_tree;
   if (scope.places <= 0 || segment * STRETCH >= scope.horizon) return;
   Tiles tiles = Tiles::of_segment(segment, reach.segments, max(reach.first_seen(pass, scope.first_row), 0), scope.shared_end);
   barriers.init();
@@ -110,7 +112,7 @@ attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials part
   if (warp >= QUERY_WARPS) {
     if constexpr (MMA_KIND == MMA_WARPGROUP) give_up_registers<PRODUCER_REGISTERS>();
     // A tree's shared tiles were committed before the pass began.
-    if (!pass->is_tree) wait_for_earlier_kernels();
+    if (!is_tree) wait_for_earlier_kernels();
     ring.produce(cache, scope.kv_head, tiles);
     return;
   }

@@ -129,6 +129,7 @@ KERNEL(CHUNK_THREADS, 4) prepare_chunks(Frame pass, DeltaLayer layer, Product pr
   float4 eight[8];
 #pragma unroll 1
   for (int head = blockIdx.x; head < 2 * layer.key_heads + layer.value_heads; head += layer.key_heads) {
+    int lane = opaque(threadIdx.x) % 32, warp = opaque(threadIdx.x) / 32;
     convolve_eight(eight, layer, product, convolution, first_row + 8 * warp, rows, head * HEAD + 4 * lane);
     if (head < 2 * layer.key_heads) {
       u8* panel = (head < layer.key_heads ? room.panels.queries : room.panels.keys)[lane / 16];
@@ -193,12 +194,12 @@ INLINE void copy_part(Part& to, const Part& from) {
   uint4 held[ROUNDS];
 #pragma unroll
   for (int i = 0; i < ROUNDS; i++) {
-    int at = i * CHUNK_THREADS + threadIdx.x;
+    int at = i * CHUNK_THREADS + opaque(threadIdx.x);
     if constexpr (COPY_KIND == COPY_PLAIN) held[i] = ((const uint4*)&from)[min(at, PIECES - 1)];
     else if (at < PIECES) cp_async_16((uint4*)&to + at, (const uint4*)&from + at);
   }
 #pragma unroll
-  for (int i = 0; i < ROUNDS && COPY_KIND == COPY_PLAIN; i++) ((uint4*)&to)[min(i * CHUNK_THREADS + (int)threadIdx.x, PIECES - 1)] = held[i];
+  for (int i = 0; i < ROUNDS && COPY_KIND == COPY_PLAIN; i++) ((uint4*)&to)[min(i * CHUNK_THREADS + (int)opaque(threadIdx.x), PIECES - 1)] = held[i];
 }
 
 // Two neighbouring fragments of sums, as the left operand of a further product.
@@ -220,9 +221,11 @@ INLINE void scan_chunk(float (&state)[HEAD / 8][4], float (&outputs)[TOKENS / 8]
   float recalled[TOKENS / 8][4] = {}, delta[TOKENS / 8][4] = {};
 #pragma unroll
   for (int step = 0; step < HEAD / 16; step++) {
+    if (MMA_KIND < MMA_K8) scheduling_fence();
     Left left = as_left(state[2 * step], state[2 * step + 1]);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
+      Right<false> right(offset_of);
       right.multiply(recalled[2 * half], recalled[2 * half + 1], left, stage.head.keys[step / 4] + half * HALF_BYTES, step % 4);
       right.multiply(outputs[2 * half], outputs[2 * half + 1], left, stage.head.queries[step / 4] + half * HALF_BYTES, step % 4);
     }
@@ -248,13 +251,14 @@ INLINE void scan_chunk(float (&state)[HEAD / 8][4], float (&outputs)[TOKENS / 8]
   for (int i = 0; i < TOKENS / 2; i++) delta[i / 4][i % 4] *= by_token(mixing.to_end, i / 4, i);
 #pragma unroll
   for (int i = 0; i < HEAD / 2; i++) state[i / 4][i % 4] *= mixing.from_start[TOKENS - 1];
-  Right<true> by_rows(offset_of);
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     Left left = as_left(delta[2 * half], delta[2 * half + 1]);
 #pragma unroll
-    for (int step = 0; step < HEAD / 16; step++)
-      by_rows.multiply(state[2 * step], state[2 * step + 1], left, stage.head.keys[step / 4] + half * HALF_BYTES, step % 4);
+    for (int step = 0; step < HEAD / 16; step++) {
+      if (MMA_KIND < MMA_K8) scheduling_fence();
+      Right<true>(offset_of).multiply(state[2 * step], state[2 * step + 1], left, stage.head.keys[step / 4] + half * HALF_BYTES, step % 4);
+    }
   }
 }
 
@@ -294,13 +298,14 @@ KERNEL(CHUNK_THREADS, 1) scan_chunks(Frame pass, DeltaLayer layer, Product produ
     fetch(chunk + STAGES - 1);
     float results[TOKENS / 8][4] = {};
     scan_chunk(state, results, stages[chunk % STAGES]);
-    int first_row = chunk * TOKENS + 2 * t;
+    int first_row = chunk * TOKENS + opaque(threadIdx.x) % 4 * 2;
     float* corner = outputs + (u64)first_row * pitch + head * HEAD + column;
 #pragma unroll
     for (int i = 0; i < TOKENS / 2; i++)
       if (first_row + i / 4 * 8 + i % 2 < rows) corner[(i / 4 * 8 + i % 2) * pitch + i / 2 % 2 * 8] = results[i / 4][i % 4];
   }
 
+  t = opaque(t), column = opaque(column);
 #pragma unroll
   for (int i = 0; i < HEAD / 4; i++) *cells(i / 2, i % 2) = make_float2(state[i / 2][i % 2 * 2], state[i / 2][i % 2 * 2 + 1]);
   int channel = 4 * ((blockIdx.y * gridDim.x + blockIdx.x) * CHUNK_THREADS + threadIdx.x), channels = layer.channels();
@@ -315,7 +320,7 @@ KERNEL(CHUNK_THREADS, 1) scan_chunks(Frame pass, DeltaLayer layer, Product produ
 }
 
 // operand = rms(output / √128) ⊙ silu(z), where z starts at `gate_column` of the product. A warp owns a head of a row.
-KERNEL(256, 8) gate_outputs(Frame pass, const float* outputs, Product product, int gate_column, const float* weight,
+KERNEL(256, 4) gate_outputs(Frame pass, const float* outputs, Product product, int gate_column, const float* weight,
                             float epsilon, Operand operand) {
   let_next_kernel_start();
   int row = blockIdx.y, column = (blockIdx.x * 256 + threadIdx.x) * 4;

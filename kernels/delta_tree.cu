@@ -54,7 +54,6 @@ INLINE void verify(Frame pass, const DeltaLayer& layer, const DeltaWeights& weig
   float* committed = layer.state + head.index * HEAD * HEAD;
   Share state, spare = {};
   state.load(committed);
-  float decay_rate = weights.decay_rate[head.index], decay_bias = weights.decay_bias[head.index];
   head.load_constants();
 
   for (bool first = true;; first = false) {
@@ -66,7 +65,7 @@ INLINE void verify(Frame pass, const DeltaLayer& layer, const DeltaWeights& weig
       listed = pass->routes() + next * (1 + batch_visits);
       heading = listed[0], visit = listed[1 + min(threadIdx.x, batch_visits - 1)];
     }
-    head.gather<HAS_SPARE ? 4 : 1>(count, decay_rate, decay_bias);
+    head.gather<HAS_SPARE ? 4 : 1>(count);
     __syncthreads();
     head.convolve(count);
     __syncthreads();
@@ -83,8 +82,8 @@ KERNEL(HEAD_THREADS, 1) delta_verify(Frame pass, DeltaLayer layer, DeltaWeights 
   verify<true>(pass, layer, weights, product, operand, batch_visits);
 }
 
-// With half the registers it fits beside a matmul's block, and loads its state while that still runs.
-KERNEL(HEAD_THREADS, 2) delta_verify_few(Frame pass, DeltaLayer layer, DeltaWeights weights, Product product,
+// With half the registers, and Hopper's shared memory, it fits beside a matmul's block and loads its state while that runs.
+KERNEL(HEAD_THREADS, MMA_KIND == MMA_WARPGROUP ? 2 : 1) delta_verify_few(Frame pass, DeltaLayer layer, DeltaWeights weights, Product product,
                                          Operand operand, int batch_visits) {
   verify<false>(pass, layer, weights, product, operand, batch_visits);
 }

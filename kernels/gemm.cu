@@ -16,18 +16,22 @@
 
 INLINE void multiply_pieces(Pipeline& pipeline, const Gemm& gemm, const Operand& operand, const Product& product,
                             const Operand& hidden, int rows) {
-  for (int index = 0;; index++) {
-    Piece piece = piece_of_block(gemm, operand.chunks, rows, hidden.data, index);
+  Parked<1> all_rows = rows;
+  for (Parked<0> index = 0;; index = index + 1) {
+    // The piece is worked out again after its main loop, which takes every register.
+    auto find_piece = [&] { return piece_of_block(gemm, operand.chunks, all_rows, hidden.data, index); };
+    Piece piece = find_piece();
     if (piece.bands == 0) return;
-    float scale = gemm.row_scales[piece.own_strip(gemm).first_scale + lane_index()];
-    bool finishes = piece.end_chunk == operand.chunks;
+    prefetch_line(gemm.row_scales + piece.own_strip(gemm).first_scale);
     TileSums tile = {};
     if (piece.first_chunk > 0) gemm.relay.take(tile);
-    u8* spare = pipeline.multiply(tile, gemm, operand, piece, finishes && hidden.data);
-    if (!finishes) {
+    u8* spare = pipeline.multiply(tile, gemm, operand, piece, piece.end_chunk == operand.chunks && hidden.data);
+    piece = find_piece();
+    if (piece.end_chunk < operand.chunks) {
       gemm.relay.hand_on(tile);
       continue;
     }
+    float scale = gemm.row_scales[piece.own_strip(gemm).first_scale + lane_index()];
     pipeline.finish(tile);
     apply_row_scales(tile.sums, scale);
     if (hidden.data) {

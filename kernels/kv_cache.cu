@@ -41,7 +41,6 @@ KERNEL(256, 3) store_heads(Frame pass, Product product, HeadForm form, int heads
   bool is_query = kv_index < 0, is_value = kv_index >= cache.kv_heads;
   const float* norm = is_query ? form.query_norm : is_value ? nullptr : form.key_norm;
   int column = is_query ? head * query_stride : heads * query_stride + kv_index * form.size;
-  int slot = pass->start + pass->first_node + row;
   float weights[8];
   Turn turns[8];
 #pragma unroll
@@ -65,7 +64,7 @@ KERNEL(256, 3) store_heads(Frame pass, Product product, HeadForm form, int heads
 #pragma unroll
     for (int i = 0; i < 8; i++) values[i] = fmaf(shared[turns[i].partner], turns[i].sine, values[i] * turns[i].cosine);
   }
-  if (!is_query) store_vector(cache.key_at(kv_index % cache.kv_heads, slot) + is_value * VECTOR_BYTES, values);
+  if (!is_query) store_vector(cache.key_at(kv_index % cache.kv_heads, pass->start + pass->first_node + row) + is_value * VECTOR_BYTES, values);
   else if (lane * 8 < WIDTH) queries[((u64)row * heads + head) * (WIDTH / 8) + lane] = pack_eight(values);
 }
 

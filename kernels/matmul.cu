@@ -20,12 +20,36 @@
 
 // One warp's way through a span.
 struct Progress {
-  int type, record_at, chunks_left;
+  int type;
+  ParkedIf<IS_CROWDED, 3> record_at;
+  int chunks_left;
   u32 live_bytes, exponents;
 
   INLINE u32 exponents_in(const u8* slot) const { return ((const u32*)slot)[lane_index()] & live_bytes; }
 };
 
+#if HALF_SUMS
+// Multiplies a span's chunks. Whether the next has arrived is read in the middle of a chunk, because a warp that waited
+// for that answer between chunks would leave its scheduler idle. With many rows the tensor cores hide that wait.
+template <class Type>
+INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
+  bool has_arrived = true;
+  do {
+    if (!__all_sync(ALL_LANES, has_arrived)) stream.ring.acquire(stream.place);
+    RingPlace place = stream.place;
+    stream.place.advance(stream.slots);
+    const u8* slot = stream.slot_at(place.slot);
+    Matrices matrices = matrices_at(slot + EXPONENT_BYTES);
+    ChunkSums chunk_sums = {};
+    expand<Type>(slot + progress.record_at, stream.codebook(), [&](int quarter, const Quarter& weights) {
+      multiply(chunk_sums, weights, advanced(matrices, quarter * 512));
+      if (quarter == 1) has_arrived = ROWS <= 32 && stream.ring.is_filled(stream.place);
+    });
+    fold(sums, chunk_sums, slot);
+    stream.ring.release(place);
+  } while (--progress.chunks_left > 0);
+}
+#else
 // Multiplies one chunk after another, for as long as the next has already arrived and has the same exponents. Those two
 // facts are read in the middle of a chunk, because a warp that waited for them between chunks would leave its
 // scheduler idle. With many rows the tensor cores hide that wait, so it does one chunk at a time.
@@ -37,14 +61,6 @@ INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
     stream.place.advance(stream.slots), progress.chunks_left--;
     const u8* slot = stream.slot_at(place.slot);
     Matrices matrices = matrices_at(slot + EXPONENT_BYTES);
-#if HALF_SUMS
-    ChunkSums chunk_sums = {};
-    expand_as<Type>(progress.type, slot + progress.record_at, stream.codebook(), [&](int quarter, const Quarter& weights) {
-      multiply(chunk_sums, weights, advanced(matrices, quarter * 512));
-      if (quarter == 1 && ROWS <= 32) goes_on = stream.ring.is_filled(stream.place) & progress.chunks_left > 0;
-    });
-    fold(sums, chunk_sums, slot);
-#else
     expand_as<Type>(progress.type, slot + progress.record_at, stream.codebook(), [&](int quarter, const Quarter& weights) {
       multiply(sums, weights, advanced(matrices, quarter * 512));
       if (quarter != 1 || ROWS > 32) return;
@@ -53,10 +69,10 @@ INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
       goes_on &= next_exponents == progress.exponents & progress.chunks_left > 0;
     });
     finish_multiplying(sums);
-#endif
     stream.ring.release(place);
   } while (ROWS <= 32 && __all_sync(ALL_LANES, goes_on));
 }
+#endif
 
 INLINE void multiply_span(Sums& sums, Stream& stream, const Span& span, int rows) {
   // A warpgroup multiplies as one, so its spare warps repeat the last strip.
@@ -85,24 +101,31 @@ INLINE void multiply_span(Sums& sums, Stream& stream, const Span& span, int rows
       default: __builtin_unreachable();
     }
 #endif
+    if constexpr (HALF_SUMS) break;
   }
   if constexpr (!HALF_SUMS) rescale(sums, progress.exponents, 0);
   reorder(sums);
 }
 
-INLINE void consume(Frame pass, Stream stream, const Weights& weights, const u32* codebooks, const Product& product, int all_rows) {
+INLINE void consume(Frame pass, const Operand& operand, Stream stream, const Weights& weights, const u32* codebooks, const Product& product, int rows) {
+  ParkedIf<IS_CROWDED, 0> all_rows = rows;
   load_codebook(stream.codebook(), codebooks, stream.share[0].kind);
   pass.wait_for_inputs();
-  for (int first_row = 0; first_row < all_rows; first_row += ROWS) {
-    int rows = min(all_rows - first_row, ROWS);
-    for (int index = 0; stream.share[index].chunks > 0; index++) {
+  if (EARLY_LAUNCH && threadIdx.x == CONSUMER_THREADS - 32) ask_for_first_operands(stream, operand, rows);
+  __syncwarp();
+  for (ParkedIf<IS_CROWDED, 1> first_row = 0; first_row < all_rows; first_row = first_row + ROWS) {
+    for (ParkedIf<IS_CROWDED, 2> index = 0; stream.share[index].chunks > 0; index = index + 1) {
       Span span = stream.share[index];
-      int strip = min(warp_index(), span.strips - 1);
-      float scale = weights.row_scales[span.first_scale + strip * STRIP_ROWS + lane_index()];
+      auto own_scale = [&] {
+        const Span& own = stream.share[index];
+        return weights.row_scales + own.first_scale + min((int)opaque(threadIdx.x) / 32, own.strips - 1) * STRIP_ROWS + lane_index();
+      };
+      float scale = IS_CROWDED ? (prefetch_line(own_scale()), 0) : *own_scale();
       if (index > 0 ? span.kind != stream.share[index - 1].kind : first_row > 0) load_codebook(stream.codebook(), codebooks, span.kind);
       Sums sums = {};
-      multiply_span(sums, stream, span, rows);
-      store_span(sums, scale, stream.inverse_norms.wait(), stream.share[index], product, first_row, rows);
+      multiply_span(sums, stream, span, min(all_rows - first_row, ROWS));
+      if (IS_CROWDED) scale = *own_scale();
+      store_span(sums, scale, stream.inverse_norms.wait(), stream.share[index], product, first_row, min(all_rows - first_row, ROWS));
     }
   }
 }
@@ -114,17 +137,18 @@ matmul(Frame pass, Weights weights, Operand operand, Product product, int slots,
   __shared__ Ring<CONSUMER_WARPS> ring;
   __shared__ Share share;
   __shared__ InverseNorms inverse_norms;
+  __shared__ Barrier<1> started;
   let_next_kernel_start();
   int rows = pass->rows;
   share.load(weights);
-  if (threadIdx.x == 0) inverse_norms.ready.init();
+  if (threadIdx.x == 0) inverse_norms.ready.init(), started.init();
   ring.init();
-  Stream stream{ring, share, inverse_norms, memory, slots, slot_bytes};
+  Stream stream{ring, share, inverse_norms, started, memory, slots, slot_bytes};
   // The shuffle tells the compiler that a warp takes one branch.
   int warp = __shfl_sync(ALL_LANES, warp_index(), 0);
   if (warp < CONSUMER_WARPS) {
     if constexpr (TRADES_REGISTERS) take_registers<224>();
-    consume(pass, stream, weights, codebooks, product, rows);
+    consume(pass, operand, stream, weights, codebooks, product, rows);
   } else {
     if constexpr (TRADES_REGISTERS) give_up_registers<56>();
     bool copies = threadIdx.x < CONSUMER_THREADS + COPYING_THREADS;

@@ -1,5 +1,6 @@
 // What the consumer warps bring into shared memory themselves: their queries, and the keys and values of a tree.
 #include "attention/tiles.cuh"
+#include "common/pass.cuh"
 
 // By the consumer threads: waits for all that they have fetched.
 INLINE void finish_fetching() {
@@ -36,16 +37,18 @@ INLINE void fetch_queries(u8* to, const uint4* const (&queries)[4]) {
 struct Tail {
   u8* memory;
   const Cache& cache;
-  int first_slot;  // counted through all heads
-  int count, room, first_panel = 0, end_panel = 0;
+  const Pass* pass;
+  Parked<0> count;
+  int room;
+  bool is_whole = false;  // whether all panels are there
 
-  INLINE void fetch() const {
+  INLINE void fetch(int first_panel, int panels) const {
     constexpr int BATCH = KV_BITS < 16 || QUADPAIRS ? 2 : 4;
     u32 thread = opaque(threadIdx.x), piece = thread % 8;
-    int panel_bytes = count * PANEL_ROW_BYTES, panels = end_panel - first_panel;
+    int count = this->count, panel_bytes = count * PANEL_ROW_BYTES, first_slot = opaque(blockIdx.y) % cache.kv_heads * cache.slots + pass->start / TILE * TILE;
 #pragma unroll 1
     for (int slot = thread / 8; slot < count; slot += CONSUMER_THREADS / 8) {
-      const u8* vectors = cache.data + (u64)(opaque(first_slot) + slot) * 2 * VECTOR_BYTES;
+      const u8* vectors = cache.data + (u64)(first_slot + slot) * 2 * VECTOR_BYTES;
       u8* own = memory + (row_offset(slot) ^ piece * 16);
 #pragma unroll 1
       for (int first = 0; first < panels; first += BATCH) {
@@ -70,13 +73,13 @@ struct Tail {
 
   // By the consumer threads.
   INLINE const u8* panel_at(int panel) {
-    int panel_bytes = count * PANEL_ROW_BYTES;
-    if (panel < first_panel || panel >= end_panel) {
-      first_panel = panel, end_panel = min(panel + room / panel_bytes, 2 * PANELS);
+    u32 panel_bytes = count * PANEL_ROW_BYTES, at_once = room / panel_bytes, place = panel % at_once;
+    if (place == 0 && !is_whole) {
       sync_first_threads(CONSUMER_THREADS);
-      fetch();
+      fetch(panel, min((int)at_once, 2 * PANELS - panel));
       finish_fetching();
+      is_whole = at_once >= 2 * PANELS;
     }
-    return memory + (panel - first_panel) * panel_bytes;
+    return memory + place * panel_bytes;
   }
 };

@@ -47,17 +47,17 @@ INLINE void absorb_tiles(Softmax& softmax, const u8* queries, TileRing& ring, Ti
   ring.release(keys);
   softmax.weigh(scores, tiles.start);
   round_weights(scores, weights);
-  if (TAKES_TURNS && takes_turns && group == 1) ring.barriers.turns[0].arrive();
+  if (takes_turns && group == 1) ring.barriers.turns[0].arrive();
   int lap = 0;
   for (tiles = tiles.rest(); tiles.any(); tiles = tiles.rest()) {
     int values = ring.acquire();
     keys = ring.acquire();
     fence_async_proxy();
-    if (TAKES_TURNS && takes_turns) ring.barriers.turns[group].wait(lap++);
+    if (takes_turns) ring.barriers.turns[group].wait(lap++);
     wgmma_fence();
     issue_scores(keys);
     issue_values(values);
-    if (TAKES_TURNS && takes_turns) ring.barriers.turns[1 - group].arrive();
+    if (takes_turns) ring.barriers.turns[1 - group].arrive();
     wgmma_wait<1>();
     pin_registers(scores);
     ring.release(keys);
@@ -86,7 +86,7 @@ INLINE void absorb_tiles(Softmax& softmax, const u8* queries, TileRing& ring, Ti
     int stage = ring.acquire();
 #pragma unroll 1
     for (int panel = 0; panel < PANELS; panel++)
-      add_scores(scores, BOTH_HALVES, queries + panel * QUERY_PANEL_BYTES, ring.stage_at(stage), in_panel(panel));
+      add_scores(scores, queries + panel * QUERY_PANEL_BYTES, ring.stage_at(stage), in_panel(panel));
     ring.release(stage);
     softmax.take_scores(scores, tiles.start, weights);
     stage = ring.acquire();

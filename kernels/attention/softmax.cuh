@@ -33,7 +33,7 @@ INLINE void multiply_kept(float (&first)[4], float (&second)[4], int kept, const
 
 // `offset_of(part, key)` says where key 16 × part + key of the tile is in the panel.
 template <class OffsetOf>
-INLINE void add_scores(Scores& scores, int kept, const u8* queries, const u8* keys, OffsetOf offset_of) {
+INLINE void add_scores(Scores& scores, const u8* queries, const u8* keys, OffsetOf offset_of) {
   Right<false> rights[TILE_STEPS];
 #pragma unroll
   for (int part = 0; part < TILE_STEPS; part++) rights[part] = Right<false>([&](int key) { return offset_of(part, key); });
@@ -41,7 +41,20 @@ INLINE void add_scores(Scores& scores, int kept, const u8* queries, const u8* ke
   for (int step = 0; step < PANEL_STEPS; step++) {
     Left left = Left::load(queries, OCTET_BYTES, step);
 #pragma unroll
-    for (int part = 0; part < TILE_STEPS; part++) multiply_kept(scores[2 * part], scores[2 * part + 1], kept, left, rights[part], keys, step);
+    for (int part = 0; part < TILE_STEPS; part++) rights[part].multiply(scores[2 * part], scores[2 * part + 1], left, keys, step);
+  }
+}
+
+// The same for one half's queries and its first `count` keys. It takes a part at a time, which needs few registers.
+template <class OffsetOf>
+INLINE void add_scores_of_half(Scores& scores, int half, int count, const u8* queries, const u8* keys, OffsetOf offset_of) {
+#pragma unroll
+  for (int part = 0; part < TILE_STEPS; part++) {
+    if (16 * part >= count) break;
+    Right<false> right([&](int key) { return offset_of(part, key); });
+#pragma unroll UNROLLED
+    for (int step = 0; step < PANEL_STEPS; step++)
+      multiply_kept(scores[2 * part], scores[2 * part + 1], 1 << half, Left::load(queries, OCTET_BYTES, opaque(step)), right, keys, step);
   }
 }
 
@@ -58,7 +71,11 @@ INLINE void add_values(PanelSums& sums, int kept, const Weights& weights, int ke
       if (i < 4 || i / 4 == part) fragment[i % 4] = weights[i / 4][i % 4];
     Left left = Left::of_fragment(fragment);
 #pragma unroll
-    for (int step = 0; step < PANEL_STEPS; step++) multiply_kept(sums[2 * step], sums[2 * step + 1], kept, left, right, values, step);
+    for (int step = 0; step < PANEL_STEPS; step++) {
+      // The producers of quants leave too few registers for all four steps' copies of their sums.
+      if (step == 2 && MMA_KIND == MMA_WARPGROUP && KV_BITS < 16) scheduling_fence();
+      multiply_kept(sums[2 * step], sums[2 * step + 1], kept, left, right, values, step);
+    }
   }
 }
 
@@ -113,15 +130,14 @@ struct Softmax {
     if (must_rescale(shrink)) rescale(shrink);
   }
 
-  // Takes in a tile of a tree, where each half is a row with keys of its own. `slots[half][i]` is the slot of key
-  // 32 × i + lane. Each row's tile meets both rows' queries, and the other row's results are dropped, not multiplied by
-  // zero. Every consumer thread calls `panel_at`.
+  // Takes in a tile of a tree, where each half is a row with keys of its own. `slots[i]` has, in 16 bits for each
+  // half, where key 32 × i + lane is in a panel. Each row's tile meets both rows' queries, and the other row's results
+  // are dropped, not multiplied by zero. Every consumer thread calls `panel_at`. `queries` are the block's.
   template <class PanelAt>
-  INLINE void absorb_gathered(const u8* queries, PanelAt panel_at, const int (&slots)[2][(TILE + 31) / 32], int tile_start) {
+  INLINE void absorb_gathered(const u8* queries, PanelAt panel_at, const u32 (&slots)[(TILE + 31) / 32], int tile_start) {
     auto offsets_of = [&](int half) {
       return [&, half](int part, int key) {
-        int slot = half ? slots[1][TILE > 32 ? part / 2 : 0] : slots[0][TILE > 32 ? part / 2 : 0];
-        return __shfl_sync(ALL_LANES, row_offset(slot), opaque(part % 2 * 16 + key));
+        return __shfl_sync(ALL_LANES, slots[TILE > 32 ? part / 2 : 0], opaque(part % 2 * 16 + key)) >> 16 * half & 0xffff;
       };
     };
     auto keys_of = [&](int half) { return (half ? last_seen[1] : last_seen[0]) + 1 - tile_start; };
@@ -129,9 +145,9 @@ struct Softmax {
 #pragma unroll 1
     for (int panel = 0; panel < PANELS; panel++) {
       const u8* keys = panel_at(panel);
-#pragma unroll
+#pragma unroll 1
       for (int half = 0; half < 2; half++)
-        if (keys_of(half) > 0) add_scores(scores, 1 << half, queries + panel * QUERY_PANEL_BYTES, keys, offsets_of(half));
+        add_scores_of_half(scores, half, keys_of(half), queries + opaque(threadIdx.x) / 32 * 2 * OCTET_BYTES + panel * QUERY_PANEL_BYTES, keys, offsets_of(half));
     }
     Weights weights;
     take_scores(scores, tile_start, weights);

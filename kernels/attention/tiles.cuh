@@ -8,7 +8,6 @@ constexpr int STAGE_BYTES = PANELS * TILE_PANEL_BYTES, MAX_STAGES = 12;
 // With warpgroups, what the producers keep of their 168 registers. Quants pass through them.
 constexpr int PRODUCER_REGISTERS = KV_BITS == 16 ? 40 : 72;
 constexpr int TILES_AHEAD = 2;
-constexpr bool TAKES_TURNS = true;
 // Positions are dealt to the segments in stretches of so many, in turn.
 constexpr int STRETCH = 128;
 

@@ -107,3 +107,27 @@ INLINE T across_block(T value, Combine combine) {
   __syncthreads();
   return across_lanes(lane_index() < blockDim.x / 32 ? of_warp[lane_index()] : T(0), combine);
 }
+
+// A value that all of a warp shares and seldom needs, kept in shared memory through a loop that takes every register.
+// Unlike a spill, it cannot be pushed out of the cache by the weights that stream by. Each `ID` has its own place.
+template <int ID>
+struct Parked {
+  static INLINE volatile int& place() {
+    __shared__ int places[8];
+    return places[opaque(threadIdx.x) / 32];
+  }
+  INLINE Parked(int value) { *this = value; }
+  INLINE void operator=(int value) {
+    __syncwarp();
+    if (lane_index() == 0) place() = value;
+    __syncwarp();
+  }
+  INLINE operator int() const { return place(); }
+};
+
+template <bool IS_PARKED, int ID>
+struct Parking { typedef int Type; };
+template <int ID>
+struct Parking<true, ID> { typedef Parked<ID> Type; };
+template <bool IS_PARKED, int ID>
+using ParkedIf = typename Parking<IS_PARKED, ID>::Type;

@@ -5,7 +5,6 @@
 constexpr int MAX_ROWS = 256;
 
 enum Rule : int { GREEDY, SAMPLE, SHARED_NOISE, GIVEN };
-enum StepFlag : int { RESTORE = 1 << 8, OUTPUT = 1 << 9, ADVANCE = 1 << 10, SAVE = 1 << 11 };
 
 struct Pass {
   int start, rows, first_node, is_tree;
@@ -17,7 +16,7 @@ struct Pass {
   u16 sources[MAX_ROWS];                   // by row
   u64 noise[MAX_ROWS];                     // by row; under GIVEN, the row's token
 
-  // The recurrent layers' route: a node in the low byte, and flags above it.
+  // A commit's path, as nodes.
   INLINE const u16* steps() const { return (const u16*)(this + 1); }
   // A tree has its routes there (see delta_tree.cu), and `step_count` is their length in the same units.
   INLINE const u32* routes() const { return (const u32*)(this + 1); }

@@ -10,6 +10,13 @@
 #define OFFSET_OF(Struct, field) __INTADDR__(&((Struct*)0)->field)
 #define DYNAMIC_SHARED(name) extern __shared__ __align__(1024) u8 name[]
 
+// Only code for one exact architecture may move registers between warps. PTX for a later card does without.
+#if defined(__CUDA_ARCH_SPECIFIC__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
+constexpr bool CAN_TRADE_REGISTERS = true;
+#else
+constexpr bool CAN_TRADE_REGISTERS = false;
+#endif
+
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 // Hides a value from the optimiser, which then cannot work out what follows from it ahead of a loop and hold that in
@@ -98,6 +105,13 @@ INLINE u64 nanoseconds_now() {
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
   return now;
 }
+
+INLINE u32 cycles_now() {
+  u32 now;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(now));
+  return now;
+}
+
 // For bytes that are read once, and that no kernel of the program writes.
 INLINE uint4 load_once(const void* from) {
   uint4 v;
@@ -221,11 +235,17 @@ INLINE void bulk_prefetch(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
+// sm_90a and later
+template <int COUNT>
+INLINE void take_registers() {
+  if constexpr (CAN_TRADE_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT>
+INLINE void give_up_registers() {
+  if constexpr (CAN_TRADE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
 // sm_90a
-template <int COUNT>
-INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT>
-INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>

@@ -35,11 +35,12 @@ struct Batch {
   float4 taps[3][HISTORY + 1][32];
   float4 history[HISTORY][3][32];
   float4 norm[32];
+  float decay_rate, decay_bias;
   Place places[1];  // as many as the host has made room for
 
   INLINE const float4* inputs_at(int place) const { return place < HISTORY ? history[place][0] : places[place - HISTORY].inputs[0]; }
 };
-static_assert(sizeof(Batch::Place) == 3600 && sizeof(Batch) == 11264 + 3600, "src/backend/cuda/routes.rs counts on these");
+static_assert(sizeof(Batch::Place) == 3600 && sizeof(Batch) == 11280 + 3600, "src/backend/cuda/routes.rs counts on these");
 
 // One block's view of a layer, whose product is [q | k | v | z | beta | alpha].
 struct Head {
@@ -56,6 +57,7 @@ struct Head {
 
   INLINE void load_constants() const {
     if (threadIdx.x >= 224) batch.norm[lane_index()] = load4(weights.norm + 4 * lane_index());
+    if (threadIdx.x == 192) batch.decay_rate = weights.decay_rate[index], batch.decay_bias = weights.decay_bias[index];
 #pragma unroll
     for (int at = threadIdx.x; at < 3 * HEAD; at += 256) {
       int part = at / HEAD, channel = column_of(part) + at % HEAD;
@@ -73,7 +75,7 @@ struct Head {
   // Reads the visits' rows of the product, or of the log for the nodes of earlier passes. A warp takes one part of
   // AT_ONCE visits, and two threads take a visit's gates. All those loads share one round trip to L2.
   template <int AT_ONCE>
-  INLINE void gather(int count, float decay_rate, float decay_bias) const {
+  INLINE void gather(int count) const {
     constexpr int SLICES = 3;
     int own = min(threadIdx.x / 2, count - 1), own_node = batch.places[own].visit.node(), is_alpha = threadIdx.x % 2;
     int gate_column = layer.channels() + layer.value_heads * (HEAD + is_alpha) + index;
@@ -105,8 +107,8 @@ struct Head {
     for (int i = 0; i < SLICES; i++) gate += gate_slices[i];
 #pragma unroll 1
     for (int i = SLICES; i < product.slices; i++) gate += gate_at[i * product.slice_stride];
-    float alpha = gate + decay_bias, softplus = alpha > 20 ? alpha : log1pf(expf(alpha));
-    gate = is_alpha ? expf(decay_rate * softplus) : sigmoid(gate);
+    float alpha = gate + batch.decay_bias, softplus = alpha > 20 ? alpha : log1pf(expf(alpha));
+    gate = is_alpha ? expf(batch.decay_rate * softplus) : sigmoid(gate);
     if (own_node < first_node) gate = ((const float*)(layer.gates(own_node) + index))[is_alpha];
     (is_alpha ? batch.places[own].decay : batch.places[own].beta) = gate;
   }

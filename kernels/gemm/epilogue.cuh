@@ -7,7 +7,7 @@ typedef float StripSums[2][TILE_GROUPS][4];
 INLINE void apply_row_scales(StripSums& sums, float scale) {
 #pragma unroll
   for (int row = 0; row < 4; row++) {
-    float own = __shfl_sync(ALL_LANES, scale, lane_index() / 4 * 4 + row);
+    float own = __shfl_sync(ALL_LANES, scale, row, 4);
 #pragma unroll
     for (int i = 0; i < 2 * TILE_GROUPS; i++) sums[row / 2][i / 2][row % 2 * 2 + i % 2] *= own;
   }

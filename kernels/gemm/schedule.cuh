@@ -25,7 +25,7 @@ MIRRORED(Strip);
 struct TileSums {
   // [m][n][i] belongs to weight row 4g + 2m + i / 2 of the warp's strip, and to operand row 8n + 2t + i % 2.
   float sums[2][TILE_GROUPS][4];
-  // The operand's exponents that the sums have yet to be scaled by, as in matmul/sums.cuh.
+  // With warpgroups, the operand's exponents that the sums have yet to be scaled by, as in matmul/sums.cuh.
   u32 exponents;
 };
 
@@ -44,7 +44,7 @@ struct Relay {
       const float(&four)[4] = tile.sums[i % 2][i / 2];
       to[i * TILE_THREADS] = make_float4(four[0], four[1], four[2], four[3]);
     }
-    *(u32*)(to + 2 * TILE_GROUPS * TILE_THREADS) = tile.exponents;
+    if (MMA_KIND == MMA_WARPGROUP) *(u32*)(to + 2 * TILE_GROUPS * TILE_THREADS) = tile.exponents;
     __threadfence();
     __syncwarp();
     if (lane_index() == 0) flag(blockIdx.x) = 1;
@@ -62,7 +62,7 @@ struct Relay {
 #pragma unroll
       for (int j = 0; j < 4; j++) tile.sums[i % 2][i / 2][j] = one_of(four, j);
     }
-    tile.exponents = *(const u32*)(from + 2 * TILE_GROUPS * TILE_THREADS);
+    if (MMA_KIND == MMA_WARPGROUP) tile.exponents = *(const u32*)(from + 2 * TILE_GROUPS * TILE_THREADS);
   }
 };
 MIRRORED(Relay);
@@ -121,6 +121,6 @@ INLINE void load_band_codebook(u32* to, const Gemm& gemm, int kind) {
   EACH_TYPE(BAND_CODEBOOK)
   sync_first_threads(TILE_THREADS);
 #pragma unroll 4
-  for (int at = threadIdx.x % (TILE_THREADS / 2); at < words; at += TILE_THREADS / 2) to[at] = arrange_codebook(gemm.codebooks[first + at]);
+  for (int at = opaque(threadIdx.x) % (TILE_THREADS / 2); at < words; at += TILE_THREADS / 2) to[at] = arrange_codebook(gemm.codebooks[first + at]);
   sync_first_threads(TILE_THREADS);
 }

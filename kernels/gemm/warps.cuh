@@ -13,13 +13,13 @@ constexpr int LARGEST_STAGED_RECORD = COPIES_AHEAD ? RECORD_BYTES<Q8_0> : 0;
 struct Pipeline {
   u8* memory;
 
-  static INLINE void copy_operand(u8* stage, const Operand& operand, const Piece& piece, int chunk) {
+  static INLINE void copy_operand(u8* stage, const Operand& operand, int first_row, int rows, int chunk) {
     constexpr int ROUNDS = (CHUNK_BYTES + 16 * TILE_THREADS - 1) / (16 * TILE_THREADS);
     int first = opaque(threadIdx.x) * 16;
 #pragma unroll
     for (int slab = 0; slab < SLABS; slab++) {
-      if (slab * SLAB_ROWS >= piece.rows) break;
-      const u8* from = operand.chunk_at(piece.first_row + slab * SLAB_ROWS, chunk) + first;
+      if (slab * SLAB_ROWS >= rows) break;
+      const u8* from = operand.chunk_at(first_row + slab * SLAB_ROWS, chunk) + first;
       u8* to = stage + slab * CHUNK_BYTES + first;
       uint4 held[ROUNDS];
 #pragma unroll
@@ -85,39 +85,42 @@ struct Pipeline {
     int warp = uniform_warp(), kind = __shfl_sync(ALL_LANES, strip.kind, 0), bytes = strip.record_bytes;
     u8 *band = memory + gemm.stages * STAGE_BYTES + warp / BAND_STRIPS * gemm.band_bytes, *staged = band + warp % BAND_STRIPS * bytes;
     u32* codebook = (u32*)(band + (COPIES_AHEAD ? BAND_STRIPS * bytes : 0));
-    const u8* record = gemm.records + strip.offset + (u64)piece.first_chunk * strip.stride;
-    u32 stride = strip.stride;
-    bool has_work = piece.has_work();
+    Parked<2> first_record = strip.offset / 16;
+    Parked<3> stride = strip.stride;
+    Parked<4> first_row = piece.first_row;
+    Parked<5> end_chunk = piece.end_chunk;
+    auto record = [&](int chunk) { return gemm.records + (u64)(u32)first_record * 16 + (u64)chunk * (u32)stride; };
+    Parked<6> rows = piece.rows;
+    Parked<7> has_work = piece.has_work();
     auto stage = [&](int chunk) { return memory + (COPIES_AHEAD ? chunk % 2 * STAGE_BYTES : 0); };
     auto ask_for = [&](int chunk) {
-      if constexpr (COPIES_AHEAD) copy_operand(stage(chunk), operand, piece, chunk);
-      if (has_work) ask_for_record(staged, record, bytes);
+      if constexpr (COPIES_AHEAD) copy_operand(stage(chunk), operand, first_row, rows, chunk);
+      if (has_work) ask_for_record(staged, record(chunk), bytes);
     };
     __syncthreads();
     load_band_codebook(codebook, gemm, kind);
     ask_for(piece.first_chunk);
 #pragma unroll 1
-    for (int chunk = piece.first_chunk; chunk < piece.end_chunk; chunk++) {
+    for (int chunk = piece.first_chunk; chunk < end_chunk; chunk++) {
       if constexpr (COPIES_AHEAD) {
         cp_async_wait_all();
         __syncwarp();
       } else {
         __syncthreads();
-        copy_operand(stage(chunk), operand, piece, chunk);
+        copy_operand(stage(chunk), operand, first_row, rows, chunk);
       }
       Quarter weights[4];
       auto hold = [&](int quarter, const Quarter& expanded) { weights[quarter] = expanded; };
       // A warp without work expands what happens to be there, which keeps its registers defined.
       switch (kind) {
 #define EXPAND_RECORD(code, Type, first, end) \
-  case code: expand<Type>(RECORD_BYTES<Type> > LARGEST_STAGED_RECORD ? record : staged, codebook, hold); break;
+  case code: expand<Type>(RECORD_BYTES<Type> > LARGEST_STAGED_RECORD ? record(chunk) : staged, codebook, hold); break;
         EACH_TYPE(EXPAND_RECORD)
         default: __builtin_unreachable();
       }
       __syncthreads();
-      record += stride;
-      if (chunk + 1 < piece.end_chunk) ask_for(chunk + 1);
-      if (has_work) multiply_chunk(tile, weights, stage(chunk), piece.rows);
+      if (chunk + 1 < end_chunk) ask_for(chunk + 1);
+      if (has_work) multiply_chunk(tile, weights, stage(chunk), rows);
     }
     return memory;
   }

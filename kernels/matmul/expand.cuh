@@ -15,7 +15,7 @@ INLINE void expand(const u8* record, const u32* codebook, Take take) {
   for (int quarter = 0; quarter < 4; quarter++) {
     // Planes load a quarter ahead of their use; all at once would take too many registers for the wide types.
     // The codebook types, all narrow, need every plane in each quarter.
-    int needed = Type::BITS <= 3 ? Type::BITS : min(((quarter + 2) * Type::BITS + 3) / 4, Type::BITS);
+    int needed = Type::BITS <= 3 ? Type::BITS : min(((quarter + (IS_CROWDED ? 1 : 2)) * Type::BITS + 3) / 4, Type::BITS);
 #pragma unroll
     for (int plane = 0; plane < Type::BITS; plane++)
       if (plane >= loaded && plane < needed) planes[plane] = ((const uint4*)record + lane)[plane * 32];

@@ -31,6 +31,18 @@ INLINE void prefetch_share(const Weights& weights, int bytes) {
   }
 }
 
+// With early launch, a block loads weights while the kernels before it are still making its operand. A whole lap at once
+// would queue ahead of those kernels' few loads, so it asks at about half of the memory's speed.
+constexpr int EARLY_CYCLES_PER_KIB = 70;
+
+// By one consumer thread, once the operand is there: asks for the operand's part of the ring's first lap.
+INLINE void ask_for_first_operands(const Stream& stream, const Operand& operand, int rows) {
+  Cursor at{stream.share[0]};
+  for (int slot = 0; slot < stream.slots && at.first_row < rows; slot++, at.advance(stream.share))
+    stream.ring.copy(slot, stream.slot_at(slot), at.chunk_of(operand), OPERAND_BYTES, false);
+  stream.started.arrive();
+}
+
 // By the producer threads, of which only some may copy.
 INLINE void produce(Stream stream, const Weights& weights, const Operand& operand, int rows, bool copies) {
   auto ask_for_weights = [&](const Cursor& at) {
@@ -38,12 +50,8 @@ INLINE void produce(Stream stream, const Weights& weights, const Operand& operan
     stream.ring.open(stream.place, bytes + OPERAND_BYTES);
     stream.ring.copy(slot, stream.slot_at(slot) + OPERAND_BYTES, at.records_in(weights), bytes, true);
   };
-  auto ask_for_operand = [&](const Cursor& at, int slot) {
-    stream.ring.copy(slot, stream.slot_at(slot), at.chunk_of(operand), OPERAND_BYTES, false);
-    stream.ring.close(slot);
-  };
 
-  Cursor next{stream.share[0]}, waiting = next;
+  Cursor next{stream.share[0]};
   auto step = [&] { next.advance(stream.share), stream.place.advance(stream.slots); };
   auto ask_for_laps = [&](int laps) {
     for (; next.first_row < rows && stream.place.lap < laps; step()) {
@@ -59,18 +67,19 @@ INLINE void produce(Stream stream, const Weights& weights, const Operand& operan
       stream.ring.close(slot);
 #else
       ask_for_weights(next);
-      ask_for_operand(next, stream.place.slot);
+      stream.ring.copy(stream.place.slot, stream.slot_at(stream.place.slot), next.chunk_of(operand), OPERAND_BYTES, false);
+      stream.ring.close(stream.place.slot);
 #endif
     }
   };
 
-  if (copies) {
-    // The first weights load while the kernels before this one are still making its operand.
-    // With many rows it is the tensor cores that set the pace, and the operand must not queue behind a whole lap.
-    int early = 0, early_slots = !EARLY_LAUNCH ? 0 : ROWS < 64 ? stream.slots : 1;
-    for (; early < early_slots && next.first_row < rows; early++, step()) ask_for_weights(next);
-    wait_for_earlier_kernels();
-    for (int slot = 0; slot < early; slot++, waiting.advance(stream.share)) ask_for_operand(waiting, slot);
+  if (copies && EARLY_LAUNCH) {
+    for (u32 due = cycles_now(); next.first_row < rows && stream.place.lap == 0; step()) {
+      while ((int)(cycles_now() - due) < 0 && !stream.started.has_passed(0)) {}
+      ask_for_weights(next);
+      due += EARLY_CYCLES_PER_KIB * (next.chunk_bytes() >> 10);
+    }
+  } else if (copies) {
     ask_for_laps(1);
   }
   if (warp_index() == CONSUMER_WARPS) {

@@ -4,8 +4,8 @@
 
 constexpr int CONSUMER_WARPS = 8;
 constexpr int CONSUMER_THREADS = CONSUMER_WARPS * 32;
-// The sums of 128 rows need the producers' registers, and only a whole warpgroup can give those up.
-constexpr bool TRADES_REGISTERS = ROWS == 128;
+// The sums of a whole slab need the producers' registers, and only a whole warpgroup can give those up.
+constexpr bool TRADES_REGISTERS = COPY_KIND == COPY_BULK && ROWS == SLAB_ROWS;
 constexpr int PRODUCER_THREADS = COPYING_THREADS == 1 && !TRADES_REGISTERS ? 32 : 128;
 constexpr int GROUPS = ROWS / 8;
 constexpr int OPERAND_BYTES = EXPONENT_BYTES + GROUPS * GROUP_BYTES;
@@ -41,7 +41,7 @@ struct Share {
   // By the whole block, which must then synchronise.
   INLINE void load(const Weights& weights) {
     if (threadIdx.x == 0) all = weights.own_spans();
-    if (threadIdx.x < min(weights.spans_per_block, NEAR_SPANS) * sizeof(Span) / 16)
+    if (threadIdx.x < min(weights.spans_per_block, NEAR_SPANS) * (int)(sizeof(Span) / 16))
       ((uint4*)near)[threadIdx.x] = ((const uint4*)weights.own_spans())[threadIdx.x];
   }
   INLINE const Span& operator[](int index) const { return index < NEAR_SPANS ? near[index] : all[index]; }
@@ -83,6 +83,7 @@ struct Stream {
   Ring<CONSUMER_WARPS>& ring;
   const Share& share;
   InverseNorms& inverse_norms;
+  Barrier<1>& started;  // passed once the consumers have their operand
   u8* memory;  // each slot holds the operand's chunk, then the records
   int slots, slot_bytes;
   RingPlace place;

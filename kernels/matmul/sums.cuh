@@ -5,6 +5,9 @@
 // A warpgroup's instructions round as a warp's do. With few rows, they hold up the expanding of weights more than they save.
 #define BY_WARPGROUPS (MMA_KIND == MMA_WARPGROUP && ROWS >= 32)
 
+// Two sets of sums leave no registers to load ahead into, or for what is needed only between spans.
+constexpr bool IS_CROWDED = HALF_SUMS && ROWS == 64 && !TRADES_REGISTERS;
+
 // sums[m][n][i] belongs to weight row 4g + 2m + i / 2 of the strip, and to operand row 8n + 2t + i % 2.
 typedef float Sums[2][GROUPS][4];
 

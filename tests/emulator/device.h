@@ -86,7 +86,7 @@ const T* from_all_lanes(const T& value) {
   return (const T*)meet_warp(&value, sizeof value);
 }
 template <class T>
-T __shfl_sync(u32, T value, int lane) { return from_all_lanes(value)[lane & 31]; }
+T __shfl_sync(u32, T value, int lane, int width = 32) { return from_all_lanes(value)[machine.thread & 31 & -width | lane & width - 1]; }
 template <class T>
 T __shfl_xor_sync(u32, T value, int distance) { return from_all_lanes(value)[(machine.thread ^ distance) & 31]; }
 inline u32 __ballot_sync(u32, bool vote) {
@@ -106,6 +106,7 @@ inline int __syncthreads_count(bool vote) { return meet_block(0, machine.threads
 inline void __syncthreads() { __syncthreads_count(false); }
 inline void sync_first_threads(int count) { meet_block(1, count, false); }
 inline u64 nanoseconds_now() { return __rdtsc(); }
+inline u32 cycles_now() { return __rdtsc(); }
 inline void __nanosleep(int) { pause_thread(); }
 
 struct Fragments { u32 a[4], b[2]; };

@@ -61,6 +61,8 @@ impl Profile {
         let mut stamps = vec![0u64; timeline.launches.len() + 1];
         self.gpu.download(timeline.stamps.address, bytemuck::cast_slice_mut(&mut stamps))?;
         self.gpu.fill(timeline.stamps.address, 8 * stamps.len(), 0xff)?;
+        // A kernel whose first block had no work leaves no stamp, and its time goes to the one before.
+        (1..stamps.len()).rev().for_each(|at| stamps[at - 1] = stamps[at - 1].min(stamps[at]));
         for ((.., nanoseconds), pair) in timeline.launches.iter_mut().zip(stamps.windows(2)) {
             *nanoseconds += pair[1].saturating_sub(pair[0]);
         }

@@ -112,7 +112,7 @@ impl Variant {
     }
 
     pub fn cubin_for(&self, architecture: u32) -> Target {
-        Target { arch: architecture, specific: self.mma == Mma::Warpgroup, ptx: false }
+        Target { arch: architecture, specific: self.copying == Copying::Bulk, ptx: false }
     }
 
     /// For a card that these kernels were not made for and that NVRTC does not know. Its driver compiles the PTX.
@@ -159,6 +159,6 @@ impl Variant {
 
     /// Mirrors `PRODUCER_THREADS` in `kernels/matmul/stream.cuh`.
     pub fn matmul_threads(&self, rows: usize) -> usize {
-        256 + if self.copying == Copying::Bulk && rows < 128 { 32 } else { 128 }
+        256 + if self.copying == Copying::Bulk && rows < self.slab_rows { 32 } else { 128 }
     }
 }

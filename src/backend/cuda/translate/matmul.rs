@@ -32,18 +32,14 @@ impl Translator<'_> {
             .min(placed.tiling.longest_share())
             .clamp(variant.least_slots(), MAX_SLOTS);
         let next_weights = next.map_or(Weights::default(), |next| map.matrices[next.0].weights);
-        // A sixth of L2 in all. On an H100, both twice as much and no prefetch at all are slower.
-        let prefetch_bytes = hardware.l2_bytes / 6 / hardware.multiprocessors / 128 * 128;
-
-        // Blocks that start early would otherwise pair up on the multiprocessors that are free first.
-        let fills_card = 2 * placed.tiling.shares.len() > hardware.multiprocessors;
-        let least_shared = if variant.early_launch && fills_card { variant.shared_bytes / 2 } else { 0 };
+        // A twelfth of L2 in all. On an H100, both more and none at all are slower.
+        let prefetch_bytes = hardware.l2_bytes / 12 / hardware.multiprocessors / 128 * 128;
 
         let module = ModuleKind::Matmul { rows, types: map.stored_types.clone() };
         let launch =
             self.placed.launch(module, "matmul", [placed.tiling.shares.len(), 1, 1], variant.matmul_threads(rows));
         let launch = launch
-            .shared((slots * slot_bytes + placed.tiling.codebook_bytes).max(least_shared))
+            .shared(hardware.spreading(placed.tiling.shares.len(), slots * slot_bytes + placed.tiling.codebook_bytes))
             .with(placed.weights)
             .with(self.operand)
             .with(self.product);

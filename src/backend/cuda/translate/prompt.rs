@@ -77,7 +77,8 @@ impl Translator<'_> {
         let width = shape.value_heads * DELTA_HEAD;
         let outputs = self.scratch.take(Use::Mixed, 4 * self.rows * width);
         let launch = self.placed.launch(ModuleKind::DeltaChunks, "scan_chunks", [2, shape.value_heads, 1], 128);
-        let launch = launch.shared(hardware.variant.scan_stages() * SCAN_STAGE_BYTES);
+        let launch =
+            launch.shared(hardware.spreading(2 * shape.value_heads, hardware.variant.scan_stages() * SCAN_STAGE_BYTES));
         self.launches.push(launch.with(layer).with(self.product).with(chunks).with(outputs));
 
         let (operand, (weight, epsilon)) = (self.new_operand(width, None), self.placed.norm(Some(delta_net.norm)));
