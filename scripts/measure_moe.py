@@ -45,12 +45,12 @@ def resident(bench: Bench) -> Figures:
 
 
 def cached(bench: Bench) -> Figures:
-    cases = {"Plain token, over 512": ["--budget", "0", "-n", "512"], "Step, budget 3": ["-n", "64"]}
-    results = bench.batch(32, ["--budget", "3", *SMALL_CARD], cases | {"": ["-n", "1", "-p", prompt(4096)]})
-    for name in cases:
-        yield f"7.5 GiB: {name}", f"{step_time(results[name])}; {traffic(results[name])}"
-    yield "7.5 GiB: prefill of 4,096", prefill_speed(results[""])
-    yield "7.5 GiB: memory", memory(results[""][0])
+    plain = replace(bench, draft="none", tokens=512).batch(32, SMALL_CARD, {"": []})[""]
+    yield "7.5 GiB: plain token, over 512", f"{step_time(plain)}; {traffic(plain)}; {memory(plain[0])}"
+    cases = {"step": ["-n", "64"], "prefill": ["-n", "1", "-p", prompt(4096)]}
+    step, prefill = bench.batch(32, ["--budget", "3", *SMALL_CARD], cases).values()
+    yield "7.5 GiB: step, budget 3", f"{step_time(step)}; {traffic(step)}; {memory(step[0])}"
+    yield "7.5 GiB: prefill of 4,096", prefill_speed(prefill)
 
 
 def auto(bench: Bench) -> Figures:

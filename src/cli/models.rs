@@ -84,10 +84,11 @@ fn narrow_tables(entries: &[Listed], width: usize) -> String {
         let used_by = if served.is_empty() { String::new() } else { format!("for {}", served.join(", ")) };
         let notes = [&*used_by, listed.map_or("", |entry| &entry.note)];
         let note = Vec::from_iter(notes.into_iter().filter(|note| !note.is_empty())).join("; ");
-        [draft.as_str(), listed.map_or("?", |entry| &entry.size), &note].map(cell)
+        let [size, download] = listed.map_or(["?"; 2], |entry| [&entry.size, &entry.download]);
+        [draft.as_str(), size, download, &note].map(cell)
     });
-    let drafts = layout::table_with_prose(grid(["DRAFT", "SIZE", "NOTE"], rows), |column| column == 1, width);
-    format!("{}\n\n{drafts}", layout::table_with_prose(targets, |column| matches!(column, 1 | 2), width))
+    let tables = [targets, grid(["DRAFT", "SIZE", "DOWNLOAD", "NOTE"], rows)];
+    tables.map(|table| layout::table_with_prose(table, |column| matches!(column, 1 | 2), width)).join("\n\n")
 }
 
 fn list_cached(json: bool, terminal: &Terminal) -> Result<()> {

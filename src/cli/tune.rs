@@ -118,7 +118,8 @@ fn conclude(report: &Report, stored: Result<Option<String>>, json: bool, termina
         error: Option<String>,
     }
     terminal.promise_result();
-    let (file, error) = (stored.as_ref().ok().and_then(Option::as_deref), stored.as_ref().err().map(|error| format!("{error:#}")));
+    let (file, error) =
+        (stored.as_ref().ok().and_then(Option::as_deref), stored.as_ref().err().map(|error| format!("{error:#}")));
     let printed = if json {
         print_json(&Document { report, file, error })
     } else {

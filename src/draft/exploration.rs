@@ -80,7 +80,8 @@ impl Exploration {
         let before = self.tree.size();
         let nodes = frontier.nodes.iter();
         let nodes = nodes.take_while(|leaf| leaf.probability * LIKELY_BEST >= frontier.threshold);
-        for leaf in nodes.filter(|leaf| leaf.parent.0 >= first_parent).take(self.pass_rows.min(self.capacity - before)) {
+        for leaf in nodes.filter(|leaf| leaf.parent.0 >= first_parent).take(self.pass_rows.min(self.capacity - before))
+        {
             self.tree.push(leaf.parent.0, leaf.token);
         }
         self.tree.size() > before

@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use rayon::prelude::*;
 
 use super::{Devices, Holder, Installed, Model, Route, Site};
 use crate::backend::{
-    Backend, Blueprint, Buffer, BufferId, Choice, MatrixId, Op, Pass, Program, ProgramId, ProgramKind, Rows, Selection,
-    Sequence, SequenceId, Steering,
+    Backend, Blueprint, Buffer, BufferId, Choice, MAX_ROWS, MatrixId, Op, Pass, Program, ProgramId, ProgramKind, Rows,
+    Selection, Sequence, SequenceId, Steering,
 };
 use crate::format::Tensor;
 use crate::tree::Tree;
@@ -272,9 +273,14 @@ fn scaled(rows: &mut [f32], scale: f32) -> &[f32] {
 pub fn embed<'a>(embedding: &Tensor, tokens: &[u32], room: &'a mut Vec<f32>) -> &'a mut [f32] {
     let values = tokens.len() * embedding.columns;
     room.resize(room.len().max(values), 0.0);
-    for (&token, row) in tokens.iter().zip(room.chunks_exact_mut(embedding.columns)) {
-        // A draft may lack the padding rows at the end of its target's vocabulary; any row will do for those.
-        embedding.decode_row((token as usize).min(embedding.rows - 1), row);
+    // A draft may lack the padding rows at the end of its target's vocabulary; any row will do for those.
+    let decode =
+        |(&token, row): (&u32, &mut [f32])| embedding.decode_row((token as usize).min(embedding.rows - 1), row);
+    // Only a GPU's pass is this long, and the card waits meanwhile.
+    if tokens.len() > MAX_ROWS {
+        tokens.par_iter().zip(room.par_chunks_exact_mut(embedding.columns)).for_each(decode);
+    } else {
+        tokens.iter().zip(room.chunks_exact_mut(embedding.columns)).for_each(decode);
     }
     &mut room[..values]
 }

@@ -89,6 +89,7 @@ impl Preparer {
 
     pub fn count_tokens(&self, query: Query) -> Result<usize> {
         let Input::Conversation(mut conversation) = query.input else { unreachable!("messages are a conversation") };
+        check_tools(&conversation.tools)?;
         Ok(self.chat_prompt(&mut conversation)?.tokens.len())
     }
 
@@ -96,6 +97,7 @@ impl Preparer {
         query.ignored.iter().for_each(|what| journal.notice_once(&format!("a request has {what}, which is ignored")));
         let (prompts, mut tools) = match query.input {
             Input::Conversation(mut conversation) => {
+                check_tools(&conversation.tools)?;
                 self.check_length(text_bytes(&conversation))?;
                 let prompt = self.chat_prompt(&mut conversation)?;
                 prompt.notices.iter().for_each(|notice| journal.notice_once(notice));
@@ -140,7 +142,6 @@ impl Preparer {
     }
 
     fn chat_prompt(&self, conversation: &mut Conversation) -> Result<ChatPrompt> {
-        check_tools(&conversation.tools)?;
         if conversation.think.is_none() && conversation.effort.is_none() {
             conversation.effort.clone_from(&self.defaults.effort);
         }

@@ -56,10 +56,12 @@ class ReportedFaults(TestCase):
                 self.assertEqual((reply.finish, reply.calls), ("length", calls[: len(reply.calls)]), (way, limit))
                 seen.add(len(reply.calls))
             self.assertIn(1, seen)
-        # The model itself may also stop short.
+        # The model itself may also stop short. What it wrote of that call is then shown as text.
+        broken = whole[whole.rindex("<tool_call>") : whole.index("/b")].rstrip()
         with serve(replies=[whole[: whole.index("/b")]]) as server:
             for way in each_way(server):
-                self.assertEqual(way.say("Go.").ask([EDIT, LOOK]), Reply(calls=calls[:1], finish="length"), way)
+                reply = way.say("Go.").ask([EDIT, LOOK])
+                self.assertEqual((reply.calls, reply.finish, reply.text.rstrip()), (calls[:1], "length", broken), way)
 
     def test_a_new_system_message_in_each_turn_leaves_the_cache_growing(self):
         with serve("--ctx", "4096", replies=["Done."]) as server:
@@ -108,14 +110,16 @@ class ReportedFaults(TestCase):
             self.assertEqual(server.log().count('a tool of type "web_search"'), 1)
 
     def test_the_cache_changes_no_token_and_no_log_probability(self):
-        prompts = [code(40), code(40), code(60), code(30, "other"), code(60), code(35) + "def"]
+        prompts = [code(40), code(40), code(60), code(30, "other"), code(60)]
+        # No checkpoint lies this early, so the first of these leaves one for the second.
+        prompts += [code(35) + "def", code(35) + "class"]
         options = [{}, {"temperature": 0.8, "seed": 5, "presence_penalty": 1}]
         bodies = [{"prompt": text, "max_tokens": 8, "logprobs": 3} | options[at % 2] for at, text in enumerate(prompts)]
         with serve() as warm, serve("--cache-memory", "0", "--budget", "0") as cold:
             answers = [[server.post(COMPLETIONS, body) for body in bodies] for server in (warm, cold)]
         self.assertEqual(*([answer["choices"] for answer in each] for each in answers))
         cached = [[bool(a["usage"]["prompt_tokens_details"]["cached_tokens"]) for a in each] for each in answers]
-        self.assertEqual(cached, [[False, True, True, False, True, True], [False] * 6])
+        self.assertEqual(cached, [[False, True, True, False, True, False, True], [False] * 7])
 
     def test_a_schema_begins_after_reasoning_even_inside_a_step(self):
         schema = {

@@ -70,7 +70,8 @@ fn an_unknown_model_gets_the_nearest_name_or_its_address() {
 fn tables_and_help_fit_eighty_columns_and_lose_nothing() {
     let (sandbox, results) = (Sandbox::new(), "tests/fixtures/released/results.jsonl");
     let tables = ["models".to_owned(), format!("report {results}"), format!("report --compare {results} {results}")];
-    let commands = ["run", "bench", "tune", "report", "grade", "models", "pull", "rm", "doctor", "completions"];
+    let commands =
+        ["run", "chat", "serve", "bench", "tune", "report", "grade", "models", "pull", "rm", "doctor", "completions"];
     for words in tables.into_iter().chain(commands.map(|command| format!("{command} --help"))) {
         let wide = draftree(&sandbox, &words).finish().expect_code(0).stdout;
         let narrow = draftree(&sandbox, &words).env("COLUMNS", "80").finish().expect_code(0).stdout;

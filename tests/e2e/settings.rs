@@ -27,7 +27,7 @@ fn numbers_out_of_range_and_contradictions_are_refused_in_text_and_in_json() {
         ("--logprobs 257", &["--logprobs", "256"]),
         ("--stop=", &["--stop"]),
         ("--threads 0", &["--threads"]),
-        ("--kv-type q4_0", &["f16", "q8_0"]),
+        ("--kv-type q5_1", &["f16", "q8_0", "q4_0"]),
         ("--max-memory lots", &["7.5GiB"]),
         ("--device tpu", &["cuda:N"]),
         ("--device auto,cpu", &["auto by itself"]),
@@ -121,7 +121,7 @@ fn a_dry_run_plans_what_a_real_one_takes() {
         command
     };
     let (dry, real) = (command("--dry-run").json(), command("").json());
-    assert_eq!(dry.as_object().unwrap().keys().collect::<Vec<_>>(), ["settings", "memory"]);
+    assert_eq!(dry.as_object().unwrap().keys().collect::<Vec<_>>(), ["prompt_tokens", "settings", "memory"]);
     assert_eq!(dry["settings"], real["settings"]);
     for site in 0..2 {
         assert_eq!(dry["memory"][site]["planned_bytes"], real["memory"][site]["peak_bytes"]);

@@ -153,7 +153,8 @@ fn logits_that_are_not_finite_are_an_error_in_a_target_and_no_proposal_in_a_draf
         check_sums(&document);
         assert_eq!((&document["finish_reason"], &document["text"]), (&"error".into(), &"".into()));
     }
-    let outcome = sandbox.run(TARGET, spoil(DFLASH, "blk.1.ffn_norm.weight")).args(line(FIBONACCI, "--json")).finish();
+    let flags = line(FIBONACCI, "--json --lookup off");
+    let outcome = sandbox.run(TARGET, spoil(DFLASH, "blk.1.ffn_norm.weight")).args(flags).finish();
     let document = outcome.expect_code(0).expect_says(&["the draft proposed nothing"]).document();
     assert_eq!(["generated", "drafted"].map(|name| count(&document, name)), [41, 0]);
 }

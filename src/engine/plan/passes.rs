@@ -18,7 +18,8 @@ impl Planner<'_> {
         // Each pass reads all the experts, and with a cache uploads most of them.
         let usual =
             if plan.has_expert_cache() { MAX_PREFILL_ROWS } else { USUAL_PREFILL_ROWS << u8::from(self.has_experts()) };
-        most.fold(self.setup.prefill_rows.unwrap_or(usual).min(context.next_power_of_two()), usize::min).max(LEAST_PREFILL_ROWS)
+        most.fold(self.setup.prefill_rows.unwrap_or(usual).min(context.next_power_of_two()), usize::min)
+            .max(LEAST_PREFILL_ROWS)
     }
 
     /// Gives a plan that fits the largest passes that still do, and a notice if they are smaller than the devices could take.

@@ -55,6 +55,8 @@ pub fn router(shared: Shared) -> Router {
         // Anthropic's names.
         "type": "model",
         "display_name": shared.model,
+        "lifecycle": "active",
+        "max_input_tokens": context,
         "created_at": jiff::Timestamp::from_second(created as i64).unwrap_or_default().to_string(),
     });
     let server = Arc::new(Server { shared, intake: Intake::default(), card });

@@ -131,7 +131,8 @@ fn drafts_and_long_prompts_give_the_bits_of_resident_experts() {
     }
     let sandbox = Sandbox::new();
     let model = qwen35moe().save(&sandbox, "model.gguf");
-    let lines: [Line; 3] = [line(CODE, "-n 32"), line(&counting(1500), &format!("-n 12 {SAMPLED}")), line(CODE, "-n 9")];
+    let lines: [Line; 3] =
+        [line(CODE, "-n 32"), line(&counting(1500), &format!("-n 12 {SAMPLED}")), line(CODE, "-n 9")];
     let run = |draft: &Path, flags: &str| {
         let flags = format!("--logprobs 3 --budget 15 {flags}");
         run_batch(&sandbox, sandbox.run(&model, draft).args(flags.split_whitespace()), &lines)

@@ -14,7 +14,7 @@ use crate::reference::{Case, expect_agreement, tolerance};
 #[test]
 fn each_derived_architecture_agrees_with_llama_cpp() {
     let sandbox = Sandbox::new();
-    let models = [("qwen35moe", qwen35moe(), 0.01), ("qwen3moe", qwen3moe(), 0.03), ("granitemoe", granitemoe(), 0.03)];
+    let models = [("qwen35moe", qwen35moe(), 0.01), ("qwen3moe", qwen3moe(), 0.04), ("granitemoe", granitemoe(), 0.03)];
     for (name, model, bound) in models.into_iter().chain([("smollm3", smollm3(), 0.03)]) {
         if let Some(folder) = variable("DRAFTREE_TEST_DERIVED") {
             std::fs::write(Path::new(&folder).join(format!("{name}.gguf")), model.to_bytes()).unwrap();

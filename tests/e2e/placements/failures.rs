@@ -11,6 +11,8 @@ use crate::harness::{DFLASH, Finish, Outcome, Sandbox, TARGET, integers, on_gpu}
 
 const COMMON: &str = "--poison --logprobs 2 --ignore-eos --json -q --raw import";
 const FALLBACKS: [&str; 3] = ["CUDA graphs", "pinned memory for loading", "pinned memory between devices"];
+/// The calls that a run cannot do without.
+const VITAL: [&str; 3] = ["cuMemAlloc_v2", "cuModuleLoadData", "cuEventCreate"];
 
 /// How many there were in a run with `--fail-allocation 0`.
 #[track_caller]
@@ -57,7 +59,7 @@ fn each_failed_allocation_ends_in_an_announced_fallback_or_a_clean_error() {
     let (pair, placement) =
         if on_gpu() { ([LLAMA, "none"], "") } else { ([TARGET, DFLASH], "--device cpu,cpu --budget 3") };
     let endings = walk(|sandbox| command(sandbox, pair, &format!("{placement} -n 4 {COMMON}")), |_| ());
-    let on_card = FALLBACKS.into_iter().take(2).chain(["cuMemAlloc_v2", "cuModuleLoadData"]);
+    let on_card = FALLBACKS.into_iter().take(2).chain(VITAL);
     assert_eq!(endings, if on_gpu() { set(on_card) } else { set(["the CPU"]) });
 }
 
@@ -69,8 +71,7 @@ fn so_does_each_on_two_emulated_cards_and_nothing_stays_held() {
         |sandbox| emulator.run(sandbox, "8192,8192", [LLAMA, "none"], &flags),
         |sandbox| assert_eq!(counted(sandbox, "held"), 0),
     );
-    let others = ["peer copies from cuda:0 to cuda:1", "cuMemAlloc_v2", "cuModuleLoadData"];
-    assert_eq!(endings, set(FALLBACKS.into_iter().chain(others)));
+    assert_eq!(endings, set(FALLBACKS.into_iter().chain(VITAL).chain(["peer copies from cuda:0 to cuda:1"])));
 }
 
 /// A kernel really writes to an address that is not there, and every later call of the driver fails. A real card's

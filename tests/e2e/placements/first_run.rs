@@ -87,7 +87,8 @@ fn sound_kernels_are_checked_once_and_nothing_else_is_compiled_for_that() {
     let own = machine.own_kernels();
     machine.run("--dry-run").expect_code(0);
     machine.run("--max-memory 1MiB").expect_code(2);
-    let forced = machine.run(&format!("--kernels {own}")).expect_code(0).document();
+    // The check holds trees of every size to the same bits, so it takes the matmuls of all of them.
+    let forced = machine.run(&format!("--kernels {own} -d ngram --budget 127")).expect_code(0).document();
     let compiled = machine.files("kernel").len();
     assert_eq!(machine.files("check").len(), 0);
 

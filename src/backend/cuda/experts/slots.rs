@@ -1,6 +1,6 @@
 //! Which expert each slot of the cache holds. The one that was used least recently gives way.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 /// A layer, and an expert's index in it.
 pub type Key = (usize, usize);
@@ -17,12 +17,15 @@ struct Slot {
 pub struct Slots {
     slots: Vec<Slot>,
     places: HashMap<Key, usize>,
+    /// Each slot's `used` and its place, so that the next to give way comes first.
+    by_age: BTreeSet<(u64, usize)>,
     turn: u64,
 }
 
 impl Slots {
     pub fn new(count: usize) -> Self {
-        Self { slots: vec![Slot::default(); count], places: HashMap::new(), turn: 1 }
+        let by_age = (0..count).map(|place| (0, place)).collect();
+        Self { slots: vec![Slot::default(); count], places: HashMap::new(), by_age, turn: 1 }
     }
 
     /// Lets go of the slots that the last turn held.
@@ -34,28 +37,35 @@ impl Slots {
     /// with only its last layers, so what is only `passing` is not made recent.
     pub fn find(&mut self, key: Key, passing: bool) -> Option<usize> {
         let place = *self.places.get(&key)?;
-        let slot = &mut self.slots[place];
-        (slot.held, slot.used) = (self.turn, if passing { slot.used.max(1) } else { self.turn });
+        self.hold(place, key, if passing { self.slots[place].used } else { self.turn });
         Some(place)
     }
 
     /// Gives a slot to an expert that has none, and holds it. `None` if all are held.
     pub fn take(&mut self, key: Key, passing: bool) -> Option<usize> {
-        let free = self.slots.iter_mut().enumerate().filter(|(_, slot)| slot.held < self.turn);
-        let (place, slot) = free.min_by_key(|(_, slot)| slot.used)?;
-        if let Some(evicted) = slot.key {
+        let &(_, place) = self.by_age.iter().find(|&&(_, place)| self.slots[place].held < self.turn)?;
+        if let Some(evicted) = self.slots[place].key {
             self.places.remove(&evicted);
         }
-        *slot = Slot { key: Some(key), ..Slot::default() };
         self.places.insert(key, place);
-        self.find(key, passing)
+        self.hold(place, key, if passing { 1 } else { self.turn });
+        Some(place)
     }
 
     /// For an expert whose bytes did not arrive.
     pub fn forget(&mut self, key: Key) {
         if let Some(place) = self.places.remove(&key) {
-            self.slots[place] = Slot::default();
+            self.replace(place, Slot::default());
         }
+    }
+
+    fn hold(&mut self, place: usize, key: Key, used: u64) {
+        self.replace(place, Slot { key: Some(key), used, held: self.turn });
+    }
+
+    fn replace(&mut self, place: usize, slot: Slot) {
+        self.by_age.remove(&(std::mem::replace(&mut self.slots[place], slot).used, place));
+        self.by_age.insert((slot.used, place));
     }
 }
 
