@@ -16,7 +16,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from measure_27b import Bench, Document, card_mebibytes, step_ms
+from measure_27b import card_mebibytes
+from synthetic.bench import Bench, Document, step_ms
 
 GIB = 2**30
 # What the driver keeps for a process beside its allocations: the context, modules and graphs.
@@ -146,7 +147,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
-    bench = Bench(arguments.binary.resolve(), arguments.folder, arguments.runs, tokens=64, flags=[])
+    bench = Bench(arguments.binary.resolve(), arguments.folder, arguments.runs, tokens=64, flags=[], size="27b")
     print("| | draftree | |\n|---|---|---|")
     failed = False
     for section in arguments.only:

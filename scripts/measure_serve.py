@@ -25,8 +25,6 @@ from serving.server import FIXTURES, Document, Server
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TEMPLATE = FIXTURES.parent / "clients" / "templates" / "xml.jinja"
 NEW_TOKENS = 200
-# What the template puts around a short answer and the next message, in the synthetic vocabulary.
-FRAME_TOKENS = 24
 SHORT_PROMPT = "def fibonacci(n): def fibonacci("
 
 
@@ -51,7 +49,7 @@ def ask(server: Server, *turns: str) -> tuple[float, Document, list[Document]]:
 
 def later_turns(warm: Server, cold: Server, length: int) -> bool:
     first, other = digits(length, 1), digits(length, 2)
-    second, third = ([first, "Yes.", digits(NEW_TOKENS - FRAME_TOKENS, seed)] for seed in (3, 4))
+    second, third = ([first, "Yes.", digits(NEW_TOKENS, seed)] for seed in (3, 4))
     seconds, before, _ = ask(warm, first)
     print(f"| First token of a new conversation of {before['prompt_tokens']:,} tokens | {seconds:.2f} s |")
     at_once = ask(warm, *second)

@@ -13,6 +13,7 @@ use super::grade::Grader;
 use super::jsonl;
 use super::row::{Mode, Row};
 use super::settings::Settings;
+use crate::decode::AcceptedBy;
 use crate::support::refuse;
 
 #[derive(Default)]
@@ -51,6 +52,8 @@ pub struct Answer {
     pub tokens: Box<[u32]>,
     pub step_tokens: Box<[u16]>,
     pub drafted: usize,
+    /// Rows of release 0.1.0 lack it.
+    pub accepted_by: Option<AcceptedBy>,
     pub decode_ms: f64,
     phase_names: Rc<[String]>,
     phases_ms: Box<[f64]>,
@@ -177,6 +180,7 @@ impl Answer {
             correct: row.correct,
             grader_version: row.grader_version.unwrap_or(1),
             drafted: row.stats.drafted,
+            accepted_by: row.stats.accepted_by,
             decode_ms: row.stats.decode_ms,
             phase_names: Rc::clone(phase_names),
             phases_ms: row.stats.phases_ms.values().map(|time| time.as_f64().unwrap_or(0.0)).collect(),

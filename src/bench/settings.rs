@@ -11,7 +11,8 @@ use super::sets::Shard;
 /// A file may be named in many ways. Its fingerprint says whether it is the same.
 const NAMES: [&str; 2] = ["model", "draft"];
 /// What differs among the shards of one run.
-const LOCAL: [&str; 8] = ["shard", "device", "draft_device", "split", "hardware", "driver", "threads", "max_memory"];
+const LOCAL: [&str; 9] =
+    ["expert_cache", "shard", "device", "draft_device", "split", "hardware", "driver", "threads", "max_memory"];
 
 /// How things were before these settings existed, and so what they are in a file that lacks them.
 static FORMERLY: LazyLock<Value> = LazyLock::new(

@@ -49,6 +49,14 @@ fn is_zero(count: &usize) -> bool {
 }
 
 impl AcceptedBy {
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self {
+            draft: self.draft + other.draft,
+            lookup: self.lookup + other.lookup,
+            grammar: self.grammar + other.grammar,
+        }
+    }
+
     pub(crate) fn count(&mut self, source: Source) {
         match source {
             Source::Draft => self.draft += 1,

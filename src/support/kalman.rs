@@ -25,7 +25,11 @@ impl<const N: usize> KalmanFilter<N> {
     /// Takes in an observation of one weighted sum. `slope` is that of its log-likelihood at the prediction, and
     /// `precision` the curvature there. The step of the mean is taken as if the curvature were `damping`.
     pub fn observe(&mut self, weights: &[f64; N], slope: f64, precision: f64, damping: f64) {
-        let spread = self.covariance.map(|row| dot(&row, weights));
+        // The covariance is symmetric, and a sum of its rows vectorises where a dot product with each does not.
+        let mut spread = [0.0; N];
+        for (row, weight) in self.covariance.iter().zip(weights) {
+            spread.iter_mut().zip(row).for_each(|(sum, cell)| *sum += weight * cell);
+        }
         let variance = dot(&spread, weights);
         let (step, narrowing) = (slope / (1.0 + damping * variance), precision / (1.0 + precision * variance));
         for ((mean, row), own) in self.mean.iter_mut().zip(&mut self.covariance).zip(spread) {

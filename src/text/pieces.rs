@@ -73,7 +73,7 @@ static KNOWN: [PreTokenizer; 13] = [
             Plain(r"[\r\n]"),
             Plain(r"\s?\p{L}+"),
             Plain(r"\s?\p{P}+"),
-            Plain(r"[\u0800-\u9FA5\uAC00-\uD7FF]+"),
+            Plain(r"[\u0800-\u9FA5\uAC00-\uD7FF--\s]+"),
             Plain(DIGIT),
         ],
     ),

@@ -8,6 +8,7 @@ use super::cells::{self, NONE};
 use crate::bench::jsonl::Object;
 use crate::bench::merge::{Answer, Prompt};
 use crate::bench::row::Mode;
+use crate::decode::AcceptedBy;
 
 #[derive(Serialize)]
 pub struct Figures {
@@ -24,6 +25,8 @@ pub struct Figures {
     pub speedup_interval: Option<[f64; 2]>,
     pub tokens_per_step: Option<f64>,
     pub tree_size: Option<f64>,
+    /// Totals. Null if a row does not say.
+    pub accepted_by: Option<AcceptedBy>,
     pub correct: usize,
     pub graded: usize,
     /// Answers whose code was not run.
@@ -65,6 +68,7 @@ impl Figures {
             speedup_interval,
             tokens_per_step: ratio(tokens, steps),
             tree_size: ratio(total(|row| row.drafted as f64), steps),
+            accepted_by: rows.iter().try_fold(AcceptedBy::default(), |sum, row| Some(sum.plus(row.accepted_by?))),
             correct: count(|row| row.correct == Some(true)),
             graded: count(|row| row.correct.is_some()),
             not_run: count(|row| row.correct.is_none() && row.is_code),
@@ -78,6 +82,13 @@ impl Figures {
 
     pub fn speedup_text(&self) -> Option<String> {
         cells::speedup(self.speedup, self.speedup_interval)
+    }
+
+    /// The nodes accepted in a step, as "by the draft + by lookup".
+    pub fn sources_text(&self) -> String {
+        let each = |nodes: usize| nodes as f64 / self.steps as f64;
+        let by = self.accepted_by.filter(|_| self.mode != Mode::Plain && self.steps > 0);
+        by.map_or(NONE.into(), |by| format!("{:.2} + {:.2}", each(by.draft), each(by.lookup)))
     }
 
     pub fn score_text(&self) -> String {

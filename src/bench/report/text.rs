@@ -11,7 +11,7 @@ use crate::bench::jsonl::spelled;
 use crate::bench::row::Mode;
 use crate::support::layout::{self, Grid};
 
-const COLUMNS: [&str; 10] = [
+const COLUMNS: [&str; 11] = [
     "set",
     "mode",
     "prompts",
@@ -22,6 +22,7 @@ const COLUMNS: [&str; 10] = [
     "score",
     "cut off",
     "as plain",
+    "draft + lookup",
 ];
 /// The columns before these hold names, and the rest numbers.
 const NAME_COLUMNS: usize = 2;
@@ -106,6 +107,7 @@ impl Report<'_> {
                 figures.score_text(),
                 figures.cut_off.to_string(),
                 if *compared > 0 { format!("{equal_to_plain}/{compared}") } else { NONE.into() },
+                figures.sources_text(),
             ]
         });
         std::iter::once(COLUMNS.map(String::from).to_vec()).chain(body).collect()
@@ -195,11 +197,17 @@ impl SetReport<'_> {
             (_, true) => "thinking on",
             _ => "thinking off",
         };
+        let lookup = match ["lookup", "chain_lookup"].map(|name| self.settings.get(name) == true) {
+            [true, _] | [_, true] => "on",
+            _ => "off",
+        };
         let (budget, tokens, cache) = (get("budget"), get("max_tokens"), get("kv_type"));
         [
             format!("Model {}, {draft}", get("model")),
             format!("draftree {} on {hardware}", get("version")),
-            format!("Budget {budget}, up to {tokens} new tokens, {sampling}, {prompts}, {cache} cache"),
+            format!(
+                "Budget {budget}, lookup {lookup}, up to {tokens} new tokens, {sampling}, {prompts}, {cache} cache"
+            ),
         ]
     }
 }

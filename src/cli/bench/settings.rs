@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use serde_json::json;
+use sha2::{Digest, Sha256};
 
 use super::Arguments;
 use crate::backend::cuda::cards;
@@ -40,6 +41,7 @@ pub fn describe(
         "split": plan.split,
         "threads": entries.iter().any(|entry| !entry.name.is_gpu()).then_some(placement.threads),
         "max_memory": setup.max_memory,
+        "expert_cache": setup.expert_cache,
         "kv_type": setup.chosen_cache_type().name(),
         "ctx": arguments.models.ctx,
     });
@@ -59,6 +61,7 @@ pub fn describe(
         "repeat_penalty": short(request.penalties.repeat),
         "repeat_last_n": request.penalties.repeat_last_n,
         "json_schema": answer.sampling.json_schema,
+        "chat_template": setup.chat_template.as_ref().map(|source| format!("{:.16x}", Sha256::digest(source))),
         "raw": answer.raw,
         "system": answer.system,
         "think": answer.think,

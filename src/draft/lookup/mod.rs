@@ -62,7 +62,13 @@ impl Lookup {
             let next = if found.next + 1 < text.len() { found.next + 1 } else { found.restart? };
             Some(Match { next, length: (found.length + 1).min(LONGEST), ..*found })
         };
-        matches.iter().filter(|found| text[found.next] == token).filter_map(advance).collect()
+        let mut followed = Vec::with_capacity(matches.len());
+        followed.extend(matches.iter().filter(|found| text[found.next] == token).filter_map(advance));
+        // In a loop every match is as long as can be, and a few of those say as much as all.
+        if followed.get(MATCHES_BELOW).is_some_and(|found| found.length == LONGEST) {
+            followed.truncate(MATCHES_BELOW + 1);
+        }
+        followed
     }
 
     /// The tokens that the matches vote for, best first. Each token of length doubles a match's vote, up to a limit.

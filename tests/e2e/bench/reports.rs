@@ -16,6 +16,7 @@ fn known_rows(sandbox: &Sandbox) -> Vec<Value> {
         };
         (row["stats"]["drafted"], row["stats"]["decode_ms"]) = (json!(5 * steps.len()), json!(time));
         (row["stats"]["step_tokens"], row["correct"]) = (json!(steps), json!(index > 0));
+        row["stats"]["accepted_by"] = json!({"draft": 3, "lookup": index});
         row["finish_reason"] = json!(["eos", "length", "context"][index]);
     }
     rows
@@ -38,8 +39,8 @@ fn the_figures_are_those_worked_out_by_hand() {
     assert_eq!([&tree["correct"], &tree["graded"], &tree["cut_off"], &tree["equal_to_plain"]], [2, 3, 2, 3]);
     assert_eq!(tree["histogram"], json!({"1": 6, "3": 6}));
     let markdown = draftree(&sandbox, "report r.jsonl --markdown --svg r.svg").finish().expect_code(0).stdout;
-    let line = "| p.jsonl | tree | 3 | 300.0 | 3.00× (0.83–10.90) | 2.00 | 5.0 | 66.7% (2/3) | 2 | 3/3 |";
-    assert!(markdown.contains(line), "{markdown}");
+    let line = "| p.jsonl | tree | 3 | 300.0 | 3.00× (0.83–10.90) | 2.00 | 5.0 | 66.7% (2/3) | 2 | 3/3 | 0.75 + 0.25 |";
+    assert!(markdown.contains(line) && markdown.contains("lookup on"), "{markdown}");
     let chart = fs::read_to_string(sandbox.path("r.svg")).unwrap();
     assert!(chart.contains(r#"width="160.0""#) && chart.contains(r#"width="480.0""#), "{chart}");
 }

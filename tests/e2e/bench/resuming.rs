@@ -89,12 +89,15 @@ fn changed_settings_and_prompts_are_refused_by_name() {
     let words = "p.jsonl --temperature 1 --seed 1 --out r.jsonl";
     bench(&sandbox, words).finish().expect_code(0);
     let before = fs::read(sandbox.path("r.jsonl")).unwrap();
+    sandbox.write("t.jinja", "{{ messages[0].content }}");
     let changes = [
         ("-n 9", "--max-tokens (8, then 9)"),
         ("--seed 2", "--seed"),
         ("--think", "--think"),
         ("--budget 5", "--budget"),
         ("--kv-type q8_0", "--kv-type"),
+        ("--lookup off", "--lookup (true, then false)"),
+        ("--chat-template t.jinja", "--chat-template"),
         ("--shard 1/2", "--shard"),
         ("--modes plain", "--modes"),
         ("-d none", "draft_id"),

@@ -52,7 +52,7 @@ fn a_useless_draft_earns_its_warning_though_it_is_seldom_verified() {
     let sandbox = Sandbox::new();
     let negate = |norm: &mut Tensor| norm.bytes.iter_mut().skip(3).step_by(4).for_each(|sign| *sign ^= 0x80);
     let useless = Patch::of(DFLASH).edit("output_norm.weight", negate).save(&sandbox, "useless.gguf");
-    let outcome = sandbox.run(TARGET, useless).args(line(CODE, "-n 700 --ignore-eos")).finish();
+    let outcome = sandbox.run(TARGET, useless).args(line(CODE, "-n 700 --ignore-eos --lookup off")).finish();
     outcome.expect_code(0).expect_says(&["accepted almost nothing"]);
     let sound = sandbox.run(TARGET, TARGET).args(line(CODE, "-n 80")).finish().expect_code(0);
     assert!(!sound.stderr.contains("almost nothing"), "{}", sound.stderr);

@@ -11,6 +11,8 @@ use super::number::Number;
 use super::tokens::{FUNCTIONS, Token};
 
 const VARIABLES: [&str; 8] = ["alpha", "beta", "gamma", "theta", "phi", "lambda", "mu", "omega"];
+/// A formula that nests more deeply has no value, since each level takes kilobytes of the stack.
+const MAX_DEPTH: usize = 32;
 
 #[derive(Clone, Copy)]
 enum Sign {
@@ -38,7 +40,7 @@ impl Values {
     pub fn of(tokens: &[Token]) -> Option<Self> {
         let has_variables = tokens.iter().any(|token| is_variable(token) && !matches!(token, Token::Char('e' | 'i')));
         let values = (0..if has_variables { POINTS.len() } else { 1 }).map(|point| {
-            let mut parser = Parser { rest: tokens, point, open_bars: 0 };
+            let mut parser = Parser { rest: tokens, point, open_bars: 0, depth: 0 };
             parser.sum().filter(|value| parser.rest.is_empty() && value.is_precise())
         });
         Some(Self(values.collect())).filter(|values| values.0.iter().any(Option::is_some))
@@ -84,6 +86,7 @@ struct Parser<'a> {
     point: usize,
     /// Inside an absolute value, a bar closes it. Outside, a bar opens one.
     open_bars: usize,
+    depth: usize,
 }
 
 impl Parser<'_> {
@@ -91,6 +94,13 @@ impl Parser<'_> {
         let found = self.rest.first() == Some(&Token::Char(character));
         self.rest = &self.rest[usize::from(found)..];
         found
+    }
+
+    fn nested(&mut self, parse: impl FnOnce(&mut Self) -> Option<Number>) -> Option<Number> {
+        self.depth += 1;
+        let value = (self.depth <= MAX_DEPTH).then(|| parse(self));
+        self.depth -= 1;
+        value?
     }
 
     fn sum(&mut self) -> Option<Number> {
@@ -125,7 +135,7 @@ impl Parser<'_> {
 
     fn signed(&mut self) -> Option<Number> {
         if self.eat('-') {
-            return Some(self.signed()?.negate());
+            return Some(self.nested(Self::signed)?.negate());
         }
         self.eat('+');
         let mut value = self.atom()?;
@@ -136,7 +146,7 @@ impl Parser<'_> {
             // Plain text has `2^10` and `2^-1`.
             let exponent = match self.rest.first()? {
                 Token::Char('0'..='9') => Number::exact(self.decimal()?),
-                Token::Char('-') => self.signed()?,
+                Token::Char('-') => self.nested(Self::signed)?,
                 _ => self.atom()?,
             };
             value = value.power(&exponent)?;
@@ -153,7 +163,7 @@ impl Parser<'_> {
     }
 
     fn group(&mut self, closing: char) -> Option<Number> {
-        self.sum().filter(|_| self.eat(closing))
+        self.nested(Self::sum).filter(|_| self.eat(closing))
     }
 
     fn atom(&mut self) -> Option<Number> {
@@ -175,7 +185,7 @@ impl Parser<'_> {
             Token::Char('i') => Some(Number::imaginary_unit()),
             Token::Char('e') => constant(E),
             Token::Char(letter) if letter.is_alphabetic() => self.variable(&letter.to_string()),
-            Token::Command(name) => self.command(name),
+            Token::Command(name) => self.nested(|parser| parser.command(name)),
             _ => None,
         }
     }

@@ -1,6 +1,6 @@
 //! LaTeX or plain text as tokens, without what has no bearing on the value: spacing, fonts, units and currency.
 
-/// Bounds the parser's depth and time. No final answer is this long.
+/// Bounds the parser's time. No final answer is this long.
 pub const MAX_ANSWER_BYTES: usize = 600;
 
 /// In order: an earlier spelling may contain a later one.
