@@ -93,8 +93,7 @@ def prefill(bench: Bench) -> Figures:
 
 
 def auto(bench: Bench) -> Figures:
-    """Greedy text would loop, and lookup would then hide what the draft costs."""
-    yield "`--budget auto`, of plain speed", share_of_plain_speed(replace(bench, tokens=256), ["--temperature", "1"])
+    yield "`--budget auto`, of plain speed", share_of_plain_speed(replace(bench, tokens=256), [])
 
 
 def launch(bench: Bench) -> Figures:

@@ -89,13 +89,12 @@ def prefill_speed(documents: list[Document]) -> str:
 
 
 def share_of_plain_speed(bench: Bench, flags: list[str]) -> str:
-    """Of `--budget auto`, whose synthetic draft is never right."""
+    """Of `--budget auto`, when no guess is right. Loops would help lookup, and shared noise would help the draft."""
+    flags = ["--temperature", "0", "--presence-penalty", "100", "--lookup", "on", *flags]
     cases = {"plain": ["--budget", "0"], "auto": []}
-    plain, auto = (
-        statistics.median(run["stats"]["tokens_per_second"] for run in runs)
-        for runs in bench.batch(32, ["--lookup", "on", *flags], cases).values()
-    )
-    return f"{auto / plain:.1%}"
+    plain, auto = ([run["stats"] for run in runs] for runs in bench.batch(32, flags, cases).values())
+    slow, fast = (statistics.median(run["tokens_per_second"] for run in runs) for runs in (plain, auto))
+    return f"{fast / slow:.1%}, with {sum(run['accepted'] for run in auto)} guesses accepted"
 
 
 def main(description: str | None, size: str, usual: list[Section], others: list[Section], flags: list[str]) -> None:

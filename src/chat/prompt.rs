@@ -13,6 +13,7 @@ use super::template::{Template, from_json, to_json};
 use super::traits::{CallFormat, Traits};
 use crate::decode::Request;
 use crate::format::{Gguf, quoted};
+use crate::support::setting::{CHAT_TEMPLATE, RAW, SYSTEM, THINK};
 use crate::support::{Refusal, refuse};
 use crate::text::Tokenizer;
 
@@ -135,9 +136,9 @@ impl Chat {
 
     fn failure(&self, cause: &str) -> Refusal {
         Refusal(match self.replaced {
-            true => format!("the template of --chat-template {cause}"),
+            true => format!("the template of {CHAT_TEMPLATE} {cause}"),
             false => format!(
-                "{}: the chat template {cause}; --chat-template replaces it, and --raw runs without it",
+                "{}: the chat template {cause}; {CHAT_TEMPLATE} replaces it, and {RAW} runs without it",
                 self.path
             ),
         })
@@ -192,7 +193,8 @@ impl Chat {
         let texts = Vec::from_iter(conversation.messages.iter().map(|message| self.tokenizer.shield(&message.content)));
         let mut notices =
             vec![format!("{} has no chat template, so the model continues the prompt as plain text", self.path)];
-        let idle = [("--think has", conversation.think == Some(true)), ("tools have", !conversation.tools.is_empty())];
+        let think = format!("{THINK} has");
+        let idle = [(&*think, conversation.think == Some(true)), ("tools have", !conversation.tools.is_empty())];
         notices.extend(
             idle.iter().filter(|idle| idle.1).map(|(what, _)| format!("{what} no effect without a chat template")),
         );
@@ -251,10 +253,12 @@ fn cut_after(text: &mut String, content: &str) -> Result<()> {
 fn notices(conversation: &Conversation, variables: &serde_json::Value, traits: &Traits) -> Vec<String> {
     let (has_system, has_tools) = (conversation.messages[0].role.instructs(), !conversation.tools.is_empty());
     let (thinks, has_effort) = (variables["enable_thinking"] == true, variables["reasoning_effort"].is_string());
+    let idle_think = format!("{THINK} has no effect: the model's chat template ignores it");
+    let idle_system = format!("{SYSTEM} has no effect: the chat template gives the same without it");
     let cases = [
-        (thinks && traits.ignores_think && !has_effort, "--think has no effect: the model's chat template ignores it"),
+        (thinks && traits.ignores_think && !has_effort, &*idle_think),
         (has_effort && !traits.reads_effort, "the chat template has no levels of reasoning effort"),
-        (has_system && traits.drops_system, "--system has no effect: the chat template gives the same without it"),
+        (has_system && traits.drops_system, &*idle_system),
         (
             has_system && traits.rejects_system,
             "the chat template takes no system message, so it is put before the user's",

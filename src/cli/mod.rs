@@ -30,7 +30,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::support::{Interrupted, Refusal};
+use crate::support::{Interrupted, Refusal, setting};
 use terminal::Terminal;
 
 /// Exact tree speculative decoding for GGUF models, on CUDA and on the CPU
@@ -88,6 +88,7 @@ fn dispatch(command: Command, terminal: &Arc<Terminal>) -> Result<()> {
 }
 
 pub fn main() -> ExitCode {
+    setting::name_flags();
     // Read from the bare words, so that a script gets its JSON even when they do not parse.
     let json = std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
     let terminal = Arc::new(Terminal::new(json));

@@ -8,6 +8,7 @@ use anyhow::Result;
 use crate::backend::{MAX_TOP, Rule, Selection};
 use crate::constraint::{Constraint, Penalties, check_penalties};
 use crate::support::refuse;
+use crate::support::setting::{BUDGET, CHAIN, LOGPROBS, MAX_TOKENS, MIN_P, STOP, TEMPERATURE, TOP_P};
 use crate::tree::Sampling;
 
 const MAX_STOP_BYTES: usize = 1024;
@@ -112,16 +113,16 @@ impl Request {
 
     pub(crate) fn check(&self) -> Result<()> {
         if self.max_tokens == 0 {
-            refuse!("--max-tokens must be at least 1");
+            refuse!("{MAX_TOKENS} must be at least 1");
         }
         if self.logprobs > MAX_TOP {
-            refuse!("--logprobs {} is above the limit of {MAX_TOP}", self.logprobs);
+            refuse!("{LOGPROBS} {} is above the limit of {MAX_TOP}", self.logprobs);
         }
         if let Some(stop) = self.stop.iter().find(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
-            refuse!("a --stop text must have 1 to {MAX_STOP_BYTES} bytes, not {}", stop.len());
+            refuse!("a {STOP} text must have 1 to {MAX_STOP_BYTES} bytes, not {}", stop.len());
         }
         if self.chain && self.budget == Some(Budget::Nodes(0)) {
-            refuse!("--chain contradicts --budget 0, which is plain decoding");
+            refuse!("{CHAIN} contradicts {BUDGET} 0, which is plain decoding");
         }
         check_penalties(&self.penalties)?;
         self.sampling.as_ref().map_or(Ok(()), Self::check_sampling)
@@ -130,13 +131,13 @@ impl Request {
     pub(crate) fn check_sampling(&Sampling { temperature, top_p, min_p, .. }: &Sampling) -> Result<()> {
         // Within these bounds a logit divided by the temperature stays finite.
         if !(1e-20..=1e20).contains(&temperature) {
-            refuse!("--temperature {temperature:?} is out of range: use 0 for greedy decoding, or 1e-20 to 1e20");
+            refuse!("{TEMPERATURE} {temperature:?} is out of range: use 0 for greedy decoding, or 1e-20 to 1e20");
         }
         if !(top_p > 0.0 && top_p <= 1.0) {
-            refuse!("--top-p {top_p} is out of range: it must be above 0, and at most 1");
+            refuse!("{TOP_P} {top_p} is out of range: it must be above 0, and at most 1");
         }
         if !(0.0..=1.0).contains(&min_p) {
-            refuse!("--min-p {min_p} is out of range: it must be 0 to 1");
+            refuse!("{MIN_P} {min_p} is out of range: it must be 0 to 1");
         }
         Ok(())
     }

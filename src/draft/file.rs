@@ -9,6 +9,7 @@ use super::small::SmallModel;
 use crate::backend::{Blueprint, CacheType};
 use crate::format::{Gguf, quoted};
 use crate::model::{Model, Site, Source, Staged, is_lone_mtp_head};
+use crate::support::setting::DRAFT;
 use crate::support::{Monitor, refuse};
 use crate::text::vocabulary_difference;
 
@@ -44,7 +45,7 @@ impl Draft {
     pub fn own_head(target: &Model, file: &Gguf, overrides: &Overrides) -> Result<Self> {
         if !Head::is_in(file, target) {
             let path = file.path().display();
-            refuse!("{path} has no MTP head: give --draft the head's side file (mtp-NAME.gguf), or ngram");
+            refuse!("{path} has no MTP head: give {DRAFT} the head's side file (mtp-NAME.gguf), or ngram");
         }
         Ok(Self::Mtp(Box::new(Head::read(&Source::new(file, overrides), target)?)))
     }
@@ -58,7 +59,7 @@ impl Draft {
             if !overrides.is_empty() {
                 return Err(cause);
             }
-            monitor.notice(&format!("using --draft ngram, since the MTP head cannot be run: {cause:#}"));
+            monitor.notice(&format!("using {DRAFT} ngram, since the MTP head cannot be run: {cause:#}"));
             Ok(Self::Ngram)
         })
     }

@@ -12,6 +12,7 @@ use crate::budget::{BudgetSweep, Tuning, TuningFile, measure};
 use crate::decode::{Budget, Request, Run};
 use crate::draft::{Draft, Shape};
 use crate::support::Interrupted;
+use crate::support::setting::BUDGET;
 
 impl Engine {
     /// Starts a comparison of these shapes and `auto`. No shape may be empty, or larger than the engine was loaded for.
@@ -33,7 +34,7 @@ impl Engine {
         let tuning = file.as_ref().ok().and_then(|file| file.read(&*monitor)).map(Ok).unwrap_or_else(|| {
             let tuning = Tuning { costs: self.measure(&Request::default())?, tuned: None };
             if let Err(cause) = file.and_then(|file| file.write(&tuning)) {
-                monitor.notice(&format!("--budget auto will measure its costs again in the next run: {cause:#}"));
+                monitor.notice(&format!("{BUDGET} auto will measure its costs again in the next run: {cause:#}"));
             }
             anyhow::Ok(tuning)
         });
@@ -43,7 +44,7 @@ impl Engine {
             Ok(tuning) => self.policies.tuning.insert(tuning).clone(),
             Err(cause) if cause.is::<Interrupted>() => assumed,
             Err(cause) => {
-                monitor.notice(&format!("--budget auto cannot measure its costs, and starts from a guess: {cause:#}"));
+                monitor.notice(&format!("{BUDGET} auto cannot measure its costs, and starts from a guess: {cause:#}"));
                 self.policies.tuning.insert(assumed).clone()
             }
         }

@@ -11,6 +11,7 @@ use crate::draft::Draft;
 use crate::format::Gguf;
 use crate::hub::LocatedPair;
 use crate::model::{Model, Source, is_target_architecture};
+use crate::support::setting::{CTX, DRAFT, KV_TYPE, MODEL};
 use crate::support::{Monitor, refuse};
 use crate::text::Tokenizer;
 
@@ -46,7 +47,7 @@ impl Models {
         let models = Self { tokenizer, chat, grammars, target, draft };
         let kv_type = setup.chosen_cache_type();
         if let Some(size) = models.head_unfit_for_blocks().filter(|_| kv_type.is_quantized()) {
-            refuse!("--kv-type {} needs heads whose size is a multiple of 32, but these are of {size}", kv_type.name());
+            refuse!("{KV_TYPE} {} needs heads whose size is a multiple of 32, but these are of {size}", kv_type.name());
         }
         Ok(models)
     }
@@ -58,7 +59,8 @@ impl Models {
             refuse!("the prompt has no tokens");
         }
         if length >= context {
-            let advice = if length < target.context_limit { "raise --ctx" } else { "it is too long for this model" };
+            let advice =
+                if length < target.context_limit { &format!("raise {CTX}") } else { "it is too long for this model" };
             refuse!(
                 "the prompt has {length} tokens, which leaves no room for more in a context of {context}: {advice}"
             );
@@ -86,9 +88,9 @@ fn refuse_draft_as_target(target: &Gguf, draft: Option<&Gguf>) -> Result<()> {
     }
     let advice = match draft.filter(|draft| is_target_architecture(draft.architecture())) {
         Some(draft) => {
-            format!("and {} is a {} model: swap --model and --draft", draft.path().display(), draft.architecture())
+            format!("and {} is a {} model: swap {MODEL} and {DRAFT}", draft.path().display(), draft.architecture())
         }
-        None => "which cannot run by itself: give it as --draft, and its target as --model".to_owned(),
+        None => format!("which cannot run by itself: give it as {DRAFT}, and its target as {MODEL}"),
     };
     refuse!("{} is a {} draft, {advice}", target.path().display(), target.architecture())
 }

@@ -16,6 +16,7 @@ use crate::decode::{Budget, Request};
 use crate::draft::Shape;
 use crate::hub::{LocatedPair, is_built_in_draft, locate, locate_pair};
 use crate::support::Monitor;
+use crate::support::setting::{BUDGET, DRAFT_DEVICE, DRAFT_SET};
 
 /// A bad header is refused within this time, and so before a GPU is opened for nothing.
 const HEAD_START: Duration = Duration::from_millis(20);
@@ -122,15 +123,15 @@ fn report_idle_settings(setup: &Setup, models: &Models, monitor: &dyn Monitor) {
         return;
     }
     if setup.is_plain() && setup.draft.is_some() && !setup.declines_draft() {
-        monitor.notice("--budget 0 is plain decoding: the draft is not loaded");
+        monitor.notice(&format!("{BUDGET} 0 is plain decoding: the draft is not loaded"));
     }
     let idle = [
-        ("--budget", setup.is_plain() && matches!(setup.budget, Budget::Nodes(1..))),
-        ("--draft-set", !setup.draft_set.is_empty()),
-        ("--draft-device", setup.draft_device != DeviceName::Auto),
+        (BUDGET, setup.is_plain() && matches!(setup.budget, Budget::Nodes(1..))),
+        (DRAFT_SET, !setup.draft_set.is_empty()),
+        (DRAFT_DEVICE, setup.draft_device != DeviceName::Auto),
     ];
     let when = if setup.is_plain() { "without a draft" } else { "on n-gram lookup" };
-    for (flag, _) in idle.iter().filter(|(_, given)| *given) {
-        monitor.notice(&format!("{flag} has no effect {when}"));
+    for (setting, _) in idle.iter().filter(|(_, given)| *given) {
+        monitor.notice(&format!("{setting} has no effect {when}"));
     }
 }

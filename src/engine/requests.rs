@@ -14,6 +14,7 @@ use crate::constraint::{Constraint, parse_schema};
 use crate::decode::{Budget, Generation, Request, Run, StepOutput};
 use crate::draft::Script;
 use crate::prefix::Miss;
+use crate::support::setting::DRAFT;
 use crate::support::{Interrupted, Monitor, Refusal};
 
 /// How far a script knows the answer beyond the last token asked for.
@@ -154,7 +155,7 @@ fn judge_draft(run: &Run, record: Option<Record>, monitor: &dyn Monitor) {
     } else if (guesses >= 12 || guesses >= 4 && steps >= 64) && right * 8 < guesses {
         monitor.notice(&format!(
             "the target accepted almost nothing from the draft ({accepted} of {drafted} guesses in {steps} steps): \
-             it may be made for another model, and --draft none would be faster"
+             it may be made for another model, and {DRAFT} none would be faster"
         ));
     }
 }

@@ -9,6 +9,7 @@ use crate::backend::{CacheType, Checks, KvType};
 use crate::decode::Budget;
 use crate::hub::DEFAULT_MODEL;
 use crate::support::refuse;
+use crate::support::setting::{DEVICE, SPLIT, THREADS};
 
 const MAX_THREADS: usize = 1024;
 
@@ -138,17 +139,17 @@ impl Setup {
     pub(super) fn check(&self) -> Result<()> {
         let (devices, parts) = (self.devices.len(), self.split.len());
         if devices == 0 || devices > 1 && self.devices.contains(&DeviceName::Auto) {
-            refuse!("--device takes auto by itself, or a list of cpu and cuda:N");
+            refuse!("{DEVICE} takes auto by itself, or a list of cpu and cuda:N");
         }
         if parts > 0 && parts != devices {
             let split = comma_list(&self.split);
-            refuse!("--split {split} needs one number for each device, but --device lists {devices}, not {parts}");
+            refuse!("{SPLIT} {split} needs one number for each device, but {DEVICE} lists {devices}, not {parts}");
         }
         if self.split.contains(&0) {
-            refuse!("--split gives a device no layers; leave that device out of --device");
+            refuse!("{SPLIT} gives a device no layers; leave that device out of {DEVICE}");
         }
         if let Some(threads) = self.threads.filter(|threads| !(1..=MAX_THREADS).contains(threads)) {
-            refuse!("--threads {threads} is out of range: it must be 1 to {MAX_THREADS}");
+            refuse!("{THREADS} {threads} is out of range: it must be 1 to {MAX_THREADS}");
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ use super::entry::Entry;
 use super::sampling::RecommendedSampling;
 use super::source::Source;
 use crate::format::quoted;
+use crate::support::setting::DRAFT;
 use crate::support::{Refusal, dirs, plain_text};
 
 const BUILT_IN: &str = include_str!("../../models.toml");
@@ -127,7 +128,7 @@ impl Record {
     ) -> Result<Entry> {
         let Self { name, note, draft, sampling, sources } = self;
         ensure!(is_name(&name), "a name has only letters, digits, `.`, `-` and `_`, and does not end in .gguf");
-        ensure!(!RESERVED.contains(&&*name.to_lowercase()), "that name has a meaning of its own to --draft");
+        ensure!(!RESERVED.contains(&&*name.to_lowercase()), "that name has a meaning of its own to {DRAFT}");
         ensure!(!sources.is_empty(), "it has no sources");
         ensure!(!draft_only || draft.is_none(), "a draft cannot have a draft");
         let partner = match draft {

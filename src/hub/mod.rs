@@ -34,6 +34,7 @@ pub use self::lookup::{look_up, look_up_draft};
 pub use self::removal::{Kept, Removal};
 pub use self::sampling::{RecommendedSampling, SamplingSettings};
 pub use self::source::Download;
+use crate::support::setting::{DRAFT, MODEL};
 use crate::support::{Monitor, dirs, refuse};
 
 /// The model that runs when none is named.
@@ -86,7 +87,7 @@ pub fn downloads(model: &str, draft: Option<&str>, monitor: &dyn Monitor) -> Res
 fn look_up_target(text: &str) -> Result<Entry> {
     let entry = look_up(text)?;
     if entry.draft_only {
-        refuse!("{text} is a draft and cannot run alone; give it to --draft, and its target to --model");
+        refuse!("{text} is a draft and cannot run alone; give it to {DRAFT}, and its target to {MODEL}");
     }
     Ok(entry)
 }

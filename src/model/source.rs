@@ -10,6 +10,7 @@ use anyhow::{Error, Result};
 use super::weights::{Linear, RmsNorm};
 use crate::backend::WIDTH_UNIT;
 use crate::format::{FromMetadata, Gguf, Tensor, quoted};
+use crate::support::setting::DRAFT_SET;
 use crate::support::{Refusal, refuse};
 
 pub const MAX_LAYERS: usize = 1024;
@@ -96,7 +97,7 @@ impl<'a> Source<'a> {
 
     pub fn get<T: Setting>(&self, key: &str) -> Result<Option<T>> {
         let Some(text) = self.overridden(key) else { return self.file.get(&self.full_key(key)) };
-        let Some(value) = T::parse(text) else { refuse!("--draft-set {key}={text}: it should be {}", T::expected()) };
+        let Some(value) = T::parse(text) else { refuse!("{DRAFT_SET} {key}={text}: it should be {}", T::expected()) };
         Ok(Some(value))
     }
 
@@ -225,7 +226,7 @@ impl<'a> Source<'a> {
         for (name, _) in self.overrides {
             if !keys.iter().any(|key| self.is_name_of(name, key)) {
                 let known: Vec<&str> = keys.iter().map(String::as_str).collect();
-                refuse!("--draft-set {name}: this draft reads no such key. It reads {}", known.join(", "));
+                refuse!("{DRAFT_SET} {name}: this draft reads no such key. It reads {}", known.join(", "));
             }
         }
         Ok(())

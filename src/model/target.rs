@@ -12,6 +12,7 @@ use super::source::{MAX_LAYERS, Source};
 use super::weights::{Linear, RmsNorm};
 use crate::backend::ExpertLayer;
 use crate::format::{Gguf, Tensor, quoted};
+use crate::support::setting::DRAFT;
 
 const MAX_VOCABULARY: usize = 1 << 22;
 /// Positions stay exact in an f32 well beyond this.
@@ -178,7 +179,7 @@ fn supported_architecture(source: &Source<'_>) -> Result<Architecture> {
     } else if let Some(name) = source.file.tensor_names().find(|name| name.ends_with(".scale")) {
         format!("weights with a separate scale, as in NVFP4, are not supported: tensor {}", quoted(name))
     } else if is_lone_mtp_head(source.file) {
-        "this file holds only an MTP head, which cannot run by itself: give it as --draft".to_owned()
+        format!("this file holds only an MTP head, which cannot run by itself: give it as {DRAFT}")
     } else {
         return Ok(architecture);
     };

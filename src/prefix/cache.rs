@@ -4,6 +4,7 @@ use anyhow::Result;
 use sha2::{Digest as _, Sha256};
 
 use super::miss::Miss;
+use super::spares::Spares;
 use super::store::{Checkpoint, Digest, Store};
 use crate::backend::{PREFILL_GRID, Part};
 use crate::model::{Devices, Holder};
@@ -24,6 +25,10 @@ pub struct PrefixCache {
     wanted: Vec<usize>,
     /// The places before this index hold no other text's block.
     vacated: usize,
+    /// They use what the store leaves of its limit. `None` if their thread could not start.
+    spares: Option<Spares>,
+    /// The blocks that this request has displaced, less the spares that it has ordered.
+    displaced: usize,
 }
 
 impl PrefixCache {
@@ -33,11 +38,12 @@ impl PrefixCache {
             [Part::Block(0), Part::State].map(|part| holders.iter().map(|holder| holder.bytes(devices, part)).sum());
         let (mut store, path, wanted) = (Store::default(), Vec::new(), Vec::new());
         store.limit = limit;
-        Self { holders, block_bytes, state_bytes, store, path, wanted, vacated: 0 }
+        let spares = Spares::new(block_bytes).ok();
+        Self { holders, block_bytes, state_bytes, store, path, wanted, vacated: 0, spares, displaced: 0 }
     }
 
     pub fn held_bytes(&self) -> u64 {
-        self.store.held
+        self.store.held + self.spares.as_ref().map_or(0, Spares::bytes)
     }
 
     pub fn checkpoint_bytes(&self) -> u64 {
@@ -71,7 +77,7 @@ impl PrefixCache {
             None if fork.is_some() => Some(Miss::Forked { shared: shared * PREFILL_GRID }),
             None => (resumed == 0).then_some(Miss::New),
         };
-        (self.path, self.vacated) = (path, 0);
+        (self.path, self.vacated, self.displaced) = (path, 0, 0);
         (resumed * PREFILL_GRID, miss)
     }
 
@@ -123,6 +129,11 @@ impl PrefixCache {
     pub fn record(&mut self, devices: &mut Devices, start: usize, end: usize) -> Result<()> {
         for index in start / PREFILL_GRID..end / PREFILL_GRID {
             self.store.make_resident(index, self.path[index]);
+            // The text that this block displaced is likely to come back, and to displace it in turn.
+            if let Some(spares) = self.spares.as_mut().filter(|_| self.displaced > 0) {
+                spares.order(self.store.limit - self.store.held);
+                self.displaced -= 1;
+            }
         }
         if self.next_checkpoint(start) == end { self.checkpoint(devices, end) } else { Ok(()) }
     }
@@ -152,11 +163,16 @@ impl PrefixCache {
             self.store.blocks.entry(digest).and_modify(|block| block.keys = Some(keys));
         }
         self.store.resident[index] = None;
+        self.displaced += 1;
         Ok(())
     }
 
     fn save(&mut self, devices: &mut Devices, part: Part, length: usize) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; length];
+        let spare = self.spares.as_mut().filter(|_| matches!(part, Part::Block(_))).and_then(Spares::take);
+        if let Some(spares) = &mut self.spares {
+            spares.shrink_to(self.store.limit - self.store.held - length as u64);
+        }
+        let mut bytes = spare.unwrap_or_else(|| vec![0; length]);
         let mut rest = &mut bytes[..];
         for holder in &self.holders {
             let own = rest.split_off_mut(..holder.bytes(devices, part)).expect("the sizes add up");

@@ -14,6 +14,7 @@
 
 mod cache;
 mod miss;
+mod spares;
 mod store;
 
 pub use cache::PrefixCache;

@@ -7,6 +7,7 @@ mod kalman;
 pub mod layout;
 mod monitor;
 pub mod plain_text;
+pub mod setting;
 pub mod system;
 pub mod waiting;
 

@@ -21,6 +21,10 @@ fn one_engine_answers_many_prompts_and_outlives_refusals_and_interruptions() {
     for (prompt, request) in [(&prompt[..], too_large), (&[4096], Request::default()), (&[], Request::default())] {
         assert!(engine.generate(prompt, &request, |_| unreachable!()).unwrap_err().is::<Refusal>());
     }
+    let mut empty = Request::default();
+    empty.max_tokens = 0;
+    let refusal = engine.generate(&prompt, &empty, |_| unreachable!()).unwrap_err();
+    assert_eq!(refusal.to_string(), "Request::max_tokens must be at least 1");
     let cut = engine.generate(&prompt, &Request::default(), |_| ControlFlow::Break(())).unwrap();
     assert!(matches!(cut.finish, Finish::Interrupted) && cut.tokens.len() == 1);
 

@@ -12,6 +12,7 @@ use super::self_test::SelfTest;
 use crate::backend::{
     Backend, Blueprint, Device, DevicePlan, ExpertShare, FaultInjector, Footprint, MAX_PREFILL_ROWS, MAX_ROWS,
 };
+use crate::support::setting::DEVICE;
 
 struct CudaPlan {
     device: CudaDevice,
@@ -52,7 +53,7 @@ impl DevicePlan for CudaPlan {
         let Some(fault) = self_test.fault(command)? else { return Ok(None) };
         let failure = format!("the {} kernels failed their check on {}", device.variant.name, device.card.name);
         if device.is_portable() {
-            bail!("{failure}: {fault}. --device cpu needs no kernels; please report what `draftree doctor` prints");
+            bail!("{failure}: {fault}. {DEVICE} cpu needs no kernels; please report what `draftree doctor` prints");
         }
         // If the check ran in this process and touched an illegal address, this process can no longer use the card.
         let usable = Gpu::new(&device.connection, FaultInjector::default()).and_then(|gpu| gpu.synchronize());

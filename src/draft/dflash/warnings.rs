@@ -1,6 +1,7 @@
 //! Values that converters are known to get wrong. A wrong one raises no error, so each warning names its fix.
 
 use super::dialect::Dialect;
+use crate::support::setting::DRAFT_SET;
 
 /// That of Qwen3.5 and its successors.
 const QWEN35_VOCABULARY: usize = 248_320;
@@ -40,7 +41,7 @@ impl MetadataWarning {
     }
 
     pub fn message(&self) -> String {
-        let flags = self.fix.iter().map(|(key, value)| format!(" --draft-set {key}={value}"));
+        let flags = self.fix.iter().map(|(key, value)| format!(" {DRAFT_SET} {key}={value}"));
         format!("{}:{}", self.cause, flags.collect::<String>())
     }
 }
@@ -131,7 +132,7 @@ mod tests {
     #[test]
     fn each_known_mistake_names_its_cure_and_sound_files_get_none() {
         let window = |size, pattern| {
-            format!("attention.sliding_window={size} --draft-set attention.sliding_window_pattern={pattern}")
+            format!("attention.sliding_window={size} Setup::draft_set attention.sliding_window_pattern={pattern}")
         };
         let cases = [
             (Facts { rope_base: 1e6, ..SOUND }, "rope.freq_base=1e7".to_owned()),
@@ -143,7 +144,7 @@ mod tests {
         ];
         for (facts, fix) in cases {
             let [warning] = &warnings(facts)[..] else { panic!("not one warning for {fix}") };
-            assert!(warning.message().ends_with(&format!(": --draft-set {fix}")), "{}", warning.message());
+            assert!(warning.message().ends_with(&format!(": Setup::draft_set {fix}")), "{}", warning.message());
         }
         let first_release = Facts { slides: false, dialect: Dialect::LlamaCpp, ..SOUND };
         for facts in [SOUND, first_release, Facts { rope_base: 1e6, vocabulary: 151_936, ..SOUND }] {

@@ -10,6 +10,7 @@ use crate::backend::{MAX_ROWS, Pairing};
 use crate::format::{Tensor, quoted};
 use crate::model::{Layer, Linear, MAX_LAYERS, Mixer, Model, RmsNorm, Rotation, SelfAttention, Source};
 use crate::support::Monitor;
+use crate::support::setting::DRAFT_SET;
 
 const CAUSAL: &str = "attention.causal";
 
@@ -141,7 +142,9 @@ fn refuse_relatives(source: &Source<'_>) -> Result<()> {
         return Err(source.refusal(format_args!("DSpark drafts are not supported (this one has tensor {tensor})")));
     }
     if source.get::<f32>("final_logit_softcapping")?.is_some_and(|cap| cap != 0.0) {
-        return Err(source.refusal("final_logit_softcapping is not supported; --draft-set it to 0 to do without"));
+        return Err(
+            source.refusal(format!("final_logit_softcapping is not supported; {DRAFT_SET} it to 0 to do without"))
+        );
     }
     Ok(())
 }

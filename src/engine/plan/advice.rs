@@ -8,30 +8,31 @@ use super::{Demand, Plan, Planner};
 use crate::backend::{CacheType, ExpertCache};
 use crate::engine::DeviceName;
 use crate::engine::placement::Shortage;
+use crate::support::setting::{BUDGET, CTX, DEVICE, DRAFT, EXPERT_CACHE, KV_TYPE};
 
 impl Planner<'_> {
-    /// The single changes that would make a plan fit. Each flag that it names has been priced.
+    /// The single changes that would make a plan fit. Each setting that it names has been priced.
     pub(super) fn advice(&self, plan: &Plan) -> Result<String> {
         let demand = plan.demand;
         let fits = |demand| self.fits(demand, &plan.split);
         let mut ways = Vec::new();
         if let Some(context) = largest(2..demand.context, |context| fits(Demand { context, ..demand }))? {
-            ways.push(format!("--ctx {context}"));
+            ways.push(format!("{CTX} {context}"));
         }
         let can_narrow = self.models.head_unfit_for_blocks().is_none();
         for kv_type in CacheType::ALL.into_iter().filter(|kind| can_narrow && kind.bits() < demand.kv_type.bits()) {
             if fits(Demand { kv_type, ..demand })? {
-                ways.push(format!("--kv-type {}", kv_type.name()));
+                ways.push(format!("{KV_TYPE} {}", kv_type.name()));
                 break;
             }
         }
         match largest(0..demand.budget, |budget| fits(Demand { budget, ..demand }))? {
-            Some(0) => ways.push("--draft none".to_owned()),
-            Some(budget) => ways.push(format!("--budget {budget}")),
+            Some(0) => ways.push(format!("{DRAFT} none")),
+            Some(budget) => ways.push(format!("{BUDGET} {budget}")),
             None => {}
         }
         if self.setup.expert_cache.is_some() && fits(Demand { expert_cache: ExpertCache::OneLayer, ..demand })? {
-            ways.push("a smaller --expert-cache, or none given".to_owned());
+            ways.push(format!("a smaller {EXPERT_CACHE}, or none given"));
         }
         if let Some(bytes) = self.largest_file(plan).filter(|_| !plan.has_expert_cache()) {
             ways.push(format!("a smaller file of this model, of about {} or less", DecimalBytes(bytes)));
@@ -43,7 +44,7 @@ impl Planner<'_> {
         };
         let on_gpu = |shortage: &Shortage| self.placement.entries[shortage.sites[0].0].name.is_gpu();
         if self.setup.devices != [DeviceName::Auto] && self.placement.shortages(&plan.footprints).iter().all(on_gpu) {
-            advice += ". --device auto puts what a GPU cannot hold on other GPUs or the CPU";
+            advice += &format!(". {DEVICE} auto puts what a GPU cannot hold on other GPUs or the CPU");
         }
         Ok(advice)
     }

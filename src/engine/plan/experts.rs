@@ -7,6 +7,7 @@ use super::{Plan, Planner};
 use crate::backend::{ExpertCache, ExpertShare};
 use crate::engine::DeviceName;
 use crate::model::Site;
+use crate::support::setting::EXPERT_CACHE;
 
 /// The slots are one allocation, whose end is rounded up.
 const SLACK_BYTES: u64 = 4096;
@@ -67,7 +68,7 @@ impl Planner<'_> {
         if self.setup.expert_cache.is_some() {
             let is_idle = plan.experts.iter().all(Option::is_none);
             return Vec::from_iter(
-                is_idle.then(|| "--expert-cache has no effect: no routed experts are on a GPU".to_owned()),
+                is_idle.then(|| format!("{EXPERT_CACHE} has no effect: no routed experts are on a GPU")),
             );
         }
         let sites = self.placement.entries.iter().zip(&plan.experts);

@@ -18,6 +18,7 @@ use crate::budget;
 use crate::decode::Budget;
 use crate::draft::{Proposer, Room};
 use crate::model::{Site, StagePlan, Staged};
+use crate::support::setting::{CTX, DEVICE, MAX_MEMORY, SPLIT};
 use crate::support::{Monitor, refuse};
 
 /// The settings that decide how much memory is needed.
@@ -80,7 +81,7 @@ impl Planner<'_> {
     fn settle(&mut self, context: usize, must_replan: fn(&mut Self, &Plan) -> Result<bool>) -> Result<Plan> {
         let limit = self.models.target.context_limit;
         if !(2..=limit).contains(&context) {
-            refuse!("--ctx {context} is out of range: this model takes 2 to {limit}");
+            refuse!("{CTX} {context} is out of range: this model takes 2 to {limit}");
         }
         loop {
             let (plan, notice) = self.choose(context)?;
@@ -136,11 +137,11 @@ impl Planner<'_> {
     fn check_split(&self, sites: usize) -> Result<()> {
         let (layers, asked) = (self.models.target.layers.len(), &self.setup.split);
         if sites > layers {
-            refuse!("--device lists {sites} devices, but the model has only {layers} layers");
+            refuse!("{DEVICE} lists {sites} devices, but the model has only {layers} layers");
         }
         let sum = asked.iter().fold(0_usize, |sum, &part| sum.saturating_add(part));
         if !asked.is_empty() && sum != layers {
-            refuse!("--split {} adds up to {sum} layers, but the model has {layers}", comma_list(asked));
+            refuse!("{SPLIT} {} adds up to {sum} layers, but the model has {layers}", comma_list(asked));
         }
         Ok(())
     }
@@ -194,7 +195,7 @@ impl Planner<'_> {
     fn describe_choice(&self, names: &[DeviceName], plan: &Plan, obstacle: Option<String>) -> Option<String> {
         if self.setup.devices != [DeviceName::Auto] {
             let divided = names.len() > 1 && self.setup.split.is_empty();
-            return divided.then(|| format!("dividing the layers by free memory: --split {}", comma_list(&plan.split)));
+            return divided.then(|| format!("dividing the layers by free memory: {SPLIT} {}", comma_list(&plan.split)));
         }
         match obstacle.filter(|_| names.len() > 1 || !plan.has_expert_cache()) {
             Some(obstacle) => Some(format!("using {}: alone, {obstacle}", flags(names, plan))),
@@ -208,7 +209,7 @@ impl Planner<'_> {
             "{} needs {} at a context of {context}, but {} {}",
             self.placement.entries[sites[0].0].name,
             describe_footprint(*needed),
-            if *capped { "--max-memory allows" } else { "has room for" },
+            if *capped { format!("{MAX_MEMORY} allows") } else { "has room for".to_owned() },
             HumanBytes(*limit)
         )
     }
@@ -216,8 +217,8 @@ impl Planner<'_> {
 
 /// The flags that ask for a placement by name.
 fn flags(names: &[DeviceName], plan: &Plan) -> String {
-    let split = if names.len() > 1 { format!(" --split {}", comma_list(&plan.split)) } else { String::new() };
-    format!("--device {}{split}", comma_list(names))
+    let split = if names.len() > 1 { format!(" {SPLIT} {}", comma_list(&plan.split)) } else { String::new() };
+    format!("{DEVICE} {}{split}", comma_list(names))
 }
 
 pub fn describe_footprint(footprint: Footprint) -> String {
