@@ -49,6 +49,19 @@ pub enum Part {
     State,
 }
 
+/// The most blocks that move at once. Each transfer has a fixed cost, which is higher than that of one block's bytes.
+pub const MAX_RUN_BLOCKS: usize = 16;
+
+impl Part {
+    /// This part, and then the blocks that follow it.
+    pub fn onwards(self) -> impl Iterator<Item = Self> {
+        std::iter::successors(Some(self), |part| match part {
+            Self::Block(index) => Some(Self::Block(index + 1)),
+            Self::State => None,
+        })
+    }
+}
+
 /// A device that holds nothing yet.
 pub trait Device {
     /// What it is, and which kernels it runs.
@@ -129,11 +142,12 @@ pub trait Backend: Any {
     /// The bytes that a part of a sequence takes on the host.
     fn part_bytes(&mut self, sequence: SequenceId, part: Part) -> usize;
 
-    /// Copies a part of the committed sequence into exactly so many bytes.
-    fn save(&mut self, sequence: SequenceId, part: Part, bytes: &mut [u8]) -> Result<()>;
+    /// Copies a part of the committed sequence into exactly so many bytes. Any further copies, up to [`MAX_RUN_BLOCKS`] in
+    /// all, take the blocks that follow it.
+    fn save(&mut self, sequence: SequenceId, first: Part, copies: &mut [&mut [u8]]) -> Result<()>;
 
-    /// Puts back what [`save`](Self::save) gave for the same part.
-    fn restore(&mut self, sequence: SequenceId, part: Part, bytes: &[u8]) -> Result<()>;
+    /// Puts back what [`save`](Self::save) gave for the same parts.
+    fn restore(&mut self, sequence: SequenceId, first: Part, copies: &[&[u8]]) -> Result<()>;
 
     /// Counts each allocation and each release.
     fn meter(&self) -> &Meter;

@@ -21,22 +21,23 @@ impl Holder {
         }
     }
 
-    pub fn save(self, devices: &mut Devices, part: Part, bytes: &mut [u8]) -> Result<()> {
-        match self {
-            Self::Sequence(site, sequence) => devices[site].save(sequence, part, bytes),
-            Self::Row(..) if bytes.is_empty() => Ok(()),
-            Self::Row(site, buffer, _) => {
-                devices[site].read(buffer, 1).map(|row| bytes.copy_from_slice(bytemuck::cast_slice(&row)))
+    /// Takes the state, or a run of blocks with one copy for each.
+    pub fn save(self, devices: &mut Devices, first: Part, copies: &mut [&mut [u8]]) -> Result<()> {
+        match (self, first) {
+            (Self::Sequence(site, sequence), _) => devices[site].save(sequence, first, copies),
+            (Self::Row(..), Part::Block(_)) => Ok(()),
+            (Self::Row(site, buffer, _), Part::State) => {
+                devices[site].read(buffer, 1).map(|row| copies[0].copy_from_slice(bytemuck::cast_slice(&row)))
             }
         }
     }
 
-    pub fn restore(self, devices: &mut Devices, part: Part, bytes: &[u8]) -> Result<()> {
-        match self {
-            Self::Sequence(site, sequence) => devices[site].restore(sequence, part, bytes),
-            Self::Row(..) if bytes.is_empty() => Ok(()),
-            Self::Row(site, buffer, _) => devices[site]
-                .write(buffer, &Vec::from_iter(bytes.as_chunks().0.iter().copied().map(f32::from_ne_bytes))),
+    pub fn restore(self, devices: &mut Devices, first: Part, copies: &[&[u8]]) -> Result<()> {
+        match (self, first) {
+            (Self::Sequence(site, sequence), _) => devices[site].restore(sequence, first, copies),
+            (Self::Row(..), Part::Block(_)) => Ok(()),
+            (Self::Row(site, buffer, _), Part::State) => devices[site]
+                .write(buffer, &Vec::from_iter(copies[0].as_chunks().0.iter().copied().map(f32::from_ne_bytes))),
         }
     }
 }

@@ -1,12 +1,14 @@
 //! One request's way through the cache: where it resumes, what it displaces, and what it leaves behind.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use sha2::{Digest as _, Sha256};
 
 use super::miss::Miss;
 use super::spares::Spares;
 use super::store::{Checkpoint, Digest, Store};
-use crate::backend::{PREFILL_GRID, Part};
+use crate::backend::{MAX_RUN_BLOCKS, PREFILL_GRID, Part};
 use crate::model::{Devices, Holder};
 
 /// A prompt ends with the opening of the model's turn, which a template may spell differently in the next prompt.
@@ -86,15 +88,19 @@ impl PrefixCache {
         let Some(last) = (position / PREFILL_GRID).checked_sub(1) else { return Ok(()) };
         // This comes first, as the blocks that are displaced below may take its room.
         if let Some(checkpoint) = &self.store.blocks[&self.path[last]].checkpoint {
-            self.restore(devices, Part::State, &checkpoint.state)?;
+            self.restore(devices, Part::State, vec![&checkpoint.state])?;
         }
-        for index in 0..=last {
-            self.vacate(devices, (index + 1) * PREFILL_GRID)?;
-            let digest = self.path[index];
-            if !self.store.is_resident(index, &digest) {
-                let keys = self.store.blocks[&digest].keys.as_ref().expect("a block is resident or on the host");
-                self.restore(devices, Part::Block(index), keys)?;
-                self.store.make_resident(index, digest);
+        // The host's copies of the blocks that are back can make room for those that are displaced next.
+        for start in (0..=last).step_by(MAX_RUN_BLOCKS) {
+            let end = (start + MAX_RUN_BLOCKS).min(last + 1);
+            self.vacate(devices, end * PREFILL_GRID)?;
+            let absent =
+                Vec::from_iter((start..end).filter(|&index| !self.store.is_resident(index, &self.path[index])));
+            for run in absent.chunk_by(|left, right| left + 1 == *right) {
+                let keys = run.iter().map(|&index| self.store.blocks[&self.path[index]].keys.as_deref());
+                let copies = Option::from_iter(keys).expect("a block is resident or on the host");
+                self.restore(devices, Part::Block(run[0]), copies)?;
+                run.iter().for_each(|&index| self.store.make_resident(index, self.path[index]));
             }
         }
         Ok(())
@@ -109,11 +115,9 @@ impl PrefixCache {
     /// its prefill writes the same bits again.
     pub fn vacate(&mut self, devices: &mut Devices, end: usize) -> Result<()> {
         while self.vacated < end.div_ceil(PREFILL_GRID) {
-            let resident = self.store.resident.get(self.vacated).copied().flatten();
-            if let Some(digest) = resident.filter(|digest| self.path.get(self.vacated) != Some(digest)) {
-                self.displace(devices, self.vacated, digest)?;
-            }
-            self.vacated += 1;
+            let stop = end.div_ceil(PREFILL_GRID).min(self.vacated + MAX_RUN_BLOCKS);
+            self.displace(devices, self.vacated..stop)?;
+            self.vacated = stop;
         }
         Ok(())
     }
@@ -148,44 +152,66 @@ impl PrefixCache {
             self.store.note_loss(digest);
             return Ok(());
         }
-        let checkpoint = Checkpoint { state: self.save(devices, Part::State, self.state_bytes)?, used: self.store.now };
+        let mut copies = [vec![0; self.state_bytes]];
+        self.save(devices, Part::State, &mut copies)?;
+        let [state] = copies;
+        let checkpoint = Checkpoint { state, used: self.store.now };
         self.store.blocks.entry(digest).and_modify(|block| block.checkpoint = Some(checkpoint));
         Ok(())
     }
 
-    fn displace(&mut self, devices: &mut Devices, index: usize, digest: Digest) -> Result<()> {
-        if self.store.blocks[&digest].keys.is_none() {
-            if !self.store.make_room(self.block_bytes, &digest) {
+    fn displace(&mut self, devices: &mut Devices, places: Range<usize>) -> Result<()> {
+        let mut unsaved = Vec::new();
+        for index in places {
+            let resident = self.store.resident.get(index).copied().flatten();
+            let Some(digest) = resident.filter(|digest| self.path.get(index) != Some(digest)) else { continue };
+            self.displaced += 1;
+            if self.store.blocks[&digest].keys.is_some() {
+                self.store.resident[index] = None;
+            } else if self.store.make_room((unsaved.len() + 1) * self.block_bytes, &digest) {
+                unsaved.push((index, digest));
+            } else {
                 self.store.remove(&digest);
-                return Ok(());
             }
-            let keys = self.save(devices, Part::Block(index), self.block_bytes)?;
-            self.store.blocks.entry(digest).and_modify(|block| block.keys = Some(keys));
         }
-        self.store.resident[index] = None;
-        self.displaced += 1;
+        // Making room for one may have dropped another.
+        unsaved.retain(|(index, digest)| self.store.is_resident(*index, digest));
+        for run in unsaved.chunk_by(|left, right| left.0 + 1 == right.0) {
+            let mut copies = Vec::new();
+            for _ in run {
+                let spare = self.spares.as_mut().and_then(Spares::take);
+                copies.push(spare.unwrap_or_else(|| vec![0; self.block_bytes]));
+            }
+            self.save(devices, Part::Block(run[0].0), &mut copies)?;
+            for (&(index, digest), keys) in run.iter().zip(copies) {
+                self.store.blocks.entry(digest).and_modify(|block| block.keys = Some(keys));
+                self.store.resident[index] = None;
+            }
+        }
         Ok(())
     }
 
-    fn save(&mut self, devices: &mut Devices, part: Part, length: usize) -> Result<Vec<u8>> {
-        let spare = self.spares.as_mut().filter(|_| matches!(part, Part::Block(_))).and_then(Spares::take);
+    /// Fills the copies, and counts them as held.
+    fn save(&mut self, devices: &mut Devices, first: Part, copies: &mut [Vec<u8>]) -> Result<()> {
+        let held = self.store.held + copies.iter().map(|copy| copy.len() as u64).sum::<u64>();
         if let Some(spares) = &mut self.spares {
-            spares.shrink_to(self.store.limit - self.store.held - length as u64);
+            spares.shrink_to(self.store.limit - held);
         }
-        let mut bytes = spare.unwrap_or_else(|| vec![0; length]);
-        let mut rest = &mut bytes[..];
+        let mut rests = Vec::from_iter(copies.iter_mut().map(Vec::as_mut_slice));
         for holder in &self.holders {
-            let own = rest.split_off_mut(..holder.bytes(devices, part)).expect("the sizes add up");
-            holder.save(devices, part, own)?;
+            let length = holder.bytes(devices, first);
+            let own = rests.iter_mut().map(|rest| rest.split_off_mut(..length).expect("the sizes add up"));
+            holder.save(devices, first, &mut Vec::from_iter(own))?;
         }
-        self.store.held += length as u64;
-        Ok(bytes)
+        self.store.held = held;
+        Ok(())
     }
 
-    fn restore(&self, devices: &mut Devices, part: Part, mut bytes: &[u8]) -> Result<()> {
+    fn restore(&self, devices: &mut Devices, first: Part, mut rests: Vec<&[u8]>) -> Result<()> {
         self.holders.iter().try_for_each(|holder| {
-            let own = bytes.split_off(..holder.bytes(devices, part)).expect("the sizes add up");
-            holder.restore(devices, part, own)
+            let length = holder.bytes(devices, first);
+            let own = rests.iter_mut().map(|rest| rest.split_off(..length).expect("the sizes add up"));
+            holder.restore(devices, first, &Vec::from_iter(own))
         })
     }
 }

@@ -108,9 +108,11 @@ fn run_and_weigh(command: &mut Command) -> (Value, u64) {
 #[test]
 fn prompts_of_one_and_of_20000_tokens_run_and_memory_grows_only_by_the_caches() {
     let sandbox = Sandbox::new();
+    // A GPU would take larger passes for the long prompt, and so more work space.
+    const SAME_PASSES: [&str; 2] = ["--prefill-rows", "256"];
     let [(short, short_resident), (long, long_resident)] = [1, 20_000].map(|length| {
         let file = sandbox.write("prompt.txt", counting(length));
-        let (document, resident) = run_and_weigh(sandbox.run(TARGET, DFLASH).arg("-f").arg(file));
+        let (document, resident) = run_and_weigh(sandbox.run(TARGET, DFLASH).args(SAME_PASSES).arg("-f").arg(file));
         check_sums(&document);
         assert_eq!((integers(&document["prompt_tokens"]).len(), count(&document, "generated")), (length, 40));
         assert_eq!(document["memory"][0]["planned_bytes"], document["memory"][0]["peak_bytes"]);

@@ -136,7 +136,8 @@ fn a_pair_that_cannot_fit_is_refused_with_what_would() {
     let sandbox = Sandbox::new();
     let plan = |flags: &str| sandbox.run(TARGET, DFLASH).args(line(CODE, flags)).args(["--dry-run", "--json"]).finish();
     let bytes = |flags| plan(flags).expect_code(0).document()["memory"][0]["planned_bytes"].as_u64().unwrap();
-    let (small, plain) = (bytes("--ctx 5000"), bytes("--ctx 5000 -d none"));
+    // These are the least that fit, as a GPU that is short of room takes smaller passes.
+    let (small, plain) = (bytes("--ctx 5000 --prefill-rows 256"), bytes("--ctx 5000 -d none --prefill-rows 256"));
 
     let outcome = plan(&format!("--ctx 30000 {cap} {small}"));
     let message = outcome.expect_refusal(&["needs", "caches", "would fit with --ctx "]).stderr;

@@ -183,6 +183,7 @@ int cuEventRecord(Event* event, Stream* stream) {
   return lasting_error;
 }
 int cuEventSynchronize(Event* event) { return own(event)->stream ? event->stream->host_waits_until(event->moment) : lasting_error; }
+int cuEventQuery(Event* event) { return own(event)->stream->done < event->moment ? NOT_READY : lasting_error; }
 // Each piece of work takes a microsecond.
 int cuEventElapsedTime(float* milliseconds, Event* first, Event* last) {
   return own(last)->stream->done < last->moment ? NOT_READY : give(milliseconds, 1e-3 * (last->moment - own(first)->moment));

@@ -97,16 +97,20 @@ impl Backend for Machine {
         self.store.pieces(sequence, part).map(|piece| piece.len()).sum()
     }
 
-    fn save(&mut self, sequence: SequenceId, part: Part, mut bytes: &mut [u8]) -> Result<()> {
-        for piece in self.store.pieces(sequence, part) {
-            bytes.split_off_mut(..piece.len()).context("too little room to save in")?.copy_from_slice(piece);
+    fn save(&mut self, sequence: SequenceId, first: Part, copies: &mut [&mut [u8]]) -> Result<()> {
+        for (part, mut bytes) in first.onwards().zip(copies.iter_mut().map(|copy| &mut **copy)) {
+            for piece in self.store.pieces(sequence, part) {
+                bytes.split_off_mut(..piece.len()).context("too little room to save in")?.copy_from_slice(piece);
+            }
         }
         Ok(())
     }
 
-    fn restore(&mut self, sequence: SequenceId, part: Part, mut bytes: &[u8]) -> Result<()> {
-        for piece in self.store.pieces(sequence, part) {
-            piece.copy_from_slice(bytes.split_off(..piece.len()).context("too few bytes to restore")?);
+    fn restore(&mut self, sequence: SequenceId, first: Part, copies: &[&[u8]]) -> Result<()> {
+        for (part, mut bytes) in first.onwards().zip(copies.iter().copied()) {
+            for piece in self.store.pieces(sequence, part) {
+                piece.copy_from_slice(bytes.split_off(..piece.len()).context("too few bytes to restore")?);
+            }
         }
         Ok(())
     }

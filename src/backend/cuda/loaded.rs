@@ -219,17 +219,17 @@ impl Backend for Loaded {
     }
 
     fn part_bytes(&mut self, sequence: SequenceId, part: Part) -> usize {
-        pieces(&self.map, sequence, part).iter().map(|rows| rows.bytes()).sum()
+        pieces(&self.map, sequence, part, 1).iter().map(|rows| rows.bytes()).sum()
     }
 
-    fn save(&mut self, sequence: SequenceId, part: Part, bytes: &mut [u8]) -> Result<()> {
+    fn save(&mut self, sequence: SequenceId, first: Part, copies: &mut [&mut [u8]]) -> Result<()> {
         self.commits.settle(&self.kernels)?;
-        self.saver.save(&pieces(&self.map, sequence, part), bytes)
+        self.saver.save(&pieces(&self.map, sequence, first, copies.len()), copies)
     }
 
-    fn restore(&mut self, sequence: SequenceId, part: Part, bytes: &[u8]) -> Result<()> {
+    fn restore(&mut self, sequence: SequenceId, first: Part, copies: &[&[u8]]) -> Result<()> {
         self.commits.settle(&self.kernels)?;
-        self.saver.restore(&pieces(&self.map, sequence, part), bytes)
+        self.saver.restore(&pieces(&self.map, sequence, first, copies.len()), copies)
     }
 
     fn synchronize(&mut self) -> Result<()> {

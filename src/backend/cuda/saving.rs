@@ -16,16 +16,16 @@ const STAGING_BYTES: usize = 16 << 20;
 /// One thread's copy.
 const PIECE_BYTES: usize = 256 << 10;
 
-/// Where a part lies, in pieces that fit the staging memory.
-pub fn pieces(map: &MemoryMap, sequence: SequenceId, part: Part) -> Vec<PitchedRows> {
+/// Where the state or a run of blocks lies, in pieces that fit the staging memory. A row has one head of every block.
+pub fn pieces(map: &MemoryMap, sequence: SequenceId, part: Part, blocks: usize) -> Vec<PitchedRows> {
     let mut pieces = Vec::new();
     for group in map.cache_groups.iter().filter(|group| group.sequence == sequence) {
         let (slot_bytes, heads) = (2 * group.head.vector_bytes(), group.layers * group.first.kv_heads as usize);
-        let (width, pitch) = (PREFILL_GRID * slot_bytes, group.first.slots as usize * slot_bytes);
+        let (width, pitch) = (blocks * PREFILL_GRID * slot_bytes, group.first.slots as usize * slot_bytes);
         match part {
             Part::Block(index) if !group.has_window => {
                 pieces.extend((0..heads).step_by(STAGING_BYTES / width).map(|head| PitchedRows {
-                    address: group.first.data + (head * pitch + index * width) as u64,
+                    address: group.first.data + (head * pitch + index * PREFILL_GRID * slot_bytes) as u64,
                     width,
                     pitch,
                     count: (heads - head).min(STAGING_BYTES / width),
@@ -53,48 +53,63 @@ pub struct Saver {
     monitor: Arc<dyn Monitor>,
     /// Asked for at first use.
     staging: OnceCell<Option<Staging>>,
+    /// Takes its place if that fails.
+    unpinned: Vec<u8>,
 }
 
 impl Saver {
     pub fn new(gpu: &Rc<Gpu>, monitor: &Arc<dyn Monitor>) -> Self {
-        Self { gpu: Rc::clone(gpu), monitor: Arc::clone(monitor), staging: OnceCell::new() }
+        Self { gpu: Rc::clone(gpu), monitor: Arc::clone(monitor), staging: OnceCell::new(), unpinned: Vec::new() }
     }
 
-    pub fn save(&mut self, pieces: &[PitchedRows], mut bytes: &mut [u8]) -> Result<()> {
+    pub fn save(&mut self, pieces: &[PitchedRows], copies: &mut [&mut [u8]]) -> Result<()> {
+        let mut rests = Vec::from_iter(copies.iter_mut().map(|copy| &mut **copy));
         for &rows in pieces {
-            let own = bytes.split_off_mut(..rows.bytes()).expect("there is room for every piece");
-            let (gpu, staging) = self.ends(own.len())?;
-            let Some(staging) = staging else {
-                gpu.download_rows(rows, own)?;
-                continue;
-            };
+            let (gpu, staging) = self.ends(rows.bytes())?;
             gpu.download_rows(rows, staging)?;
-            copy_in_parallel(own, staging);
+            let (shares, mut moves) = (staging.chunks(rows.width / rests.len()), Vec::new());
+            for (block, share) in (0..rests.len()).cycle().zip(shares) {
+                moves.push((rests[block].split_off_mut(..share.len()).expect("there is room for every piece"), share));
+            }
+            copy_in_parallel(moves);
         }
         Ok(())
     }
 
-    pub fn restore(&mut self, pieces: &[PitchedRows], mut bytes: &[u8]) -> Result<()> {
+    pub fn restore(&mut self, pieces: &[PitchedRows], copies: &[&[u8]]) -> Result<()> {
+        let mut rests = copies.to_vec();
         for &rows in pieces {
-            let own = bytes.split_off(..rows.bytes()).expect("every piece was saved");
-            let (gpu, mut staging) = self.ends(own.len())?;
-            staging.iter_mut().for_each(|staging| copy_in_parallel(staging, own));
-            gpu.upload_rows(rows, staging.as_deref().unwrap_or(own))?;
+            let (gpu, staging) = self.ends(rows.bytes())?;
+            let (shares, mut moves) = (staging.chunks_mut(rows.width / rests.len()), Vec::new());
+            for (block, share) in (0..rests.len()).cycle().zip(shares) {
+                let saved = rests[block].split_off(..share.len()).expect("every piece was saved");
+                moves.push((share, saved));
+            }
+            copy_in_parallel(moves);
+            gpu.upload_rows(rows, staging)?;
         }
         Ok(())
     }
 
-    fn ends(&mut self, bytes: usize) -> Result<(&Gpu, Option<&mut [u8]>)> {
+    fn ends(&mut self, bytes: usize) -> Result<(&Gpu, &mut [u8])> {
         self.staging.get_or_init(|| {
             let notice =
                 |error: &_| format!("going on without pinned memory for conversations, which is slower: {error:#}");
             self.gpu.staging(STAGING_BYTES).inspect_err(|error| self.monitor.notice(&notice(error))).ok()
         });
-        let staging = self.staging.get_mut().and_then(Option::as_mut).map(Staging::bytes_mut).transpose()?;
-        Ok((&self.gpu, staging.map(|staging| &mut staging[..bytes])))
+        let staging = match self.staging.get_mut().and_then(Option::as_mut) {
+            Some(staging) => staging.bytes_mut()?,
+            None => {
+                self.unpinned.resize(STAGING_BYTES, 0);
+                &mut self.unpinned
+            }
+        };
+        Ok((&self.gpu, &mut staging[..bytes]))
     }
 }
 
-pub fn copy_in_parallel(to: &mut [u8], from: &[u8]) {
-    to.par_chunks_mut(PIECE_BYTES).zip(from.par_chunks(PIECE_BYTES)).for_each(|(to, from)| to.copy_from_slice(from));
+/// Each pair is a destination and its source.
+fn copy_in_parallel(moves: Vec<(&mut [u8], &[u8])>) {
+    let pieces = moves.into_iter().flat_map(|(to, from)| to.chunks_mut(PIECE_BYTES).zip(from.chunks(PIECE_BYTES)));
+    Vec::from_iter(pieces).into_par_iter().for_each(|(to, from)| to.copy_from_slice(from));
 }

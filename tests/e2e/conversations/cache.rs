@@ -130,6 +130,23 @@ fn random_requests_get_their_cold_answers_from_attention_alone() {
 }
 
 /// A draft whose caches were not restored would change no token, but it would guess worse.
+/// Blocks move in runs of 16. These texts need more than one, and part inside the first.
+#[test]
+fn long_conversations_that_displace_each_other_come_back_whole() {
+    let mut engine = Engine::load(&setup(TARGET, DFLASH), 2 * CONTEXT, Arc::new(Silent)).unwrap();
+    engine.set_cache_memory(ROOMY);
+    let (words, mut rng) = (engine.encode(Prompt::Raw(CODE)).unwrap(), StdRng::seed_from_u64(6));
+    let mut text = |length| Vec::from_iter((0..length).map(|_| *words.choose(&mut rng).unwrap()));
+    let start = text(200);
+    let prompts = [1100, 1000].map(|length| [start.clone(), text(length)].concat());
+    let cold = prompts.each_ref().map(|prompt| answer(&mut engine, prompt, &request(4)));
+    for (prompt, cold) in prompts.iter().zip(&cold).cycle().take(4) {
+        let again = answer(&mut engine, prompt, &request(4));
+        assert!(cold.stats.cached_tokens == 0 && again.stats.cached_tokens > 1100, "{:?}", again.stats);
+        assert_eq!((bits(&again), &again.stats.step_tokens), (bits(cold), &cold.stats.step_tokens));
+    }
+}
+
 #[test]
 fn after_a_resume_each_draft_takes_the_steps_of_a_cold_run() {
     let sandbox = Sandbox::new();

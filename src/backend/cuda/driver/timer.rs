@@ -43,10 +43,12 @@ impl Timer {
         std::mem::take(&mut self.total)
     }
 
-    /// The driver refuses while the work goes on. Any other failure shows in the stream's next call too.
+    /// The query fails while the work goes on. Any other failure shows in the stream's next call too.
     fn collect(&mut self) {
         let (mut milliseconds, Self { gpu, began, ended, .. }) = (0.0, &*self);
-        if self.running && call_on!(gpu, cuEventElapsedTime(&mut milliseconds, began.handle, ended.handle)).is_ok() {
+        // compute-sanitizer counts a time that is asked for too early as an error, and a query as none.
+        let has_ended = self.running && call_on!(gpu, cuEventQuery(ended.handle)).is_ok();
+        if has_ended && call_on!(gpu, cuEventElapsedTime(&mut milliseconds, began.handle, ended.handle)).is_ok() {
             self.total += Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default();
             self.running = false;
         }
