@@ -2,6 +2,7 @@
 """Score a small multiple-choice task with lm-eval through `draftree serve`, and compare with transformers in f32.
 
 Needs lm-eval[api], torch and transformers. It fails if a choice's log-likelihood is off by over 0.05 per token.
+Quantised weights alone can be off by more, so give it the checkpoint as an F16 file from llama.cpp's converter.
 """
 
 import argparse
@@ -55,9 +56,10 @@ def evaluate(server: Server, repository: str, folder: Path) -> list[Document]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("binary", type=Path)
+    parser.add_argument("model", help="the checkpoint's GGUF file")
     parser.add_argument("repository", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
-    flags = ["-m", f"hf:{arguments.repository}", "--ctx", "2048", "--threads", "1"]
+    flags = ["-m", arguments.model, "--ctx", "2048", "--threads", "1"]
     with Server(arguments.binary, flags) as server, tempfile.TemporaryDirectory() as folder:
         samples = evaluate(server, arguments.repository, Path(folder))
 
