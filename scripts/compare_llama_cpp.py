@@ -114,6 +114,8 @@ def time_llama_cpp(settings: Settings, bench: Path, prompt_tokens: int) -> tuple
     times = {pass_name(test["n_prompt"]): test["avg_ns"] / 1e6 for test in passes}
     for test in long:
         times[DECODING if test["n_gen"] else PREFILL] = test["avg_ns"] / 1e6 / (test["n_gen"] or test["n_prompt"])
+    if settings.device == "cpu" and "BLAS" in long[0]["backends"]:
+        raise Failure("this build of llama.cpp multiplies through BLAS, which halves its speed; use one without")
     return times, str(long[0]["build_commit"])
 
 

@@ -127,3 +127,22 @@ fn prompts_of_one_and_of_20000_tokens_run_and_memory_grows_only_by_the_caches() 
     let (grown, allowed) = (long_resident.saturating_sub(short_resident), caches + (24 << 20));
     assert!(grown < allowed, "the process grew by {grown}, and the caches by {caches}");
 }
+
+#[test]
+fn a_chat_answer_loses_sentencepieces_first_space_and_raw_text_keeps_it() {
+    let sandbox = Sandbox::new();
+    let template = sandbox.write("template.jinja", "{{ messages[0].content }}");
+    let words = |seed| format!("Hi -n 2 --temperature 2 --seed {seed}");
+    let lines: Vec<Line> = (0..40).map(|seed| words(seed).split(' ').map(str::to_owned).collect()).collect();
+    let mut command = sandbox.run("tests/fixtures/llama.gguf", "none");
+    let chat = run_batch(&sandbox, command.arg("--chat-template").arg(template), &lines);
+    let raw = run_batch(&sandbox, sandbox.run("tests/fixtures/llama.gguf", "none").arg("--raw"), &lines);
+    let mut spaced = 0;
+    for (chat, raw) in chat.iter().zip(&raw) {
+        assert_eq!(chat["tokens"], raw["tokens"]);
+        let text = raw["text"].as_str().unwrap();
+        assert_eq!(chat["text"], text.strip_prefix(' ').unwrap_or(text));
+        spaced += usize::from(text.starts_with(' '));
+    }
+    assert!(spaced > 0);
+}

@@ -249,3 +249,12 @@ fn a_closed_pipe_ends_the_run_quietly_and_a_full_disk_does_not() {
     let outcome = sandbox.run(TARGET, DFLASH).args(line(CODE, ENDLESS)).stdout(full).finish();
     outcome.expect_code(1).expect_says(&["cannot write to standard output"]);
 }
+
+#[test]
+fn a_stop_string_may_spell_a_control_token() {
+    let sandbox = Sandbox::new();
+    let lines = [stopped_by(&["<|endoftext|>"], "--ignore-eos")];
+    let document = &expect_plain(&sandbox, || roomy(&sandbox), &lines, &RUNS)[0][0];
+    assert_eq!((&document["finish_reason"], count(document, "generated")), (&"stop".into(), 41));
+    assert_eq!(document["text"], read_json("tests/fixtures/expected.json")[0]["text"]);
+}
