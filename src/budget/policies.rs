@@ -24,32 +24,33 @@ pub fn room_for(nodes: u8) -> Budget {
     if usize::from(nodes) <= MOST_ON_CPU { Budget::Auto } else { Budget::Nodes(nodes.max(MOST_ON_GPU as u8)) }
 }
 
-/// One policy for each mode of request.
+/// One policy for each mode of request, with lookup and without.
 #[derive(Default)]
 pub struct Policies {
     /// `None` until the costs have been read or measured.
     pub tuning: Option<Tuning>,
-    idle: HashMap<Mode, Policy>,
-    /// That of the latest request, with its mode if it is to be kept.
-    current: Option<(Option<Mode>, Policy)>,
+    idle: HashMap<(Mode, bool), Policy>,
+    /// That of the latest request, with its key if it is to be kept.
+    current: Option<(Option<(Mode, bool)>, Policy)>,
 }
 
 impl Policies {
     /// Makes that mode's policy the current one. With no mode, it is a fresh policy that is forgotten afterwards.
-    pub fn choose(&mut self, mode: Option<Mode>, Tuning { costs, tuned }: &Tuning) {
+    pub fn choose(&mut self, mode: Option<Mode>, lookup: bool, Tuning { costs, tuned }: &Tuning) {
         self.release();
-        let mut policy = mode.and_then(|mode| self.idle.remove(&mode)).unwrap_or_else(|| {
+        let key = mode.map(|mode| (mode, lookup));
+        let mut policy = key.and_then(|key| self.idle.remove(&key)).unwrap_or_else(|| {
             let tuned = tuned.filter(|tuned| Some(tuned.mode) == mode);
             Policy::new(costs, tuned.map_or(Experience::NONE, |tuned| tuned.experience))
         });
         policy.start_prompt();
-        self.current = Some((mode.filter(|_| self.tuning.is_some()), policy));
+        self.current = Some((key.filter(|_| self.tuning.is_some()), policy));
     }
 
     /// Leaves no policy current.
     pub fn release(&mut self) {
-        if let Some((Some(mode), policy)) = self.current.take() {
-            self.idle.insert(mode, policy);
+        if let Some((Some(key), policy)) = self.current.take() {
+            self.idle.insert(key, policy);
         }
     }
 

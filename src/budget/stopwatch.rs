@@ -112,7 +112,7 @@ fn time_passes(proposer: &mut dyn Proposer, devices: &mut Devices, anchor: Ancho
     let root = proposer.begin(devices, anchor)?;
     let first = began.elapsed();
     if let Some(&(token, _)) = proposer.candidates(root).first().filter(|_| proposer.pays_to_explore()) {
-        let leaf = FrontierNode { node: 1, parent: root, token, probability: 1.0 };
+        let leaf = FrontierNode { node: 1, parent: root, token, probability: 1.0, run: Vec::new() };
         proposer.explore(devices, &Frontier { nodes: vec![leaf], threshold: 0.0 })?;
     }
     let further = began.elapsed() - first;

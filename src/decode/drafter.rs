@@ -8,7 +8,8 @@ use super::sizing::{DraftTraits, Effort, Outlook, Sizing};
 use crate::backend::{MAX_ROWS, Rule};
 use crate::constraint::Rules;
 use crate::draft::{
-    Anchor, Candidate, DraftNode, Growth, Judge, Lookup, Odds, Proposer, Shape, Source, Sources, Trusting, grow,
+    Anchor, Candidate, DraftNode, FrontierNode, Growth, Judge, Lookup, Odds, Proposer, Shape, Source, Sources,
+    Trusting, grow,
 };
 use crate::model::Devices;
 
@@ -47,9 +48,9 @@ impl Proposal {
 
     /// The model draft's effort, with what it brought to the accepted path.
     pub fn take_effort(&mut self, path: &[usize]) -> Option<Effort> {
-        let (mut effort, Growth { tree, expansions, sources, .. }) = (self.effort.take()?, &self.growth);
+        let (mut effort, Growth { tree, expansions, .. }) = (self.effort.take()?, &self.growth);
         for (depth, (&parent, &node)) in (1..).zip(path.iter().zip(&path[1..])) {
-            effort.undrafted += usize::from(sources[node] != Source::Draft);
+            effort.undrafted += usize::from(!expansions[node].is_drafted);
             effort.own_depths.extend((!expansions[parent].is_offered(tree.tokens()[node])).then_some(depth));
         }
         Some(effort)
@@ -94,8 +95,11 @@ impl Drafter<'_, '_> {
 
     pub fn outlook(&self, position: usize) -> Outlook {
         let draft = self.proposer.as_deref();
-        let draft =
-            draft.map(|own| DraftTraits { pays_to_explore: own.pays_to_explore(), block_depth: own.block_depth() });
+        let draft = draft.map(|own| DraftTraits {
+            pays_to_explore: own.pays_to_explore(),
+            reads_runs: own.reads_runs(),
+            block_depth: own.block_depth(),
+        });
         let looked_up = self.lookup.map_or(0.0, |(lookup, odds)| lookup.best_chance(odds));
         Outlook { position, looked_up, draft }
     }
@@ -121,6 +125,10 @@ impl Drafter<'_, '_> {
         loop {
             let mut growth = self.grow(anchor, Some(root), &*judge);
             let proposer = self.proposer.as_deref_mut().expect("the step has been begun");
+            // A fixed budget is filled whatever the draft thinks of lookup's guesses.
+            if let Some((lookup, odds)) = self.lookup.filter(|_| sizing.is_some() && proposer.reads_runs()) {
+                growth.add_runs(lookup, odds, anchor.shape.budget);
+            }
             if proposer.pays_to_explore() {
                 judge.narrow_frontier(&mut growth, proposer);
             }
@@ -131,7 +139,7 @@ impl Drafter<'_, '_> {
                 return Ok(Proposal { growth, effort: Some(effort), has_candidates });
             }
             effort.further += clock.charge(|phases| &mut phases.draft);
-            effort.passes.push(growth.frontier.nodes.len());
+            effort.passes.push(growth.frontier.nodes.iter().map(FrontierNode::rows).sum());
         }
     }
 

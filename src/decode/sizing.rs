@@ -17,6 +17,7 @@ pub struct Outlook {
 #[derive(Clone, Copy, Default)]
 pub struct DraftTraits {
     pub pays_to_explore: bool,
+    pub reads_runs: bool,
     /// The guesses in its usual block, if it can run a longer one.
     pub block_depth: Option<usize>,
 }

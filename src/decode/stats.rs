@@ -33,7 +33,8 @@ impl Phases {
     }
 }
 
-/// The accepted nodes by who guessed them. One that the draft offered counts for the draft alone.
+/// The accepted nodes by who guessed them. One that the draft offered counts for the draft alone, unless
+/// lookup led it there.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct AcceptedBy {

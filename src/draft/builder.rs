@@ -5,13 +5,15 @@ use std::collections::BinaryHeap;
 
 use super::expansion::{Expansion, Source, Sources};
 use super::standing::Standing;
-use super::{DraftNode, Proposer};
+use super::{DraftNode, Lookup, Odds, Proposer};
 use crate::tree::Tree;
 
 /// Siblings beyond this rank almost never earn a node, and listing them costs time.
 const MAX_SIBLINGS: usize = 32;
 /// The fewest candidates from which to tell what a draft thinks of another source's token, or to find an allowed one.
 const FEWEST_TO_MIX: usize = 8;
+/// One more row costs a draft about this share of the pass that it may save.
+const WORTH_A_DRAFT_ROW: f32 = 0.15;
 
 /// The trees that a step may use.
 #[derive(Clone, Copy, Debug)]
@@ -70,6 +72,16 @@ pub struct FrontierNode {
     pub token: u32,
     /// That the target reaches it, and that lookup does not have the token after it.
     pub probability: f32,
+    /// What lookup expects after it, with the probability that the target accepts each. A draft that takes these in the
+    /// same pass tells where they go wrong, for a small part of what the target would spend on finding out.
+    pub run: Vec<(u32, f32)>,
+}
+
+impl FrontierNode {
+    /// What it adds to a pass of the draft.
+    pub fn rows(&self) -> usize {
+        1 + self.run.len()
+    }
 }
 
 #[derive(Default)]
@@ -101,6 +113,17 @@ impl Growth {
             expansions: vec![Expansion::default()],
             frontier: Frontier::default(),
         }
+    }
+
+    /// Gives each frontier node its run. The draft then looks beyond lookup's guesses, so those no longer count against it.
+    pub fn add_runs(&mut self, lookup: &Lookup, odds: &Odds, budget: usize) {
+        for leaf in &mut self.frontier.nodes {
+            leaf.probability = self.probabilities[leaf.node];
+            let run = lookup.run(&self.expansions[leaf.node].matches, odds, leaf.probability);
+            let likely = run.take_while(|&(_, probability)| probability >= WORTH_A_DRAFT_ROW);
+            leaf.run = likely.take(budget - self.tree.depth(leaf.node)).collect();
+        }
+        self.frontier.nodes.sort_by(|left, right| right.probability.total_cmp(&left.probability));
     }
 
     /// Keeps the first `size` nodes, root included.
@@ -188,7 +211,7 @@ impl Builder<'_, '_> {
         self.expand(node, score);
         if let Some(parent) = unexplored {
             let probability = probability * (1.0 - self.growth.expansions[node].looked_up());
-            self.growth.frontier.nodes.push(FrontierNode { node, parent, token, probability });
+            self.growth.frontier.nodes.push(FrontierNode { node, parent, token, probability, run: Vec::new() });
         }
         true
     }

@@ -22,7 +22,7 @@ type Scorer<'a> = &'a dyn Fn(Standing, f32) -> f32;
 pub enum Source {
     /// Nobody: it is the first token, or the last of its step.
     Target,
-    /// The model draft, whoever else guessed it too.
+    /// The model draft, whoever else guessed it too, unless it only confirmed a run of lookup's.
     Draft,
     /// N-gram lookup.
     Lookup,
@@ -54,12 +54,14 @@ pub struct Offer {
 pub struct Expansion {
     /// Where the node leads, if the model draft has looked there.
     pub draft_node: Option<DraftNode>,
+    /// Whether the model draft had the node's own token.
+    pub is_drafted: bool,
     /// The draft's candidates, if penalties or a grammar have changed them.
     adjusted: Option<Vec<Candidate>>,
     pub offers: Vec<Offer>,
     /// Added to the log-probabilities of the draft's other candidates, which share what the offers leave.
     pub rescale: f32,
-    matches: Vec<Match>,
+    pub(super) matches: Vec<Match>,
     state: GrammarState,
 }
 
@@ -125,9 +127,17 @@ impl<'a> Sources<'a> {
             }
             _ => Source::Draft,
         };
+        let is_drafted = source == Source::Draft;
+        let was_led = self.proposer().zip(draft_node).is_some_and(|(proposer, node)| proposer.was_led_to(node));
         (
-            Expansion { draft_node, matches, state: self.rules.after(parent.state, token), ..Expansion::default() },
-            source,
+            Expansion {
+                draft_node,
+                is_drafted,
+                matches,
+                state: self.rules.after(parent.state, token),
+                ..Expansion::default()
+            },
+            if was_led { Source::Lookup } else { source },
         )
     }
 

@@ -18,6 +18,8 @@ pub struct Exploration {
     /// A draft node is a node of it. Those from [`evaluated`](Self::evaluated) on have yet to be run.
     pub tree: Tree,
     candidates: Vec<Vec<Candidate>>,
+    /// The nodes that came from lookup's runs.
+    pub in_runs: Vec<usize>,
     /// The position of the tree's root, and its node for the anchor.
     pub start: usize,
     pub anchor_node: usize,
@@ -34,6 +36,7 @@ impl Exploration {
             pending: Vec::new(),
             tree: Tree::new(0),
             candidates: Vec::new(),
+            in_runs: Vec::new(),
             start: 0,
             anchor_node: 0,
             selection: Selection::default(),
@@ -50,6 +53,7 @@ impl Exploration {
             self.tree.push(parent, token);
         }
         self.candidates.clear();
+        self.in_runs.clear();
         self.selection = Selection { rule: anchor.rule, top: anchor.shape.siblings(), lead: 1 };
         DraftNode(self.anchor_node)
     }
@@ -80,9 +84,12 @@ impl Exploration {
         let before = self.tree.size();
         let nodes = frontier.nodes.iter();
         let nodes = nodes.take_while(|leaf| leaf.probability * LIKELY_BEST >= frontier.threshold);
-        for leaf in nodes.filter(|leaf| leaf.parent.0 >= first_parent).take(self.pass_rows.min(self.capacity - before))
-        {
-            self.tree.push(leaf.parent.0, leaf.token);
+        let end = self.capacity.min(before + self.pass_rows);
+        for leaf in nodes.filter(|leaf| leaf.parent.0 >= first_parent) {
+            let tokens = [leaf.token].into_iter().chain(leaf.run.iter().map(|&(token, _)| token));
+            let first = self.tree.size();
+            tokens.take(end - first).fold(leaf.parent.0, |parent, token| self.tree.push(parent, token));
+            self.in_runs.extend(first + 1..self.tree.size());
         }
         self.tree.size() > before
     }

@@ -108,6 +108,16 @@ pub trait Proposer {
         false
     }
 
+    /// Whether one pass can also take the [`run`](FrontierNode::run) after a frontier node.
+    fn reads_runs(&self) -> bool {
+        false
+    }
+
+    /// Whether it came to this draft node in a run, and not by a guess of its own.
+    fn was_led_to(&self, _draft_node: DraftNode) -> bool {
+        false
+    }
+
     /// Whether it is still able to look beyond a frontier node.
     fn can_explore(&self, _opening: &FrontierNode) -> bool {
         true

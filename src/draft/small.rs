@@ -76,6 +76,14 @@ impl Proposer for SmallModel {
         true
     }
 
+    fn reads_runs(&self) -> bool {
+        true
+    }
+
+    fn was_led_to(&self, draft_node: DraftNode) -> bool {
+        self.explored.in_runs.contains(&draft_node.0)
+    }
+
     fn explore(&mut self, devices: &mut Devices, frontier: &Frontier) -> Result<bool> {
         let extended = self.explored.extend(frontier, 0);
         if extended {

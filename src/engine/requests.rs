@@ -110,7 +110,8 @@ impl Engine {
         if budget == Budget::Auto && shape.budget > 0 && request.max_tokens > 1 {
             let tuning = self.tuning();
             // What a script teaches a policy says nothing about the draft.
-            self.policies.choose(script.is_none().then(|| Mode::of(request)), &tuning);
+            let mode = script.is_none().then(|| Mode::of(request));
+            self.policies.choose(mode, self.pair.uses_lookup(request, request.chain), &tuning);
         }
         self.apply_overrides(overrides, script, prompt.len());
 

@@ -30,6 +30,17 @@ fn a_path_two_hundred_deep_gives_plain_bits_with_each_draft() {
     }
 }
 
+#[test]
+fn a_small_model_that_reads_lookups_runs_changes_no_bit() {
+    let sandbox = Sandbox::new();
+    let repeating = line(&"a = f(1)\nb = g(2)\n".repeat(8), "-n 120 --ignore-eos");
+    let lines = [repeating.clone(), with(&repeating, SAMPLED)];
+    for draft in [TARGET.into(), shallow_target(&sandbox)] {
+        let runs = expect_plain(&sandbox, || sandbox.run(TARGET, &draft), &lines, &["--budget auto"]);
+        assert!(runs[0][0]["stats"]["accepted_by"]["lookup"].as_u64() > Some(0), "{draft:?}: {}", runs[0][0]["stats"]);
+    }
+}
+
 fn expect_the_better_of_both(draft: PathBuf) {
     let (sandbox, cases) = (Sandbox::new(), Case::read("tests/fixtures/expected.json"));
     let lines: Vec<Line> = cases.iter().map(|case| case.arguments(&[])).collect();

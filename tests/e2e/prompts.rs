@@ -133,7 +133,7 @@ fn a_chat_answer_loses_sentencepieces_first_space_and_raw_text_keeps_it() {
     let sandbox = Sandbox::new();
     let template = sandbox.write("template.jinja", "{{ messages[0].content }}");
     let words = |seed| format!("Hi -n 2 --temperature 2 --seed {seed}");
-    let lines: Vec<Line> = (0..40).map(|seed| words(seed).split(' ').map(str::to_owned).collect()).collect();
+    let lines: Vec<Line> = (0..200).map(|seed| words(seed).split(' ').map(str::to_owned).collect()).collect();
     let mut command = sandbox.run("tests/fixtures/llama.gguf", "none");
     let chat = run_batch(&sandbox, command.arg("--chat-template").arg(template), &lines);
     let raw = run_batch(&sandbox, sandbox.run("tests/fixtures/llama.gguf", "none").arg("--raw"), &lines);

@@ -164,7 +164,7 @@ impl Sizing for Policy {
         self.timing.move_to(position);
         let is_copying = looked_up >= COPYING;
         let is_drafted = draft.is_some_and(|draft| match is_copying {
-            true => !draft.pays_to_explore && self.ledger.rest() == 0,
+            true => (draft.reads_runs || !draft.pays_to_explore) && self.ledger.rest() == 0,
             false => self.rested >= self.rest,
         });
         if self.blocks.is_none() {

@@ -9,6 +9,8 @@ use crate::draft::{Growth, Judge, Proposer, Standing};
 
 /// Even a free row is not worth the building of a node less likely than this.
 const LEAST_PROBABILITY: f32 = 0.003;
+/// What the draft's view of one of lookup's guesses is worth, as a share of the token.
+const SECOND_OPINION: f32 = 0.25;
 
 /// What a node is worth, in tokens. One that is accepted tends to lie in an easy stretch, and more so if it was
 /// likely, and the next step would cover that faster than the average too. The factors were fitted to real drafts.
@@ -71,12 +73,18 @@ impl Judge for Prices<'_> {
         frontier.threshold = 0.0;
         frontier.nodes.retain(|leaf| proposer.can_explore(leaf));
         let (mut tokens, mut best) = (0.0, (0, 0.0));
-        for (rows, leaf) in (1..).zip(&frontier.nodes) {
+        let mut rows = 0;
+        for (count, leaf) in (1..).zip(&frontier.nodes) {
+            rows += leaf.rows();
+            if rows > self.most + 1 {
+                break;
+            }
+            tokens += SECOND_OPINION * leaf.run.iter().map(|(_, probability)| probability).sum::<f32>();
             let gains = samples.as_flattened().iter().map(|chance| (worth(leaf.probability * chance) - price).max(0.0));
             tokens += gains.sum::<f32>() / samples.len() as f32;
             let profit = tokens - self.passes[rung(rows)];
             if profit > best.1 {
-                best = (rows, profit);
+                best = (count, profit);
             }
         }
         frontier.nodes.truncate(best.0);

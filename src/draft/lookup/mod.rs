@@ -55,6 +55,17 @@ impl Lookup {
         self.guesses(&self.search(&[]), |_| true).first().map_or(0.0, |best| odds.chance(&features(best, 0, None)))
     }
 
+    /// The best guess after a node, the best after that, and so on. Each comes with the probability of getting that far,
+    /// which is `reach` for the node itself.
+    pub fn run(&self, matches: &[Match], odds: &Odds, mut reach: f32) -> impl Iterator<Item = (u32, f32)> {
+        let mut matches = matches.to_vec();
+        std::iter::from_fn(move || {
+            let best = *self.guesses(&matches, |_| true).first()?;
+            (matches, reach) = (self.follow(&matches, best.token), reach * odds.chance(&features(&best, 0, None)));
+            Some((best.token, reach))
+        })
+    }
+
     /// Those of a node's matches that go on with this token, as its child has them.
     pub fn follow(&self, matches: &[Match], token: u32) -> Vec<Match> {
         let text = self.index.text();
