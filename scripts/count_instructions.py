@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Count the instructions in the inner loop of the Q4_K matmul for four cards, and work out what binds each, as Markdown.
+"""Count the instructions in the Q4_K matmul's inner loop for four cards, and work out what binds each, as Markdown.
 
 usage: count_instructions.py LIBNVRTC NVDISASM      both of CUDA 12.8 or 12.9, which know sm_70 and sm_120
 
