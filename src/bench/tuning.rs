@@ -10,7 +10,8 @@ use crate::decode::{AcceptedBy, Budget};
 use crate::support::layout;
 
 const FORMAT: u64 = 1;
-const BAR_WIDTH: f64 = 40.0;
+const BAR_WIDTH: usize = 40;
+const BEST: &str = " best";
 
 /// What ran, and where.
 #[derive(Serialize)]
@@ -80,7 +81,7 @@ impl Report {
         Self { format: FORMAT, conditions, curve, best }
     }
 
-    pub fn text(&self) -> String {
+    pub fn text(&self, width: usize) -> String {
         let Conditions { model, draft, hardware, lookup, seed, prompts, tokens } = &self.conditions;
         let pair = format!("{model} with {} on {}", draft.as_deref().unwrap_or_default(), hardware.join("; "));
         let seed = seed.map(|seed| format!(", seed {seed}")).unwrap_or_default();
@@ -89,10 +90,16 @@ impl Report {
             "{tokens} tokens after {prompts} prompt{}{seed}, lookup {lookup}",
             if *prompts == 1 { "" } else { "s" }
         );
-        format!("{}\n{work}\n\n{}\n\n{}", one_line(&pair), self.chart(), self.advice())
+        format!(
+            "{}\n{work}\n\n{}\n\n{}",
+            layout::wrap(&one_line(&pair), width, "  "),
+            self.chart(width),
+            layout::wrap(&self.advice(), width, "  ")
+        )
     }
 
-    fn chart(&self) -> String {
+    /// The bars stand beside the figures, or below them in a narrow terminal.
+    fn chart(&self, width: usize) -> String {
         let header = ["mode", "budget", "tree size", "tokens/step", "by lookup", "ms/step", "tokens/s", "speed-up"];
         let rows = self.curve.iter().map(|point| {
             let steps = point.steps as f64;
@@ -107,17 +114,24 @@ impl Report {
                 format!("{:.2}", point.speedup),
             ]
         });
-        let table = layout::table(std::iter::once(header.map(String::from).to_vec()).chain(rows).collect(), |column| {
-            column >= 2
-        });
+        let grid = Vec::from_iter(std::iter::once(header.map(String::from).to_vec()).chain(rows));
         let most = self.curve.iter().map(|point| point.speedup).fold(0.0, f64::max);
         let bars = self.curve.iter().map(|point| {
             let is_best = (point.mode, &point.budget) == (self.best.mode, &self.best.budget);
-            let length = (BAR_WIDTH * point.speedup / most).round().max(1.0) as usize;
-            format!("  {}{}", "█".repeat(length), if is_best { " best" } else { "" })
+            let length = (BAR_WIDTH as f64 * point.speedup / most).round().max(1.0) as usize;
+            format!("  {}{}", "█".repeat(length), if is_best { BEST } else { "" })
         });
-        let lines = table.lines().zip(std::iter::once(String::new()).chain(bars));
-        lines.map(|(line, bar)| line.to_owned() + &bar).collect::<Vec<_>>().join("\n")
+        let beside = |table: &str| {
+            let column = table.lines().map(str::len).max().unwrap_or(0);
+            let lines = table.lines().zip(std::iter::once(String::new()).chain(bars));
+            Vec::from_iter(lines.map(|(line, bar)| format!("{line:column$}{bar}").trim_end().to_owned())).join("\n")
+        };
+        let figures = layout::split_table(&grid, 2, width);
+        if layout::fits(&figures, width.saturating_sub(2 + BAR_WIDTH + BEST.len())) {
+            return beside(&figures);
+        }
+        let names = layout::table(grid.iter().map(|row| row[..2].to_vec()).collect(), |_| false);
+        format!("{figures}\n\n{}", beside(&names))
     }
 
     fn advice(&self) -> String {

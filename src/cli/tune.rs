@@ -124,7 +124,7 @@ fn conclude(report: &Report, stored: Result<Option<String>>, json: bool, termina
         print_json(&Document { report, file, error })
     } else {
         let place = file.map(|file| format!("\nStored for --budget auto in {file}")).unwrap_or_default();
-        writeln!(io::stdout(), "{}", printable(&(report.text() + &place)))
+        writeln!(io::stdout(), "{}", printable(&(report.text(output_width()) + &place)))
     };
     stored.and(printed.map_err(Into::into))
 }

@@ -172,6 +172,7 @@ impl ComparedRun {
             let text = match value.as_array() {
                 Some(items) => Vec::from_iter(items.iter().map(spelled)).join(","),
                 None if value.is_null() => "none".to_owned(),
+                None if *name == "lookup" => if value == true { "on" } else { "off" }.to_owned(),
                 None => spelled(value),
             };
             format!("{} {text}", label(name))

@@ -94,7 +94,9 @@ fn the_built_in_prompts_give_a_curve_and_advice() {
     let sandbox = Sandbox::new();
     let mut command = sandbox.command();
     command.args(["tune", "--device", &device(), "-m", TARGET, "-d", DFLASH, "-n", "14", "--limit", "3", "-v"]);
-    let outcome = command.finish().expect_code(0).expect_says(&["[3/3] quick prose-1: "]);
+    let outcome = command.env("COLUMNS", "80").finish().expect_code(0).expect_says(&["[3/3] quick prose-1: "]);
+    let fits = |line: &str| line.chars().count() <= 80 || line.starts_with("Stored");
+    assert!(outcome.stdout.lines().all(fits), "{}", outcome.stdout);
     let bars: Vec<&str> = outcome.stdout.lines().filter(|line| line.contains('█')).collect();
     assert!(bars.len() >= 12 && bars[0].starts_with("plain"), "{}", outcome.stdout);
     let [best] = bars.iter().filter(|line| line.ends_with(" best")).collect::<Vec<_>>()[..] else { panic!("{bars:?}") };
