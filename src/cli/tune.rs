@@ -11,6 +11,7 @@ use serde::Serialize;
 use super::bench::{SetFlags, context_for};
 use super::flags::{AnswerFlags, ModelFlags};
 use super::notices::EachNoticeOnce;
+use super::terminal::output_width;
 use super::terminal::printable;
 use super::{Terminal, print_json};
 use crate::bench::jsonl::spelled;

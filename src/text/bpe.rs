@@ -1,13 +1,12 @@
 //! Byte-level BPE.
-//!
-//! The tables hold ids and not strings, so that those of 248,000 tokens are built in a fraction of a second.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Error, Result};
+use tokenizers::Model;
+use tokenizers::models::bpe::{BPE, Vocab};
 
-use super::merging::merge;
 use super::pieces::{PreTokenizer, SplitRule, for_each_piece};
 use super::vocabulary::{Kind, Vocabulary};
 use crate::format::Gguf;
@@ -35,6 +34,10 @@ const BYTES: [Option<u8>; 512] = {
     bytes
 };
 
+fn spell(text: &str) -> String {
+    text.bytes().map(|byte| ALPHABET[usize::from(byte)]).collect()
+}
+
 /// Appends what a normal token prints.
 pub(super) fn print(spelling: &str, out: &mut Vec<u8>) {
     for letter in spelling.chars() {
@@ -45,27 +48,18 @@ pub(super) fn print(spelling: &str, out: &mut Vec<u8>) {
     }
 }
 
-/// Stands for a byte that has no token. Small vocabularies lack some, and llama.cpp drops them too.
-const MISSING: u32 = u32::MAX;
-
 pub(super) struct Bpe {
     pub adds_bos: bool,
     passes: Vec<SplitRule>,
-    bytes: [u32; 256],
-    /// For a pair of tokens, its rank and the token that it becomes.
-    merges: HashMap<(u32, u32), (u32, u32)>,
-    /// Tokens by their bytes, in the families that take a piece whole if it is a token. Otherwise empty.
-    whole: HashMap<Vec<u8>, u32>,
+    model: BPE,
 }
 
 impl Bpe {
     pub fn new(gguf: &Gguf, vocabulary: &Vocabulary<'_>, monitor: &dyn Monitor) -> Result<Self> {
         // Only normal tokens take part, so no text can merge into a control token.
-        let normal = || vocabulary.tokens().filter(|token| token.2 == Kind::Normal).map(|(id, word, _)| (word, id));
-        let mut ids = HashMap::with_capacity(vocabulary.spellings.len());
-        ids.extend(normal());
-        let bytes = ALPHABET.map(|letter| ids.get(&*letter.encode_utf8(&mut [0; 4])).copied().unwrap_or(MISSING));
-        if bytes[usize::from(b' ')] == MISSING {
+        let normal = vocabulary.tokens().filter(|token| token.2 == Kind::Normal);
+        let ids: Vocab = normal.map(|(id, word, _)| (word.to_owned(), id)).collect();
+        if !ids.contains_key(&spell(" ")) {
             refuse!(
                 "{}: tokenizer.ggml.model says gpt2, but the tokens are not byte-level BPE: none is a space",
                 gguf.path().display()
@@ -73,23 +67,19 @@ impl Bpe {
         }
 
         let listed: Vec<&str> = gguf.require("tokenizer.ggml.merges")?;
-        let (mut merges, mut joined) = (HashMap::with_capacity(listed.len()), String::new());
-        for (rank, (left, right)) in (0..).zip(listed.iter().filter_map(|pair| pair.split_once(' '))) {
-            joined.clear();
-            joined.extend([left, right]);
-            if let (Some(&left), Some(&right), Some(&id)) = (ids.get(left), ids.get(right), ids.get(&*joined)) {
-                merges.entry((left, right)).or_insert((rank, id));
-            }
-        }
+        let mut seen = HashSet::with_capacity(listed.len());
+        let merges = (listed.iter().filter_map(|merge| merge.split_once(' ')))
+            // The crate fails on a merge of tokens that it lacks, and would let a repeated merge lose its rank.
+            .filter(|&(left, right)| [left, right, &[left, right].concat()].iter().all(|&word| ids.contains_key(word)))
+            .filter(|&pair| seen.insert(pair))
+            .map(|(left, right)| (left.to_owned(), right.to_owned()))
+            .collect();
 
         let pre = PreTokenizer::of(gguf, monitor)?;
-        let by_bytes = |(word, id)| {
-            let mut bytes = Vec::new();
-            print(word, &mut bytes);
-            (bytes, id)
-        };
-        let whole = if pre.takes_whole_pieces { normal().map(by_bytes).collect() } else { HashMap::new() };
-        Ok(Self { adds_bos: pre.adds_bos, passes: pre.passes()?, bytes, merges, whole })
+        // The crate's cache is per thread and outlives its model, so `encode` has its own.
+        let builder = BPE::builder().cache_capacity(0).ignore_merges(pre.takes_whole_pieces);
+        let model = builder.vocab_and_merges(ids, merges).build().map_err(Error::from_boxed)?;
+        Ok(Self { adds_bos: pre.adds_bos, passes: pre.passes()?, model })
     }
 
     /// `known` says where in `tokens` each piece first appeared. Most words of a long text are repeats.
@@ -99,14 +89,9 @@ impl Bpe {
                 return tokens.extend_from_within(earlier.clone());
             }
             let start = tokens.len();
-            if let Some(&id) = self.whole.get(piece.as_bytes()) {
-                tokens.push(id);
-            } else {
-                let bytes = piece.bytes().map(|byte| self.bytes[usize::from(byte)]);
-                tokens.extend(
-                    merge(bytes, |left, right| self.merges.get(&(left, right)).copied()).filter(|&id| id != MISSING),
-                );
-            }
+            let merged =
+                self.model.tokenize(&spell(piece)).expect("only a missing unknown token fails, and none is set");
+            tokens.extend(merged.iter().map(|token| token.id));
             known.insert(piece, start..tokens.len());
         });
     }

@@ -1,4 +1,4 @@
-//! The loop that byte-level BPE and SentencePiece share: join the best pair of neighbours until none is left.
+//! SentencePiece's loop: join the best pair of neighbours until none is left.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
