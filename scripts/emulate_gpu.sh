@@ -7,10 +7,14 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 sources=$root/tests/emulator
 # Modules built against another device.h must not be reused, so the folder is named for the emulator's source.
-built=$root/target/emulator/$(cat "$sources"/* | sha256sum | cut -c1-12)
+built=$root/target/emulator/$(cat "$0" "$sources"/* | sha256sum | cut -c1-12)
 if [ ! -e "$built/libcuda.so" ]; then
     mkdir -p "$built"
-    g++ -std=c++20 -O2 -fPIC -shared -DSOURCES="\"$sources\"" "$sources"/*.cpp -o "$built/libnvrtc.so.12"
+    # Reading device.h takes longer than compiling a small module, so it is precompiled, with the modules' flags.
+    flags=(-std=c++20 -O1 -mavx2 -mfma -mf16c -ffp-contract=off -w -fPIC -fno-gnu-unique)
+    g++ "${flags[@]}" "$sources/device.h" -o "$built/device.h.gch"
+    g++ -std=c++20 -O2 -fPIC -shared -DMODULE_FLAGS="\"${flags[*]} -include '$built/device.h'\"" "$sources"/*.cpp \
+        -o "$built/libnvrtc.so.12"
     ln -sf libnvrtc.so.12 "$built/libnvrtc-builtins.so.12.9"
     ln -sf libnvrtc.so.12 "$built/libcuda.so"
 fi

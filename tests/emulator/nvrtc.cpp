@@ -38,8 +38,7 @@ int nvrtcCompileProgram(Program* program) {
   for (std::sregex_iterator match(program->source.begin(), program->source.end(), kernel), end; match != end; ++match)
     file << "extern \"C\" Kernel kernel_" << (*match)[1] << "() { return describe(" << (*match)[1] << "); }\n";
   file.close();
-  std::string command = "cd '" + folder + "' && g++ -std=c++20 -O1 -mavx2 -mfma -mf16c -ffp-contract=off -w -fPIC -shared "
-                        "-fno-gnu-unique -Wl,-Bsymbolic -include '" SOURCES "/device.h' module.cpp -o module.so 2>log";
+  std::string command = "cd '" + folder + "' && g++ " MODULE_FLAGS " -shared -Wl,-Bsymbolic module.cpp -o module.so 2>log";
   int status = system(command.c_str());
   program->log = read_file(folder + "/log");
   std::string library = read_file(folder + "/module.so");
