@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Compares draftree's prompts with those that transformers renders, for any chat templates.
 
 Each conversation of tests/fixtures/chat/conversations.json goes through `draftree run --dry-run`, and the tokens are

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Draws what `draftree run --show-steps` prints as an SVG picture, on standard output.
 
 usage: draw_steps.py BINARY PROMPT [FLAG...] > docs/show-steps.svg
@@ -14,7 +15,7 @@ from itertools import groupby
 COLUMNS = 80
 CELL_WIDTH, LINE_HEIGHT, MARGIN = 8.43, 19, 14
 # By the terminal's code for each colour. The command itself is grey.
-COLOURS = {"0": "#e6edf3", "32": "#56d364", "35": "#db8cf7", "2": "#9198a1"}
+COLOURS = {"0": "#e6edf3", "32": "#56d364", "35": "#db8cf7", "36": "#56d4dd", "2": "#9198a1"}
 
 Row = list[tuple[str, str]]
 
