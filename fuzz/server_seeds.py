@@ -68,7 +68,7 @@ REPLIES = {
 def main() -> None:
     seeds = {f"request/{name}": json.dumps(COMMON | body) for name, body in REQUESTS.items()}
     # A reply's first byte holds the options of its run.
-    seeds |= {f"reply/{name}": "\0" + text for name, text in REPLIES.items()}
+    seeds |= {f"reply/{name}-{n}": chr(n << 2) + text for name, text in REPLIES.items() for n in range(8)}
     for name, text in seeds.items():
         (CORPUS / name).parent.mkdir(parents=True, exist_ok=True)
         (CORPUS / name).write_text(text)

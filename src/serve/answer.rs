@@ -64,6 +64,7 @@ impl Reason {
 }
 
 /// A run of one kind of output: an item to the Responses API, a content block to Anthropic's.
+#[derive(Debug, PartialEq)]
 pub enum Block {
     Reasoning(String),
     Text(String),
@@ -108,7 +109,7 @@ pub struct Usage {
     pub reasoning: usize,
 }
 
-type Listener<'a> = dyn FnMut(Change<'_>, &Answer) + 'a;
+pub type Listener<'a> = dyn FnMut(Change<'_>, &Answer) + 'a;
 
 impl Answer {
     pub fn new(choices_per_prompt: usize) -> Self {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::answer::{Answer, Block, Ending, Prompted, Update};
+use super::answer::{Answer, Block, Ending, Listener, Prompted, Update};
 use super::call_grammar::{CallGrammar, Otherwise};
 use super::protocol::{Events, Identity, Protocol, Writer};
 use super::query::Input;
@@ -52,8 +52,8 @@ impl Server {
         Protocol::ALL.into_iter().filter(takes).count()
     }
 
-    /// Parses a model's text whole and in pieces, which must agree, and writes it in each protocol. The first byte says
-    /// how it is cut and how it ended. Returns the number of whole calls.
+    /// Parses a model's text whole and in pieces, which must agree, and writes it. The first byte says how it is cut,
+    /// how it ended, and in which protocol it is written, if any. Returns the number of whole calls.
     pub fn reply(&self, bytes: &[u8]) -> usize {
         let Some((&options, text)) = bytes.split_first() else { return 0 };
         let characters = Vec::from_iter(String::from_utf8_lossy(text).chars());
@@ -65,37 +65,40 @@ impl Server {
             events.extend(parser.finish(options & 2 == 0));
             events
         };
-        let written = [usize::MAX, 1 + usize::from(options >> 5)].map(|piece_length| {
-            let written = [Protocol::Chat, Protocol::Responses, Protocol::Messages].map(|protocol| {
-                let body = br#"{"messages": [], "input": ""}"#;
-                let (_, writer) =
-                    protocol.read(body, Identity::new("model", &self.tokenizer)).expect("the body is valid");
-                write(writer, parse(piece_length))
-            });
-            let [(document, calls), ..] = written;
-            (document["choices"].clone(), calls)
-        });
-        assert_eq!(written[0], written[1], "the result depends on how the text is cut");
-        written[0].1
+        let piece_length = 1 + usize::from(options >> 5);
+        let [whole, cut] = [usize::MAX, piece_length].map(|length| gather(parse(length), &mut |_, _| {}));
+        assert_eq!(whole.choice().blocks, cut.choice().blocks, "the result depends on how the text is cut");
+        // Writing takes many times longer than parsing, so only some inputs are written.
+        let protocols = [Protocol::Chat, Protocol::Responses, Protocol::Messages];
+        if let Some(protocol) = protocols.get(usize::from(options >> 2 & 7)) {
+            let body = br#"{"messages": [], "input": ""}"#;
+            let (_, writer) = protocol.read(body, Identity::new("model", &self.tokenizer)).expect("the body is valid");
+            write(writer, parse(piece_length));
+        }
+        let is_whole_call = |block: &&Block| {
+            let Block::Call { call, whole } = block else { return false };
+            let is_object = serde_json::from_str::<Value>(&call.arguments).is_ok_and(|arguments| arguments.is_object());
+            assert_eq!(is_object, *whole, "only a whole call has an object as its arguments: {:?}", call.arguments);
+            *whole
+        };
+        whole.choice().blocks.iter().filter(is_whole_call).count()
     }
 }
 
-/// Writes an answer as a stream and whole. Returns the document, and the number of whole calls in it.
-fn write(mut writer: Box<dyn Writer>, parsed: Vec<Event>) -> (Value, usize) {
-    let (mut answer, mut events) = (Answer::new(1), Events::default());
+fn gather(parsed: Vec<Event>, listener: &mut Listener<'_>) -> Answer {
+    let mut answer = Answer::new(1);
     let updates = [Update::Begin(Prompted::default())].into_iter().chain(parsed.into_iter().map(Update::Parsed));
     for update in updates.chain([Update::End(Ending::default()), Update::Done]) {
-        answer.apply(update, &mut |change, answer| writer.change(change, answer, &mut events));
+        answer.apply(update, listener);
     }
-    let mut calls = 0;
-    for block in &answer.choice().blocks {
-        if let Block::Call { call, whole } = block {
-            let is_object = serde_json::from_str::<Value>(&call.arguments).is_ok_and(|arguments| arguments.is_object());
-            assert_eq!(is_object, *whole, "only a whole call has an object as its arguments: {:?}", call.arguments);
-            calls += usize::from(*whole);
-        }
-    }
-    (writer.whole(&answer), calls)
+    answer
+}
+
+/// Writes an answer as a stream and whole.
+fn write(mut writer: Box<dyn Writer>, parsed: Vec<Event>) {
+    let mut events = Events::default();
+    let answer = gather(parsed, &mut |change, answer| writer.change(change, answer, &mut events));
+    writer.whole(&answer);
 }
 
 #[cfg(test)]
@@ -107,6 +110,9 @@ mod tests {
         let server = Server::new().unwrap();
         assert_eq!(server.request(br#"{"messages": [], "input": "a", "prompt": null}"#), 3);
         assert_eq!(server.request(b"{"), 0);
-        assert_eq!(server.reply(b"\0<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n</function>"), 1);
+        let call = b"<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n</function>";
+        for protocol in 0..8 {
+            assert_eq!(server.reply(&[&[protocol << 2], &call[..]].concat()), 1);
+        }
     }
 }
