@@ -12,6 +12,8 @@ use crate::support::layout;
 const FORMAT: u64 = 1;
 const BAR_WIDTH: usize = 40;
 const BEST: &str = " best";
+/// The row of `auto` leaves out the draft's catching up, so a smaller lead may not be one.
+const CLEAR_LEAD: f64 = 1.05;
 
 /// What ran, and where.
 #[derive(Serialize)]
@@ -137,10 +139,50 @@ impl Report {
     fn advice(&self) -> String {
         let Point { mode, budget, speedup, .. } = &self.best;
         let gain = format!("{speedup:.2} times as fast as plain decoding");
-        match mode {
+        let auto = self.curve.iter().find(|point| point.budget == "auto" && point.speedup > CLEAR_LEAD * speedup);
+        let fixed = match mode {
+            Mode::Plain if auto.is_some() => "No fixed budget beats plain decoding here.".to_owned(),
             Mode::Plain => "No fixed budget beats plain decoding here. Use no draft: --draft none".to_owned(),
             Mode::Chain => format!("The best fixed budget is a chain, {gain}: --chain --budget {budget}"),
             Mode::Tree => format!("The best fixed budget is a tree, {gain}: --budget {budget}"),
+        };
+        match auto {
+            Some(auto) => {
+                format!("{fixed}\nThe default, --budget auto, does better: {:.2} times as fast", auto.speedup)
+            }
+            None => fixed,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The advice where plain decoding takes 100 ms.
+    fn advice(tree_ms: f64, auto_ms: f64) -> String {
+        let outcomes = [(Budget::Nodes(0), 100.0), (Budget::Nodes(3), tree_ms), (Budget::Auto, auto_ms)];
+        let outcomes = outcomes.map(|(budget, target_ms)| Outcome {
+            budget,
+            chain: false,
+            steps: 1,
+            drafted: 0,
+            accepted_by: AcceptedBy::default(),
+            draft_ms: 0.0,
+            target_ms,
+        });
+        let (model, hardware) = (String::new(), Vec::new());
+        let conditions = Conditions { model, draft: None, hardware, lookup: true, seed: None, prompts: 1, tokens: 1 };
+        Report::new(conditions, &outcomes).advice()
+    }
+
+    #[test]
+    fn the_advice_keeps_auto_where_it_is_clearly_the_fastest() {
+        assert!(advice(200.0, 99.0).ends_with("Use no draft: --draft none"));
+        assert!(advice(200.0, 80.0).ends_with("here.\nThe default, --budget auto, does better: 1.25 times as fast"));
+        assert!(advice(50.0, 50.0).ends_with("--budget 3"));
+        assert!(
+            advice(50.0, 40.0).ends_with("--budget 3\nThe default, --budget auto, does better: 2.50 times as fast")
+        );
     }
 }

@@ -101,6 +101,7 @@ fn the_built_in_prompts_give_a_curve_and_advice() {
     assert!(bars.len() >= 12 && bars[0].starts_with("plain"), "{}", outcome.stdout);
     let [best] = bars.iter().filter(|line| line.ends_with(" best")).collect::<Vec<_>>()[..] else { panic!("{bars:?}") };
     let advice = match best.split_whitespace().collect::<Vec<_>>()[..2] {
+        ["plain", _] if outcome.stdout.contains("auto, does better") => "beats plain decoding here.\n".to_owned(),
         ["plain", _] => "Use no draft: --draft none\n".to_owned(),
         ["chain", budget] => format!(": --chain --budget {budget}\n"),
         [_, budget] => format!(": --budget {budget}\n"),
