@@ -11,6 +11,7 @@ built=$root/target/emulator/$(cat "$0" "$sources"/* | sha256sum | cut -c1-12)
 if [ ! -e "$built/libcuda.so" ]; then
     mkdir -p "$built"
     # Reading device.h takes longer than compiling a small module, so it is precompiled, with the modules' flags.
+    # For -include, g++ reads device.h.gch in place of a device.h in the same folder.
     flags=(-std=c++20 -O1 -mavx2 -mfma -mf16c -ffp-contract=off -w -fPIC -fno-gnu-unique)
     g++ "${flags[@]}" "$sources/device.h" -o "$built/device.h.gch"
     g++ -std=c++20 -O2 -fPIC -shared -DMODULE_FLAGS="\"${flags[*]} -include '$built/device.h'\"" "$sources"/*.cpp \

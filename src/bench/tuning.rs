@@ -12,7 +12,8 @@ use crate::support::layout;
 const FORMAT: u64 = 1;
 const BAR_WIDTH: usize = 40;
 const BEST: &str = " best";
-/// The row of `auto` leaves out the draft's catching up, so a smaller lead may not be one.
+/// `auto` is recommended only if it is this many times as fast as the best fixed budget, since its estimate leaves out
+/// the time that the draft needs to catch up after plain steps.
 const CLEAR_LEAD: f64 = 1.05;
 
 /// What ran, and where.

@@ -66,8 +66,8 @@ impl Server {
             events
         };
         let piece_length = 1 + usize::from(options >> 5);
-        let [whole, cut] = [usize::MAX, piece_length].map(|length| gather(parse(length), &mut |_, _| {}));
-        assert_eq!(whole.choice().blocks, cut.choice().blocks, "the result depends on how the text is cut");
+        let [uncut, cut] = [usize::MAX, piece_length].map(|length| gather(parse(length), &mut |_, _| {}));
+        assert_eq!(uncut.choice().blocks, cut.choice().blocks, "the result depends on how the text is cut");
         // Writing takes many times longer than parsing, so only some inputs are written.
         let protocols = [Protocol::Chat, Protocol::Responses, Protocol::Messages];
         if let Some(protocol) = protocols.get(usize::from(options >> 2 & 7)) {
@@ -81,7 +81,7 @@ impl Server {
             assert_eq!(is_object, *whole, "only a whole call has an object as its arguments: {:?}", call.arguments);
             *whole
         };
-        whole.choice().blocks.iter().filter(is_whole_call).count()
+        uncut.choice().blocks.iter().filter(is_whole_call).count()
     }
 }
 
