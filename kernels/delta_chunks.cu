@@ -268,14 +268,14 @@ KERNEL(CHUNK_THREADS, 1) scan_chunks(Frame pass, DeltaLayer layer, Product produ
   DYNAMIC_SHARED(memory);
   ScanStage* stages = (ScanStage*)memory;
   let_next_kernel_start();
-  int head = blockIdx.y, rows = pass->rows, count = (rows + TOKENS - 1) / TOKENS, t = lane_index() % 4;
+  int head = blockIdx.y, rows = pass->rows, count = (rows + TOKENS - 1) / TOKENS;
   int column = blockIdx.x * (HEAD / 2) + warp_index() * 16 + lane_index() / 4, pitch = layer.value_heads * HEAD;
-  auto cells = [&](int n, int lower) { return (float2*)(layer.state + head * HEAD * HEAD + state_cell(8 * n + 2 * t, column + 8 * lower)); };
+  auto cells = [&] { return (float4*)(layer.state + head * HEAD * HEAD) + state_four(blockIdx.x * CHUNK_THREADS + opaque(threadIdx.x)); };
   float state[HEAD / 8][4];
 #pragma unroll
-  for (int i = 0; i < HEAD / 4; i++) {
-    float2 pair = *cells(i / 2, i % 2);
-    state[i / 2][i % 2 * 2] = pair.x, state[i / 2][i % 2 * 2 + 1] = pair.y;
+  for (int n = 0; n < HEAD / 8; n++) {
+    float4 four = cells()[32 * n];
+    state[n][0] = four.x, state[n][1] = four.y, state[n][2] = four.z, state[n][3] = four.w;
   }
   pass.wait_for_inputs();
 
@@ -305,9 +305,8 @@ KERNEL(CHUNK_THREADS, 1) scan_chunks(Frame pass, DeltaLayer layer, Product produ
       if (first_row + i / 4 * 8 + i % 2 < rows) corner[(i / 4 * 8 + i % 2) * pitch + i / 2 % 2 * 8] = results[i / 4][i % 4];
   }
 
-  t = opaque(t), column = opaque(column);
 #pragma unroll
-  for (int i = 0; i < HEAD / 4; i++) *cells(i / 2, i % 2) = make_float2(state[i / 2][i % 2 * 2], state[i / 2][i % 2 * 2 + 1]);
+  for (int n = 0; n < HEAD / 8; n++) cells()[32 * n] = make_float4(state[n][0], state[n][1], state[n][2], state[n][3]);
   int channel = 4 * ((blockIdx.y * gridDim.x + blockIdx.x) * CHUNK_THREADS + threadIdx.x), channels = layer.channels();
   if (channel >= channels) return;
   // Going from the oldest on overwrites nothing that a short pass still has to move.

@@ -6,36 +6,48 @@
 // The host cuts the tree into routes that run side by side, each from the committed state, so a route replays the
 // ancestors that it shares with another. A block takes one value head (x) along one route (y), in batches of visits:
 //
-//     gather the product's rows ─► convolve ─► walk, one visit after another ─► norm, gate and log
+//     gather the product's rows ─► convolve ─► walk, one parent after another ─► norm, gate and log
 //
-// A node meets the same instructions on whichever route it lies. Limited by latency, and with many nodes by the FMAs.
+// A node meets the same instructions on whichever route it lies. Limited by latency.
 #include "delta/batch.cuh"
-#include "delta/share.cuh"
 
-// Without a spare state, a route goes back to the committed one.
+// A bit for each visit of a batch that has the flag.
+INLINE u64 visits_with(const Batch& batch, int count, Visit::Flag flag) {
+  auto from = [&](int first) { return __ballot_sync(ALL_LANES, first + lane_index() < count && batch.places[first + lane_index()].visit.has(flag)); };
+  return from(0) | (u64)from(32) << 32;
+}
+
+// Takes together the neighbouring visits that start from the same state, of which only the last can advance it. Without a
+// spare state, a route goes back to the committed one.
 template <bool HAS_SPARE>
 INLINE void walk(Batch& batch, int count, Share& state, Share& spare, float* committed) {
-  int column = Share::column(0);
+  u64 restores = visits_with(batch, count, Visit::RESTORE), advances = visits_with(batch, count, Visit::ADVANCE);
+  u64 saves = HAS_SPARE ? visits_with(batch, count, Visit::SAVE) : 0, ends = advances | restores >> 1 | 1ull << (count - 1);
+  int column = Share::column(), sibling = lane_index() % SIBLINGS;
 #pragma unroll 1
-  for (int at = 0; at < count; at++) {
-    Batch::Place& place = batch.places[at];
-    // The shuffle tells the compiler that the branches below take whole warps.
-    Visit visit{__shfl_sync(ALL_LANES, place.visit.bits, 0)};
-    Sixteen key = Sixteen::of(place.vectors[KEY]), query = Sixteen::of(place.vectors[QUERY]);
-    float value = ((const float*)place.vectors[VALUE])[column], beta = place.beta, decay = place.decay;
-    // Synchronising keeps these seldom-taken branches from becoming 64 selections in every visit.
-    if (visit.has(Visit::RESTORE)) {
-      __syncthreads();
+  for (int first = 0, last; first < count; first = last + 1) {
+    last = first + __ffs((u32)(ends >> first) | 1 << (SIBLINGS - 1)) - 1;
+    // Synchronising keeps these branches from becoming 64 selections in every visit.
+    if (restores >> first & 1) {
+      __syncwarp();
       if constexpr (HAS_SPARE) state = spare;
       else state.load(committed);
     }
-    if (!visit.has(Visit::OUTPUT | Visit::ADVANCE)) continue;
-    float recalled = Share::whole_dot(state.partial_dots(key)), answer = Share::whole_dot(state.partial_dots(query));
-    float delta = beta * fmaf(-decay, recalled, value);
-    ((float*)place.inputs[lane_index() < 16 ? QUERY : VALUE])[column] = lane_index() < 16 ? answer : delta;
-    if (visit.has(Visit::ADVANCE)) state.advance(key, delta, decay);
-    if (HAS_SPARE && visit.has(Visit::SAVE)) {
-      __syncthreads();
+    Batch::Place& own = batch.places[min(first + sibling, last)];
+    const float* values = (const float*)own.value + column;
+    float upper = values[0], lower = values[8], beta = own.beta, decay = own.decay;
+    float4 answers = state.answers([&](int node) -> const Probe& { return batch.places[min(first + node, last)].probe; });
+    upper = beta * fmaf(-decay, answers.x, upper), lower = beta * fmaf(-decay, answers.z, lower);
+    if (first + sibling <= last) {
+      float *answer = (float*)own.inputs[QUERY] + column, *delta = (float*)own.inputs[VALUE] + column;
+      answer[0] = answers.y, answer[8] = answers.w, delta[0] = upper, delta[8] = lower;
+    }
+    if (advances >> last & 1) {
+      auto of_last = [](float value) { return __shfl_sync(ALL_LANES, value, SIBLINGS - 1, SIBLINGS); };
+      state.advance(batch.places[last].key, of_last(upper), of_last(lower), batch.places[last].decay);
+    }
+    if (saves >> last & 1) {
+      __syncwarp();
       spare = state;
     }
   }
@@ -49,12 +61,14 @@ INLINE void verify(Frame pass, const DeltaLayer& layer, const DeltaWeights& weig
   let_next_kernel_start();
   const u32* listed = pass->routes() + blockIdx.y * (1 + batch_visits);
   u32 heading = listed[0], visit = listed[1 + min(threadIdx.x, batch_visits - 1)];
-  Head head{layer, weights, product, *(Batch*)memory, (int)blockIdx.x, pass->first_node};
+  Head head{layer, weights, product, *(Batch*)memory, (int)blockIdx.x, (int)blockIdx.x % layer.key_heads, pass->first_node};
   if (blockIdx.y > 0 && heading == 0) return;
   float* committed = layer.state + head.index * HEAD * HEAD;
   Share state, spare = {};
+  Head::Constants constants = head.load_constants();
   state.load(committed);
-  head.load_constants();
+  // With registers to spare, the first batch is gathered before anything waits for those loads.
+  if (!HAS_SPARE) head.keep(constants);
 
   for (bool first = true;; first = false) {
     int count = heading & 255, next = heading >> 8;
@@ -65,7 +79,8 @@ INLINE void verify(Frame pass, const DeltaLayer& layer, const DeltaWeights& weig
       listed = pass->routes() + next * (1 + batch_visits);
       heading = listed[0], visit = listed[1 + min(threadIdx.x, batch_visits - 1)];
     }
-    head.gather<HAS_SPARE ? 4 : 1>(count);
+    head.gather<HAS_SPARE ? 5 : 1>(count);
+    if (HAS_SPARE && first) head.keep(constants);
     __syncthreads();
     head.convolve(count);
     __syncthreads();
@@ -105,7 +120,8 @@ INLINE void commit_history(const DeltaLayer& layer, const u16* path, int length)
 
 // A block owns one value head (x) of one layer (y), and each warp fetches one node's entry. Limited by memory bandwidth.
 KERNEL(HEAD_THREADS, 2) delta_commit(Frame pass, DeltaLayer layer) {
-  __shared__ float4 keys[HEAD_WARPS][32], deltas[HEAD_WARPS][32];
+  __shared__ SpreadKey keys[HEAD_WARPS];
+  __shared__ float4 deltas[HEAD_WARPS][32];
   __shared__ float decays[HEAD_WARPS];
   let_next_kernel_start();
   layer.skip(blockIdx.y);
@@ -117,12 +133,16 @@ KERNEL(HEAD_THREADS, 2) delta_commit(Frame pass, DeltaLayer layer) {
     if (first > 0) __syncthreads();
     if (first + warp < length) {
       int node = pass->steps()[first + warp] & 255;
-      keys[warp][lane] = load4(layer.key(node, head) + 4 * lane), deltas[warp][lane] = load4(layer.delta(node, head) + 4 * lane);
+      keys[warp].set(load4(layer.input(node) + layer.key_offset(head % layer.key_heads) + 4 * lane));
+      deltas[warp][lane] = load4(layer.delta(node, head) + 4 * lane);
       if (lane == 0) decays[warp] = layer.gates(node)[head].y;
     }
     __syncthreads();
-    for (int at = 0; at < min(length - first, HEAD_WARPS); at++)
-      state.advance(Sixteen::of(keys[at]), ((const float*)deltas[at])[Share::column(0)], decays[at]);
+#pragma unroll 1
+    for (int at = 0; at < min(length - first, HEAD_WARPS); at++) {
+      const float* delta = (const float*)deltas[at] + Share::column();
+      state.advance(keys[at], delta[0], delta[8], decays[at]);
+    }
   }
   state.store(layer.state + head * HEAD * HEAD);
   commit_history(layer, pass->steps(), length);

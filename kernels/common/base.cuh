@@ -89,6 +89,12 @@ INLINE T across_lanes(T value, Combine combine) {
   return value;
 }
 
+template <int FIRST, int END>
+INLINE float4 sum_across_lanes(float4 v) {
+  auto sum = [](float value) { return across_lanes<FIRST, END>(value, Sum()); };
+  return make_float4(sum(v.x), sum(v.y), sum(v.z), sum(v.w));
+}
+
 INLINE u32 warp_max(u32 value) {
 #if MMA_KIND >= MMA_K16
   return redux_max(value);

@@ -5,12 +5,9 @@ constexpr int HEAD = 128;
 // The tokens before the current one that the convolution spans.
 constexpr int HISTORY = 3;
 
-// Where a head's state has the cell of a key and a value column, in floats. Keys 4i to 4i + 3 are adjacent, and the
-// order lets the threads of delta_tree.cu load their shares with whole sectors.
-INLINE int state_cell(u32 key, u32 column) {
-  int pair = column % 64 / 2, thread = pair / 4 * 32 + key % 32 / 4 * 4 + pair % 4;
-  return ((column / 64 * 8 + column % 2 * 4 + key / 32) * 256 + thread) * 4 + key % 4;
-}
+// A head's state is stored as fragments of sums: [16 value columns][8 keys][lane] float4. This is where the first fragment
+// is of one of the 256 threads that hold it.
+INLINE int state_four(u32 thread) { return thread / 32 * (HEAD / 8 * 32) + thread % 32; }
 
 // With several layers, each follows the one before.
 //     state   [value head][128 × 128], then the convolution's last inputs [HISTORY][channels], oldest first
@@ -22,7 +19,7 @@ struct DeltaLayer {
   INLINE int channels() const { return (2 * key_heads + value_heads) * HEAD; }
   INLINE float* history() const { return state + value_heads * HEAD * HEAD; }
   INLINE float* input(int node) const { return log + (u64)node * log_pitch; }
-  INLINE float* key(int node, int head) const { return input(node) + channels() + head % key_heads * HEAD; }
+  INLINE int key_offset(int key_head) const { return channels() + key_head * HEAD; }
   INLINE float* delta(int node, int head) const { return input(node) + channels() + (key_heads + head) * HEAD; }
   INLINE float2* gates(int node) const { return (float2*)delta(node, value_heads); }
   INLINE void skip(int layers) {

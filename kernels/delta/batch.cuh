@@ -1,6 +1,6 @@
 // A batch of a route's visits in shared memory, and the work on it that all its nodes can do at once.
-#include "common/delta.cuh"
 #include "common/registers.cuh"
+#include "delta/share.cuh"
 
 constexpr int HEAD_WARPS = 8;
 enum Part { QUERY, KEY, VALUE, GATE };
@@ -27,20 +27,21 @@ struct Batch {
   struct Place {
     // The convolution's inputs. Once it has used them, the walk leaves its answer under QUERY, and δ under VALUE.
     float4 inputs[3][32];
-    float4 vectors[4][32];
-    float beta, decay;
+    float4 gate[32], value[32];
+    SpreadKey key;
+    Probe probe;
+    float beta, decay, key_dot_query;
     Visit visit;
   };
 
   float4 taps[3][HISTORY + 1][32];
   float4 history[HISTORY][3][32];
   float4 norm[32];
-  float decay_rate, decay_bias;
   Place places[1];  // as many as the host has made room for
 
   INLINE const float4* inputs_at(int place) const { return place < HISTORY ? history[place][0] : places[place - HISTORY].inputs[0]; }
 };
-static_assert(sizeof(Batch::Place) == 3600 && sizeof(Batch) == 11280 + 3600, "src/backend/cuda/routes.rs counts on these");
+static_assert(sizeof(Batch::Place) == 3616 && sizeof(Batch) == 11264 + 3616, "src/backend/cuda/routes.rs counts on these");
 
 // One block's view of a layer, whose product is [q | k | v | z | beta | alpha].
 struct Head {
@@ -48,27 +49,45 @@ struct Head {
   const DeltaWeights& weights;
   const Product& product;
   Batch& batch;
-  int index, first_node;
+  int index, key_index, first_node;
 
+  // Of the value heads that share a key head, the first logs it.
+  INLINE bool logs_key() const { return index == key_index; }
   INLINE int column_of(int part) const {
-    int head = part < VALUE ? part * layer.key_heads + index % layer.key_heads : 2 * layer.key_heads + (part - VALUE) * layer.value_heads + index;
-    return head * HEAD;
+    return (part < VALUE ? part * layer.key_heads + key_index : 2 * layer.key_heads + (part - VALUE) * layer.value_heads + index) * HEAD;
   }
 
-  INLINE void load_constants() const {
-    if (threadIdx.x >= 224) batch.norm[lane_index()] = load4(weights.norm + 4 * lane_index());
-    if (threadIdx.x == 192) batch.decay_rate = weights.decay_rate[index], batch.decay_bias = weights.decay_bias[index];
+  // A thread's part of what is the same for every batch, on its way to shared memory.
+  struct Constants {
+    float4 taps[2];
+    float history[2][HISTORY], norm;
+  };
+
+  INLINE Constants load_constants() const {
+    Constants own;
+    prefetch_line(weights.decay_rate + index), prefetch_line(weights.decay_bias + index);
+    own.norm = weights.norm[threadIdx.x % HEAD];
 #pragma unroll
-    for (int at = threadIdx.x; at < 3 * HEAD; at += 256) {
-      int part = at / HEAD, channel = column_of(part) + at % HEAD;
-      float4 taps = load4(weights.convolution + 4 * channel);
-      float earlier[HISTORY];
+    for (int i = 0; i < 2; i++) {
+      int channel = column_of(i ? VALUE : threadIdx.x / HEAD) + threadIdx.x % HEAD;
+      own.taps[i] = load4(weights.convolution + 4 * channel);
 #pragma unroll
-      for (int i = 0; i < HISTORY; i++) earlier[i] = layer.history()[i * layer.channels() + channel];
+      for (int tap = 0; tap < HISTORY; tap++) own.history[i][tap] = layer.history()[tap * layer.channels() + channel];
+    }
+    return own;
+  }
+
+  INLINE void keep(const Constants& own) const {
+    int at = threadIdx.x % HEAD;
+    if (threadIdx.x >= HEAD) ((float*)batch.norm)[at] = own.norm;
 #pragma unroll
-      for (int i = 0; i <= HISTORY; i++) ((float*)batch.taps[part][i])[at % HEAD] = one_of(taps, i);
+    for (int i = 0; i < 2; i++) {
+      int part = i ? VALUE : threadIdx.x / HEAD;
+      if (i && threadIdx.x >= HEAD) break;
 #pragma unroll
-      for (int i = 0; i < HISTORY; i++) ((float*)batch.history[i][part])[at % HEAD] = earlier[i];
+      for (int tap = 0; tap <= HISTORY; tap++) ((float*)batch.taps[part][tap])[at] = one_of(own.taps[i], tap);
+#pragma unroll
+      for (int tap = 0; tap < HISTORY; tap++) ((float*)batch.history[tap][part])[at] = own.history[i][tap];
     }
   }
 
@@ -76,15 +95,15 @@ struct Head {
   // AT_ONCE visits, and two threads take a visit's gates. All those loads share one round trip to L2.
   template <int AT_ONCE>
   INLINE void gather(int count) const {
-    constexpr int SLICES = 3;
-    int own = min(threadIdx.x / 2, count - 1), own_node = batch.places[own].visit.node(), is_alpha = threadIdx.x % 2;
+    constexpr int SLICES = 2;
+    int thread = opaque(threadIdx.x), own = min(thread / 2, count - 1), own_node = batch.places[own].visit.node(), is_alpha = thread % 2;
     int gate_column = layer.channels() + layer.value_heads * (HEAD + is_alpha) + index;
     const float* gate_at = product.row_at(max(own_node - first_node, 0)) + gate_column;
     float gate = product.bias ? product.bias[gate_column] : 0, gate_slices[SLICES];
 #pragma unroll
     for (int i = 0; i < SLICES; i++) gate_slices[i] = i < product.slices ? gate_at[i * product.slice_stride] : 0;
 
-    int part = warp_index() % 4, column = column_of(part) + lane_index() * 4;
+    int part = thread / 32 % 4, column = column_of(part) + thread % 32 * 4;
 #pragma unroll 1
     for (int first = warp_index() / 4; first < count; first += 2 * AT_ONCE) {
       int rows[AT_ONCE], columns[AT_ONCE];
@@ -98,7 +117,7 @@ struct Head {
         if (first + 2 * i >= count) break;
         Batch::Place& place = batch.places[first + 2 * i];
         if (first_node > 0 && part != GATE && place.visit.node() < first_node) sums[i] = load4(layer.input(place.visit.node()) + column);
-        (part == GATE ? place.vectors : place.inputs)[part][lane_index()] = sums[i];
+        (part == GATE ? place.gate : place.inputs[part])[lane_index()] = sums[i];
       }
     }
 
@@ -107,20 +126,21 @@ struct Head {
     for (int i = 0; i < SLICES; i++) gate += gate_slices[i];
 #pragma unroll 1
     for (int i = SLICES; i < product.slices; i++) gate += gate_at[i * product.slice_stride];
-    float alpha = gate + batch.decay_bias, softplus = alpha > 20 ? alpha : log1pf(expf(alpha));
-    gate = is_alpha ? expf(batch.decay_rate * softplus) : sigmoid(gate);
+    float alpha = gate + weights.decay_bias[index], softplus = alpha > 20 ? alpha : log1pf(expf(alpha));
+    gate = is_alpha ? expf(weights.decay_rate[index] * softplus) : sigmoid(gate);
     if (own_node < first_node) gate = ((const float*)(layer.gates(own_node) + index))[is_alpha];
     (is_alpha ? batch.places[own].decay : batch.places[own].beta) = gate;
   }
 
   // The causal convolution over each node's ancestors, SiLU, and unit length for q and k. A warp takes a visit.
   INLINE void convolve(int count) const {
-    int lane = lane_index();
+    int lane = opaque(threadIdx.x) % 32;
 #pragma unroll 1
     for (int at = warp_index(); at < count; at += HEAD_WARPS) {
       Batch::Place& place = batch.places[at];
       Visit visit = place.visit;
       if (!visit.has(Visit::OUTPUT | Visit::ADVANCE)) continue;
+      float* log = visit.has(Visit::OUTPUT) ? layer.input(visit.node()) + 4 * lane : nullptr;
       float4 results[3];
 #pragma unroll
       for (int part = 0; part < 3; part++) {
@@ -129,35 +149,36 @@ struct Head {
         for (int tap = 0; tap < HISTORY; tap++)
           sum = fma4(batch.taps[part][tap][lane], batch.inputs_at(visit.place_of_tap(tap))[part * 32 + lane], sum);
         results[part] = silu4(sum);
-        // Of the value heads that share a key head, the first logs it.
-        if (visit.has(Visit::OUTPUT) && (part == VALUE || index < layer.key_heads))
-          store4(layer.input(visit.node()) + column_of(part) + 4 * lane, input);
+        if (log && (part == VALUE || logs_key())) store4(log + column_of(part), input);
       }
-#pragma unroll
-      for (int part = QUERY; part <= KEY; part++)
-        results[part] = results[part] * rsqrtf(across_lanes(dot4(results[part], results[part]), Sum()) + weights.epsilon);
-#pragma unroll
-      for (int part = 0; part < 3; part++) place.vectors[part][lane] = results[part];
+      float4 &key = results[KEY], &query = results[QUERY];
+      float key_scale = across_lanes(dot4(key, key), Sum()), query_scale = across_lanes(dot4(query, query), Sum());
+      float overlap = across_lanes(dot4(key, query), Sum());
+      key_scale = rsqrtf(key_scale + weights.epsilon), query_scale = rsqrtf(query_scale + weights.epsilon);
+      key = key * key_scale, query = query * query_scale;
+      if (log && logs_key()) store4(log + layer.key_offset(key_index), key);
+      if (lane == 0) place.key_dot_query = overlap * key_scale * query_scale;
+      place.key.set(key), place.value[lane] = results[VALUE];
+      place.probe.key[lane] = make_uint2(pack_halves(key.x, key.y), pack_halves(key.z, key.w));
+      place.probe.query[lane] = make_uint2(pack_halves(query.x, query.y), pack_halves(query.z, query.w));
     }
   }
 
   // operand = rms(output / √128) ⊙ silu(z), and the log gets what a commit needs. A warp takes a visit.
   INLINE void finish(int count, const Operand& operand) const {
-    int lane = lane_index();
+    int lane = opaque(threadIdx.x) % 32;
 #pragma unroll 1
     for (int at = warp_index(); at < count; at += HEAD_WARPS) {
       const Batch::Place& place = batch.places[at];
       if (!place.visit.has(Visit::OUTPUT)) continue;
       int node = place.visit.node();
-      float4 key = place.vectors[KEY][lane], delta = place.inputs[VALUE][lane];
-      if (index < layer.key_heads) store4(layer.key(node, index) + 4 * lane, key);
+      float4 delta = place.inputs[VALUE][lane];
       store4(layer.delta(node, index) + 4 * lane, delta);
       if (lane == 0) layer.gates(node)[index] = make_float2(place.beta, place.decay);
 
-      float key_dot_query = across_lanes(dot4(key, place.vectors[QUERY][lane]), Sum());
-      float4 output = fma4(delta, key_dot_query, place.inputs[QUERY][lane] * place.decay) * rsqrtf(HEAD);
+      float4 output = fma4(delta, place.key_dot_query, place.inputs[QUERY][lane] * place.decay) * rsqrtf(HEAD);
       float scale = rsqrtf(across_lanes(dot4(output, output), Sum()) / HEAD + weights.epsilon);
-      operand.store(node - first_node, index, output * scale * batch.norm[lane] * silu4(place.vectors[GATE][lane]));
+      operand.store(node - first_node, index, output * scale * batch.norm[lane] * silu4(place.gate[lane]));
     }
   }
 };

@@ -1,65 +1,97 @@
 // One thread's share of a head's recurrent state, which a block of 256 threads holds in registers.
 //
-// Lane 4p + l of warp w holds 16 keys (4p to 4p + 3 of each 32) of four value columns (two neighbours, from 8w + 2l, in
-// each half of the head). Lanes list those columns in different orders: register r holds the column that is number
-// r ^ p % 4. So at each stage of a sum across the eight lanes p, all send the same registers and keep the others.
+// A warp has 16 value columns, as the rows of fragments of sums (common/mma.cuh) whose columns are the keys. So the state
+// is a left operand as it lies, and one product answers the keys and queries of four nodes that have the same parent.
 #include "common/delta.cuh"
+#include "common/mma.cuh"
 
-constexpr int HEAD_THREADS = 256;
+constexpr int HEAD_THREADS = 256, SIBLINGS = 4;
 
-// The thread's 16 values of a key or a query.
-struct Sixteen {
-  float4 fours[4];
+// A node's key and query in f16. The gap between them spreads the rows of a product over the banks.
+struct Probe {
+  uint2 key[32];
+  uint4 gap;
+  uint2 query[32];
+};
 
-  static INLINE Sixteen of(const float4* vector) {
-    int part = lane_index() / 4;
-    return {{vector[part], vector[8 + part], vector[16 + part], vector[24 + part]}};
+// A key in f32, in the order that `Share::advance` reads it.
+struct SpreadKey {
+  float4 fours[HEAD / 16][4];
+
+  // By a warp, whose lanes bring four values each.
+  INLINE void set(float4 own) {
+    int lane = lane_index();
+    float2* first = (float2*)&fours[lane / 4][lane % 2 * 2] + lane / 2 % 2;
+    first[0] = make_float2(own.x, own.y), first[2] = make_float2(own.z, own.w);
   }
 };
 
 struct Share {
-  float4 cells[4][4];
+  float4 cells[HEAD / 8];
 
-  static INLINE int column(int r, u32 thread = threadIdx.x) {
-    int number = r ^ thread / 4 % 4;
-    return number / 2 * 64 + thread / 32 * 8 + thread % 4 * 2 + number % 2;
+  // The first of the thread's two columns. The other is 8 on.
+  static INLINE int column() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
+
+  INLINE void load(const float* head) {
+    const float4* own = (const float4*)head + state_four(opaque(threadIdx.x));
+#pragma unroll
+    for (int n = 0; n < HEAD / 8; n++) cells[n] = own[32 * n];
+  }
+  INLINE void store(float* head) const {
+    float4* own = (float4*)head + state_four(opaque(threadIdx.x));
+#pragma unroll
+    for (int n = 0; n < HEAD / 8; n++) own[32 * n] = cells[n];
   }
 
-  template <class Visit>
-  INLINE void each_stored(float* head, Visit visit) {
-    u32 thread = opaque(threadIdx.x);
+  // Gives lane 4g + t the products with node t's key (x, z) and query (y, w), for its two columns. A node's result does
+  // not depend on the others, nor on its place among them.
+  template <class ProbeOf>
+  INLINE float4 answers(ProbeOf probe_of) const {
+    int lane = lane_index();
+#if QUADPAIRS
+    float4 own;
+#pragma unroll 1
+    for (int node = 0; node < SIBLINGS; node++) {
+      const Probe& probe = probe_of(node);
+      float4 sums = zero4();
 #pragma unroll
-    for (int r = 0; r < 4; r++) {
-      float* first = head + state_cell(thread % 32 / 4 * 4, column(r, thread));
-#pragma unroll
-      for (int i = 0; i < 4; i++) visit(cells[r][i], first + state_cell(32 * i, 0));
+      for (int n = 0; n < HEAD / 8; n++) {
+        float2 key = unpack_halves(((const u32*)probe.key)[4 * n + lane % 4]), query = unpack_halves(((const u32*)probe.query)[4 * n + lane % 4]);
+        float4 cell = cells[n];
+        sums = fma4(make_float4(cell.x, cell.x, cell.z, cell.z), make_float4(key.x, query.x, key.x, query.x), sums);
+        sums = fma4(make_float4(cell.y, cell.y, cell.w, cell.w), make_float4(key.y, query.y, key.y, query.y), sums);
+      }
+      sums = sum_across_lanes<1, 4>(sums);
+      if (node == lane % 4) own = sums;
     }
-  }
-  INLINE void load(float* head) { each_stored(head, [](float4& cell, float* at) { cell = load4(at); }); }
-  INLINE void store(float* head) { each_stored(head, [](float4& cell, float* at) { store4(at, cell); }); }
-
-  // The thread's part of each column's dot product with a vector.
-  INLINE float4 partial_dots(const Sixteen& vector) const {
-    float sums[4] = {};
+    return own;
+#else
+    const Probe& probe = probe_of(lane % 8 / 2);
+    const uint4* row = (const uint4*)(lane % 2 ? probe.query : probe.key) + lane / 8;
+    float sums[2][4] = {};
 #pragma unroll
-    for (int i = 0; i < 16; i++) sums[i % 4] = dot4(cells[i % 4][i / 4], vector.fours[i / 4], sums[i % 4]);
-    return make_float4(sums[0], sums[1], sums[2], sums[3]);
+    for (int n = 0; n < HEAD / 8; n += 4) {
+      uint4 b = ldmatrix_x4(row + n);
+#pragma unroll
+      for (int step = 0; step < 2; step++) {
+        float4 first = cells[n + 2 * step], second = cells[n + 2 * step + 1];
+        u32 a[4] = {pack_halves(first.x, first.y), pack_halves(first.z, first.w), pack_halves(second.x, second.y), pack_halves(second.z, second.w)};
+        mma(sums[step], a, one_of(b, 2 * step), one_of(b, 2 * step + 1));
+      }
+    }
+    return make_float4(sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]);
+#endif
   }
 
-  // Adds those across the lanes, and gives the dot product of `column(0)`.
-  static INLINE float whole_dot(float4 parts) {
-    float first = parts.x + __shfl_xor_sync(ALL_LANES, parts.z, 8), second = parts.y + __shfl_xor_sync(ALL_LANES, parts.w, 8);
-    return across_lanes<16>(first + __shfl_xor_sync(ALL_LANES, second, 4), Sum());
-  }
-
-  // state = decay × state + k δᵀ, where each lane brings the δ of `column(0)`. Verifying and committing both use this,
-  // which is why a committed node has the state that it had in the tree.
-  INLINE void advance(const Sixteen& key, float own_delta, float decay) {
+  // state = decay × state + k δᵀ, with the δ of the thread's two columns. Verifying and committing both use this, which is
+  // why a committed node has the state that it had in the tree.
+  INLINE void advance(const SpreadKey& key, float upper, float lower, float decay) {
+    float4 deltas = make_float4(upper, upper, lower, lower);
 #pragma unroll
-    for (int r = 0; r < 4; r++) {
-      float delta = r ? __shfl_xor_sync(ALL_LANES, own_delta, 4 * r) : own_delta;
-#pragma unroll
-      for (int i = 0; i < 4; i++) cells[r][i] = fma4(key.fours[i], delta, cells[r][i] * decay);
+    for (int n = 0; n < HEAD / 8; n += 2) {
+      float4 four = key.fours[n / 2][lane_index() % 4];
+      cells[n] = fma4(cells[n], decay, make_float4(four.x, four.y, four.x, four.y) * deltas);
+      cells[n + 1] = fma4(cells[n + 1], decay, make_float4(four.z, four.w, four.z, four.w) * deltas);
     }
   }
 };

@@ -9,8 +9,8 @@ const MOST_ROUTES: usize = 4;
 /// Room for the routes of any tree. The longest are those of many short branches at the end of a side branch.
 pub const ROUTE_BYTES: usize = 64 << 10;
 /// The size of `Batch` in `kernels/delta/batch.cuh` without its places, and the size of each of those.
-const BATCH_BYTES: usize = 11280;
-const PLACE_BYTES: usize = 3600;
+const BATCH_BYTES: usize = 11264;
+const PLACE_BYTES: usize = 3616;
 
 /// How the trees of one program and bucket are walked. No result depends on it.
 #[derive(Clone, Copy)]
