@@ -114,14 +114,17 @@ INLINE T across_block(T value, Combine combine) {
   return across_lanes(lane_index() < blockDim.x / 32 ? of_warp[lane_index()] : T(0), combine);
 }
 
+// One array for all, whose address then takes one register.
+INLINE volatile int& parking_place(int id) {
+  __shared__ int places[8][8];
+  return places[id][opaque(threadIdx.x) / 32];
+}
+
 // A value that all of a warp shares and seldom needs, kept in shared memory through a loop that takes every register.
 // Unlike a spill, it cannot be pushed out of the cache by the weights that stream by. Each `ID` has its own place.
 template <int ID>
 struct Parked {
-  static INLINE volatile int& place() {
-    __shared__ int places[8];
-    return places[opaque(threadIdx.x) / 32];
-  }
+  static INLINE volatile int& place() { return parking_place(ID); }
   INLINE Parked(int value) { *this = value; }
   INLINE void operator=(int value) {
     __syncwarp();

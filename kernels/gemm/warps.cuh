@@ -14,8 +14,8 @@ struct Pipeline {
   u8* memory;
 
   static INLINE void copy_operand(u8* stage, const Operand& operand, int first_row, int rows, int chunk) {
-    constexpr int ROUNDS = (CHUNK_BYTES + 16 * TILE_THREADS - 1) / (16 * TILE_THREADS);
-    int first = opaque(threadIdx.x) * 16;
+    constexpr int STRIDE = 16 * (COPIES_AHEAD ? TILE_THREADS / 2 : TILE_THREADS), ROUNDS = (CHUNK_BYTES + STRIDE - 1) / STRIDE;
+    int first = opaque(threadIdx.x) * 16 % STRIDE;
 #pragma unroll
     for (int slab = 0; slab < SLABS; slab++) {
       if (slab * SLAB_ROWS >= rows) break;
@@ -23,13 +23,13 @@ struct Pipeline {
       u8* to = stage + slab * CHUNK_BYTES + first;
       uint4 held[ROUNDS];
 #pragma unroll
-      for (int i = 0, at = 0; i < ROUNDS; i++, at += 16 * TILE_THREADS) {
+      for (int i = 0, at = 0; i < ROUNDS; i++, at += STRIDE) {
         if (i == ROUNDS - 1 && first + at >= CHUNK_BYTES) break;
         if constexpr (COPIES_AHEAD) cp_async_16(to + at, from + at);
         else held[i] = *(const uint4*)(from + at);
       }
 #pragma unroll
-      for (int i = 0, at = 0; i < ROUNDS && !COPIES_AHEAD; i++, at += 16 * TILE_THREADS)
+      for (int i = 0, at = 0; i < ROUNDS && !COPIES_AHEAD; i++, at += STRIDE)
         if (i < ROUNDS - 1 || first + at < CHUNK_BYTES) *(uint4*)(to + at) = held[i];
     }
   }
@@ -46,35 +46,47 @@ struct Pipeline {
     }
   }
 
+  // The f16 sums of 16 rows: [group][m][i].
+  typedef u32 Halves[2][2][2];
+
+  static INLINE void multiply_rows(Halves& halves, const Quarter (&weights)[4], const u8* matrices) {
+#pragma unroll
+    for (int quarter = 0; quarter < 4; quarter++) {
+      uint4 b[2];
+#pragma unroll
+      for (int n = 0; n < 2; n++) b[n] = ldmatrix_x4(matrices + n * GROUP_BYTES + quarter * 512);
+#pragma unroll
+      for (int i = 0; i < 8; i++) {
+        int step = i / 4, n = i / 2 % 2, m = i % 2;
+        mma(halves[n][m], weights[quarter].pairs[step][m], one_of(b[n], 2 * step), one_of(b[n], 2 * step + 1));
+      }
+    }
+  }
+
+  static INLINE void fold_rows(TileSums& tile, int first_group, const Halves& halves, const signed char* exponents) {
+#pragma unroll
+    for (int n = 0; n < 2; n++) {
+      float even = power_of_two(exponents[8 * n]), odd = power_of_two(exponents[8 * n + 1]);
+#pragma unroll
+      for (int row = 0; row < 4; row++) {
+        float2 both = unpack_halves(halves[n][row / 2][row % 2]);
+        float* sums = tile.sums[row / 2][first_group + n] + row % 2 * 2;
+        sums[0] = fmaf(both.x, even, sums[0]), sums[1] = fmaf(both.y, odd, sums[1]);
+      }
+    }
+  }
+
   static INLINE void multiply_chunk(TileSums& tile, const Quarter (&weights)[4], const u8* stage, int rows) {
+    constexpr int SLAB_GROUPS = SLAB_ROWS / 8;
     int lane = opaque(threadIdx.x) % 32;
 #pragma unroll
-    for (int first = 0; first < TILE_GROUPS; first += 2) {
-      if (first % 8 == 0 && 8 * first >= rows) break;
-      const u8* slab = stage + 8 * first / SLAB_ROWS * CHUNK_BYTES;
-      int group = first % (SLAB_ROWS / 8);
-      u32 halves[2][2][2] = {};
+    for (int slab = 0; slab < SLABS; slab++, stage += CHUNK_BYTES) {
+      if (slab * SLAB_ROWS >= rows) break;
 #pragma unroll
-      for (int quarter = 0; quarter < 4; quarter++) {
-        uint4 b[2];
-#pragma unroll
-        for (int n = 0; n < 2; n++) b[n] = ldmatrix_x4(slab + EXPONENT_BYTES + (group + n) * GROUP_BYTES + quarter * 512 + lane * 16);
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-          int step = i / 4, n = i / 2 % 2, m = i % 2;
-          mma(halves[n][m], weights[quarter].pairs[step][m], one_of(b[n], 2 * step), one_of(b[n], 2 * step + 1));
-        }
-      }
-#pragma unroll
-      for (int n = 0; n < 2; n++) {
-        u32 exponents = ((const u16*)slab)[4 * (group + n) + lane % 4];
-        float even = power_of_two((signed char)exponents), odd = power_of_two((signed char)(exponents >> 8));
-#pragma unroll
-        for (int row = 0; row < 4; row++) {
-          float2 both = unpack_halves(halves[n][row / 2][row % 2]);
-          float* sums = tile.sums[row / 2][first + n] + row % 2 * 2;
-          sums[0] = fmaf(both.x, even, sums[0]), sums[1] = fmaf(both.y, odd, sums[1]);
-        }
+      for (int group = 0; group < SLAB_GROUPS; group += 2) {
+        Halves halves = {};
+        multiply_rows(halves, weights, stage + EXPONENT_BYTES + group * GROUP_BYTES + lane * 16);
+        fold_rows(tile, slab * SLAB_GROUPS + group, halves, (const signed char*)stage + 8 * group + lane % 4 * 2);
       }
     }
   }
@@ -93,21 +105,26 @@ struct Pipeline {
     Parked<6> rows = piece.rows;
     Parked<7> has_work = piece.has_work();
     auto stage = [&](int chunk) { return memory + (COPIES_AHEAD ? chunk % 2 * STAGE_BYTES : 0); };
-    auto ask_for = [&](int chunk) {
-      if constexpr (COPIES_AHEAD) copy_operand(stage(chunk), operand, first_row, rows, chunk);
-      if (has_work) ask_for_record(staged, record(chunk), bytes);
-    };
+    // After each chunk's barrier the first band multiplies at once, while the late one copies the operand and expands.
+    // Otherwise both would leave the tensor cores idle at the same time.
+    auto is_late = [] { return COPIES_AHEAD && opaque(threadIdx.x) >= TILE_THREADS / 2; };
+    auto ask_for_operand = [&](int chunk) { copy_operand(stage(chunk), operand, first_row, rows, chunk); };
     __syncthreads();
     load_band_codebook(codebook, gemm, kind);
-    ask_for(piece.first_chunk);
+    if (is_late()) ask_for_operand(piece.first_chunk);
+    if (has_work) ask_for_record(staged, record(piece.first_chunk), bytes);
 #pragma unroll 1
     for (int chunk = piece.first_chunk; chunk < end_chunk; chunk++) {
       if constexpr (COPIES_AHEAD) {
         cp_async_wait_all();
         __syncwarp();
+        if (is_late()) {
+          sync_first_threads(TILE_THREADS);
+          if (chunk + 1 < end_chunk) ask_for_operand(chunk + 1);
+        }
       } else {
         __syncthreads();
-        copy_operand(stage(chunk), operand, first_row, rows, chunk);
+        ask_for_operand(chunk);
       }
       Quarter weights[4];
       auto hold = [&](int quarter, const Quarter& expanded) { weights[quarter] = expanded; };
@@ -118,9 +135,11 @@ struct Pipeline {
         EACH_TYPE(EXPAND_RECORD)
         default: __builtin_unreachable();
       }
-      __syncthreads();
-      if (chunk + 1 < end_chunk) ask_for(chunk + 1);
-      if (has_work) multiply_chunk(tile, weights, stage(chunk), rows);
+      __syncwarp();
+      bool works = has_work;
+      if (chunk + 1 < end_chunk && works) ask_for_record(staged, record(chunk + 1), bytes);
+      if (!is_late()) sync_first_threads(TILE_THREADS);
+      if (works) multiply_chunk(tile, weights, stage(chunk), rows);
     }
     return memory;
   }
