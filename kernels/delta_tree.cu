@@ -27,7 +27,7 @@ INLINE void walk(Batch& batch, int count, Share& state, Share& spare, float* com
 #pragma unroll 1
   for (int first = 0, last; first < count; first = last + 1) {
     last = first + __ffs((u32)(ends >> first) | 1 << (SIBLINGS - 1)) - 1;
-    // Synchronising keeps these branches from becoming 64 selections in every visit.
+    // Synchronising keeps this branch and the last from becoming 64 selections in every turn.
     if (restores >> first & 1) {
       __syncwarp();
       if constexpr (HAS_SPARE) state = spare;

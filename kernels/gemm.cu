@@ -48,7 +48,7 @@ KERNEL(GEMM_THREADS, 1) gemm(Frame pass, Gemm gemm, Operand operand, Product pro
   let_next_kernel_start();
 #if MMA_KIND == MMA_WARPGROUP
   __shared__ Ring<TILE_WARPS> ring;
-  ring.init();
+  ring.init(gemm.stages);
   Pipeline pipeline{ring, memory};
   pass.wait_for_inputs();
   if (uniform_warp() < TILE_WARPS) {

@@ -2,40 +2,54 @@
 // operations share one launch.
 #include "common/registers.cuh"
 
+// Chunks are dealt to the blocks in turn, row after row. With a block for each multiprocessor, all then have as much to
+// load, however many of its rows a pass has.
+INLINE int first_item() { return warp_index() * gridDim.x + blockIdx.x; }
+INLINE int item_stride() { return blockDim.x / 32 * gridDim.x; }
+
 // Each of these steps is optional, and null or zero when absent:
 //     x = buffer (if `keep`) + product;   buffer = x (if there is a product);   copy = x;
 //     operand = x, or its RMS norm if there is a `weight`.
 // `gather` takes the rows of the buffer that the pass names as sources.
-KERNEL(256, 4) update_rows(Frame pass, float* buffer, int width, int keep, int gather, Product product, float* copy,
-                           int copy_pitch, const float* weight, Operand operand) {
+KERNEL(1024, 1) update_rows(Frame pass, float* buffer, int width, int keep, int gather, Product product, float* copy,
+                            int copy_pitch, const float* weight, Operand operand) {
   let_next_kernel_start();
-  int row = blockIdx.y, column = blockIdx.x * SQUARED_COLUMNS + threadIdx.x * 4, chunk = column / CHUNK;
-  if (row >= pass->rows) return;
-  buffer += (u64)(gather ? pass->sources[row] : row) * width + column;
-  float4 own_weight = weight && column < width ? load4(weight + column) : make_float4(1, 1, 1, 1), x = zero4();
-  pass.wait_for_inputs();
+  int chunks = (width + CHUNK - 1) / CHUNK, items = pass->rows * chunks;
+#pragma unroll 1
+  for (int item = first_item(); item < items; item += item_stride()) {
+    int row = item / chunks, chunk = item % chunks, column = chunk * CHUNK + 4 * lane_index();
+    float* own = buffer + (u64)(gather ? pass->sources[row] : row) * width + column;
+    float4 own_weight = weight && column < width ? load4(weight + column) : make_float4(1, 1, 1, 1), x = zero4();
+    pass.wait_for_inputs();
 
-  if (column < width) {
-    if (keep) x = load4(buffer);
-    if (product.data) store4(buffer, x = x + product.at4<8>(row, column));
-    if (copy) store4(copy + (u64)row * copy_pitch + column, x);
-  }
-  if (chunk < operand.chunks) operand.store(row, chunk, x * own_weight);
-  if (weight) {
-    float squares = across_block(dot4(x, x), Sum());
-    if (threadIdx.x == 0) operand.squares[blockIdx.x * MAX_ROWS + row] = squares;
+    if (column < width) {
+      if (keep) x = load4(own);
+      if (product.data) store4(own, x = x + product.at4<8>(row, column));
+      if (copy) store4(copy + (u64)row * copy_pitch + column, x);
+    }
+    if (operand.data) operand.store(row, chunk, x * own_weight);
+    if (weight) {
+      float squares = across_lanes(dot4(x, x), Sum());
+      if (lane_index() == 0) operand.squares[chunk * MAX_ROWS + row] = squares;
+    }
   }
 }
 
-// operand = silu(gate) ⊙ up, from a product of [gate | up].
-KERNEL(256, 6) swiglu(Frame pass, Product product, Operand operand) {
+// operand = silu(gate) ⊙ up, from a product of [gate | up]. A warp loads two chunks at a time.
+KERNEL(1024, 1) swiglu(Frame pass, Product product, Operand operand) {
   let_next_kernel_start();
-  int row = blockIdx.y, column = (blockIdx.x * 256 + threadIdx.x) * 4;
-  if (row >= pass->rows || column / CHUNK >= operand.chunks) return;
-  pass.wait_for_inputs();
-  float4 gate_and_up[2] = {};
-  if (column < operand.width) product.at4(row, {column, operand.width + column}, gate_and_up);
-  operand.store(row, column / CHUNK, silu4(gate_and_up[0]) * gate_and_up[1]);
+  int pairs = (operand.chunks + 1) / 2, items = pass->rows * pairs, width = operand.width;
+#pragma unroll 1
+  for (int item = first_item(); item < items; item += item_stride()) {
+    int row = item / pairs, chunk = item % pairs * 2, column = chunk * CHUNK + 4 * lane_index();
+    int first = min(column, width - 4), second = min(column + CHUNK, width - 4);
+    pass.wait_for_inputs();
+    float4 fours[4];
+    product.at4<2>(row, {first, width + first, second, width + second}, fours);
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+      if (chunk + i < operand.chunks) operand.store(row, chunk + i, column + i * CHUNK < width ? silu4(fours[2 * i]) * fours[2 * i + 1] : zero4());
+  }
 }
 
 // Gives a profile the end of the last kernel.

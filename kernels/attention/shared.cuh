@@ -9,7 +9,7 @@ INLINE void pass_over_tiles(TileRing& ring, Tiles tiles) {
 #if MMA_KIND == MMA_WARPGROUP
 // These instructions round as `mma` does, which the checks of a tree against plain decoding hold them to.
 // As in FlashAttention-3, one tile's softmax runs while the tensor cores add the values of the tile before.
-INLINE void absorb_tiles(Softmax& softmax, const u8* queries, TileRing& ring, Tiles tiles, bool takes_turns) {
+INLINE void absorb_tiles(Softmax<PANELS>& softmax, const u8* queries, TileRing& ring, Tiles tiles, bool takes_turns) {
   int group = uniform_warp() / 4;
   Scores scores;
   Weights weights;
@@ -64,7 +64,7 @@ INLINE void absorb_tiles(Softmax& softmax, const u8* queries, TileRing& ring, Ti
     float2 shrink = softmax.weigh(scores, tiles.start);
     pin_registers(scores);
     // The branch also keeps the assembler from moving the wait ahead of the softmax.
-    if (Softmax::must_rescale(shrink)) finish_values(), softmax.rescale(shrink);
+    if (softmax.must_rescale(shrink)) finish_values(), softmax.rescale(shrink);
     finish_values();
     ring.release(values);
     round_weights(scores, weights);
@@ -76,7 +76,7 @@ INLINE void absorb_tiles(Softmax& softmax, const u8* queries, TileRing& ring, Ti
   finish_values();
 }
 #else
-INLINE void absorb_tiles(Softmax& softmax, const u8* queries, TileRing& ring, Tiles tiles, bool) {
+INLINE void absorb_tiles(Softmax<PANELS>& softmax, const u8* queries, TileRing& ring, Tiles tiles, bool) {
   // With the panel in each offset, the assembler cannot keep one panel's many addresses in registers for the next.
   auto in_panel = [](int panel) { return [=](int part, int key) { return opaque(panel * TILE_PANEL_BYTES + row_offset(16 * part + key)); }; };
   queries += 2 * warp_index() * OCTET_BYTES;
@@ -91,7 +91,7 @@ INLINE void absorb_tiles(Softmax& softmax, const u8* queries, TileRing& ring, Ti
     softmax.take_scores(scores, tiles.start, weights);
     stage = ring.acquire();
 #pragma unroll
-    for (int panel = 0; panel < PANELS; panel++) add_values(softmax.sums[panel], BOTH_HALVES, weights, TILE, ring.stage_at(stage), in_panel(panel));
+    for (int panel = 0; panel < PANELS; panel++) add_values(softmax.sums[panel], weights, TILE, ring.stage_at(stage), in_panel(panel));
     ring.release(stage);
   }
 }

@@ -11,25 +11,11 @@ constexpr int TILE_PANEL_BYTES = TILE * PANEL_ROW_BYTES;
 // Quadpairs take so many registers that unrolled loops would spill.
 constexpr int UNROLLED = QUADPAIRS ? 1 : PANEL_STEPS;
 constexpr float NO_SCORE = -1e30f;
-constexpr int BOTH_HALVES = 3;
 
 // Fragments: [n] is for keys or dimensions 8n to 8n + 7, and [step] for keys 16 × step on.
 typedef float Scores[TILE / 8][4];
 typedef float PanelSums[PANEL_WIDTH / 8][4];
 typedef u32 Weights[TILE_STEPS][4];
-
-// Adds a product to two fragments. Only the queries of the halves named by the bits of `kept` take their results.
-template <bool BY_ROWS>
-INLINE void multiply_kept(float (&first)[4], float (&second)[4], int kept, const Left& left, const Right<BY_ROWS>& right,
-                          const u8* panel, int step) {
-  float next[2][4];
-#pragma unroll
-  for (int i = 0; i < 4; i++) next[0][i] = first[i], next[1][i] = second[i];
-  right.multiply(next[0], next[1], left, panel, step);
-#pragma unroll
-  for (int i = 0; i < 4; i++)
-    if (kept >> i / 2 & 1) first[i] = next[0][i], second[i] = next[1][i];
-}
 
 // `offset_of(part, key)` says where key 16 × part + key of the tile is in the panel.
 template <class OffsetOf>
@@ -45,22 +31,9 @@ INLINE void add_scores(Scores& scores, const u8* queries, const u8* keys, Offset
   }
 }
 
-// The same for one half's queries and its first `count` keys. It takes a part at a time, which needs few registers.
-template <class OffsetOf>
-INLINE void add_scores_of_half(Scores& scores, int half, int count, const u8* queries, const u8* keys, OffsetOf offset_of) {
-#pragma unroll
-  for (int part = 0; part < TILE_STEPS; part++) {
-    if (16 * part >= count) break;
-    Right<false> right([&](int key) { return offset_of(part, key); });
-#pragma unroll UNROLLED
-    for (int step = 0; step < PANEL_STEPS; step++)
-      multiply_kept(scores[2 * part], scores[2 * part + 1], 1 << half, Left::load(queries, OCTET_BYTES, opaque(step)), right, keys, step);
-  }
-}
-
 // Only the first `keys` of the tile have any weight.
 template <class OffsetOf>
-INLINE void add_values(PanelSums& sums, int kept, const Weights& weights, int keys, const u8* values, OffsetOf offset_of) {
+INLINE void add_values(PanelSums& sums, const Weights& weights, int keys, const u8* values, OffsetOf offset_of) {
 #pragma unroll UNROLLED
   for (int part = 0; part < TILE_STEPS; part++) {
     if (16 * part >= keys) break;
@@ -71,11 +44,7 @@ INLINE void add_values(PanelSums& sums, int kept, const Weights& weights, int ke
       if (i < 4 || i / 4 == part) fragment[i % 4] = weights[i / 4][i % 4];
     Left left = Left::of_fragment(fragment);
 #pragma unroll
-    for (int step = 0; step < PANEL_STEPS; step++) {
-      // The producers of quants leave too few registers for all four steps' copies of their sums.
-      if (step == 2 && MMA_KIND == MMA_WARPGROUP && KV_BITS < 16) scheduling_fence();
-      multiply_kept(sums[2 * step], sums[2 * step + 1], kept, left, right, values, step);
-    }
+    for (int step = 0; step < PANEL_STEPS; step++) right.multiply(sums[2 * step], sums[2 * step + 1], left, values, step);
   }
 }
 
@@ -84,8 +53,22 @@ INLINE void round_weights(const Scores& weighed, Weights& weights) {
   for (int i = 0; i < TILE / 4; i++) weights[i / 4][i % 4] = pack_halves(weighed[i / 2][i % 2 * 2], weighed[i / 2][i % 2 * 2 + 1]);
 }
 
+// For each [segment][row][head]: the weighted sum of values, its highest score and its total weight. The four lanes that
+// serve a query each keep a part of that weight, and a softmax can be taken up again from those `parts`.
+struct Partials {
+  float* sums;
+  float2* scores;
+  float* parts;
+  int rows, heads;
+
+  INLINE int index(int segment, int row, int head) const { return (segment * rows + row) * heads + head; }
+};
+MIRRORED(Partials);
+
+// It sums the values of OWN_PANELS of a head's panels.
+template <int OWN_PANELS>
 struct Softmax {
-  PanelSums sums[PANELS] = {};
+  PanelSums sums[OWN_PANELS] = {};
   float highest[2] = {NO_SCORE, NO_SCORE}, weight[2] = {};
   int first_seen[2], last_seen[2];
 
@@ -121,7 +104,7 @@ struct Softmax {
   static INLINE bool must_rescale(float2 shrink) { return __any_sync(ALL_LANES, shrink.x != 1 || shrink.y != 1); }
   INLINE void rescale(float2 shrink) {
 #pragma unroll
-    for (int i = 0; i < WIDTH / 2; i++) sums[i / 32][i / 4 % 8][i % 4] *= i % 4 < 2 ? shrink.x : shrink.y;
+    for (int i = 0; i < 32 * OWN_PANELS; i++) sums[i / 32][i / 4 % 8][i % 4] *= i % 4 < 2 ? shrink.x : shrink.y;
   }
 
   INLINE void take_scores(Scores& scores, int tile_start, Weights& weights) {
@@ -130,38 +113,27 @@ struct Softmax {
     if (must_rescale(shrink)) rescale(shrink);
   }
 
-  // Takes in a tile of a tree, where each half is a row with keys of its own. `slots[i]` has, in 16 bits for each
-  // half, where key 32 × i + lane is in a panel. Each row's tile meets both rows' queries, and the other row's results
-  // are dropped, not multiplied by zero. Every consumer thread calls `panel_at`. `queries` are the block's.
-  template <class PanelAt>
-  INLINE void absorb_gathered(const u8* queries, PanelAt panel_at, const u32 (&slots)[(TILE + 31) / 32], int tile_start) {
-    auto offsets_of = [&](int half) {
-      return [&, half](int part, int key) {
-        return __shfl_sync(ALL_LANES, slots[TILE > 32 ? part / 2 : 0], opaque(part % 2 * 16 + key)) >> 16 * half & 0xffff;
-      };
-    };
-    auto keys_of = [&](int half) { return (half ? last_seen[1] : last_seen[0]) + 1 - tile_start; };
-    Scores scores = {};
-#pragma unroll 1
-    for (int panel = 0; panel < PANELS; panel++) {
-      const u8* keys = panel_at(panel);
-#pragma unroll 1
-      for (int half = 0; half < 2; half++)
-        add_scores_of_half(scores, half, keys_of(half), queries + opaque(threadIdx.x) / 32 * 2 * OCTET_BYTES + panel * QUERY_PANEL_BYTES, keys, offsets_of(half));
-    }
-    Weights weights;
-    take_scores(scores, tile_start, weights);
+  // By the whole warp. A lane's query in this half has a result at `index`, unless that is negative.
+  INLINE void store(int half, const Partials& partials, int index, int first_panel) const {
+    float whole_weight = across_lanes<1, 4>(weight[half], Sum());
+    int part = lane_index() % 4;
+    if (index < 0) return;
+    if (first_panel == 0) partials.parts[4 * index + part] = weight[half];
+    if (first_panel == 0 && part == 0) partials.scores[index] = make_float2(highest[half], whole_weight);
+    float2* result = (float2*)(partials.sums + (u64)index * WIDTH + first_panel * PANEL_WIDTH) + part;
 #pragma unroll
-    for (int panel = 0; panel < PANELS; panel++) {
-      const u8* values = panel_at(PANELS + panel);
-#pragma unroll 1
-      for (int half = 0; half < 2; half++) add_values(sums[panel], 1 << half, weights, keys_of(half), values, offsets_of(half));
-    }
+    for (int n = 0; n < 8 * OWN_PANELS; n++) result[4 * n] = make_float2(sums[n / 8][n % 8][2 * half], sums[n / 8][n % 8][2 * half + 1]);
   }
 
-  INLINE void store_sums(int half, float* result) const {
+  INLINE void load(int half, const Partials& partials, int index, int first_panel) {
+    int part = lane_index() % 4;
+    if (index < 0) return;
+    weight[half] = partials.parts[4 * index + part], highest[half] = partials.scores[index].x;
+    const float2* result = (const float2*)(partials.sums + (u64)index * WIDTH + first_panel * PANEL_WIDTH) + part;
 #pragma unroll
-    for (int n = 0; n < WIDTH / 8; n++)
-      ((float2*)result)[4 * n + lane_index() % 4] = make_float2(sums[n / 8][n % 8][2 * half], sums[n / 8][n % 8][2 * half + 1]);
+    for (int n = 0; n < 8 * OWN_PANELS; n++) {
+      float2 pair = result[4 * n];
+      sums[n / 8][n % 8][2 * half] = pair.x, sums[n / 8][n % 8][2 * half + 1] = pair.y;
+    }
   }
 };

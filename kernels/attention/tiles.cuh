@@ -8,6 +8,9 @@ constexpr int STAGE_BYTES = PANELS * TILE_PANEL_BYTES, MAX_STAGES = 12;
 // With warpgroups, what the producers keep of their 168 registers. Quants pass through them.
 constexpr int PRODUCER_REGISTERS = KV_BITS == 16 ? 40 : 72;
 constexpr int TILES_AHEAD = 2;
+// Where there is room, quants wait in shared memory to be expanded. Mirrors `STAGING_BYTES` in src/backend/cuda/attention.rs.
+#define STAGES_QUANTS (KV_BITS < 16 && MMA_KIND == MMA_WARPGROUP)
+constexpr int STAGING_BYTES = STAGES_QUANTS ? 30 << 10 : 0;
 // Positions are dealt to the segments in stretches of so many, in turn.
 constexpr int STRETCH = 128;
 
@@ -30,8 +33,8 @@ struct TileBarriers {
 
   // By the whole block.
   INLINE void init() {
-    if (threadIdx.x < MAX_STAGES) filled[threadIdx.x].init(), drained[threadIdx.x].init();
-    if (threadIdx.x < 2) turns[threadIdx.x].init();
+    init_barriers(filled, MAX_STAGES), init_barriers(drained, MAX_STAGES);
+    if (threadIdx.x == 0) turns[0].init(), turns[1].init();
     __syncthreads();
   }
 };
@@ -53,6 +56,19 @@ struct Batch {
 #pragma unroll
     for (int panel = 0; panel < PANELS; panel++) quants[panel] = ((const uint4*)vector)[panel * ROW_LANES + own_part()];
     if (KV_BITS < 16) scales = *(const uint4*)(vector + QUANT_BYTES);
+  }
+
+  // The same in two steps, through the thread's `own` column of shared memory.
+  static constexpr int STAGED_PIECES = (PANELS + 1) * PRODUCER_THREADS;
+  static INLINE void fetch(uint4* own, const u8* vector) {
+#pragma unroll
+    for (int panel = 0; panel < PANELS; panel++) cp_async_16(own + panel * PRODUCER_THREADS, (const uint4*)vector + panel * ROW_LANES + own_part());
+    cp_async_16(own + PANELS * PRODUCER_THREADS, vector + QUANT_BYTES);
+  }
+  INLINE void take(const uint4* own) {
+#pragma unroll
+    for (int panel = 0; panel < PANELS; panel++) quants[panel] = own[panel * PRODUCER_THREADS];
+    scales = own[PANELS * PRODUCER_THREADS];
   }
 
   INLINE void store(u8* stage, int index) const {
@@ -78,7 +94,7 @@ struct TileRing {
   RingPlace place;
 
   INLINE u8* open() {
-    if (place.lap > 0) barriers.drained[place.slot].wait(place.lap - 1);
+    barriers.drained[place.slot].wait(place.lap - 1);
     return memory + place.slot * STAGE_BYTES;
   }
 
@@ -100,6 +116,38 @@ struct TileRing {
       }
     }
     cp_async_wait_all();
+  }
+#elif STAGES_QUANTS
+  // A warp cannot wait for some of its loads into registers and not for the rest, but it can for its asynchronous copies.
+  INLINE void produce(const Cache& cache, int kv_head, Tiles tiles) {
+    constexpr int BATCHES = 2 * Batch::COUNT, DEPTH = STAGING_BYTES / 16 / Batch::STAGED_PIECES;
+    uint4* staging = (uint4*)(memory + stages * STAGE_BYTES) + threadIdx.x % PRODUCER_THREADS;
+    Tiles ahead = tiles;
+    const u8* keys;
+    int turn = 0;
+    auto fetch = [&](int index) {
+      if (index == 0) keys = cache.key_at(kv_head, ahead.start);
+      const u8* vector = Batch::own_vector(keys + index / Batch::COUNT * VECTOR_BYTES, index % Batch::COUNT, ahead.end - ahead.start);
+      if (ahead.any()) Batch::fetch(staging + turn * Batch::STAGED_PIECES, vector);
+      cp_async_commit();
+      if (index == BATCHES - 1) ahead = ahead.rest();
+      if (++turn == DEPTH) turn = 0;
+    };
+#pragma unroll
+    for (int index = 0; index < DEPTH; index++) fetch(index % BATCHES);
+    for (; tiles.any(); tiles = tiles.rest()) {
+      u8* stage;
+#pragma unroll
+      for (int index = 0; index < BATCHES; index++) {
+        Batch batch;
+        cp_async_wait<DEPTH - 1>();
+        batch.take(staging + turn * Batch::STAGED_PIECES);
+        if (index % Batch::COUNT == 0) stage = open();
+        batch.store(stage, index % Batch::COUNT);
+        if ((index + 1) % Batch::COUNT == 0) barriers.filled[place.slot].arrive(), place.advance(stages);
+        fetch((index + DEPTH) % BATCHES);
+      }
+    }
   }
 #else
   // The bytes pass through registers, two batches ahead of their stores. That covers L2's latency but not the memory's,

@@ -106,12 +106,6 @@ INLINE u64 nanoseconds_now() {
   return now;
 }
 
-INLINE u32 cycles_now() {
-  u32 now;
-  asm volatile("mov.u32 %0, %%clock;" : "=r"(now));
-  return now;
-}
-
 // For bytes that are read once, and that no kernel of the program writes.
 INLINE uint4 load_once(const void* from) {
   uint4 v;
@@ -119,6 +113,8 @@ INLINE uint4 load_once(const void* from) {
   return v;
 }
 INLINE void sync_first_threads(int count) { asm volatile("bar.sync 1, %0;" ::"r"(count) : "memory"); }
+INLINE void sync_two_groups(int barrier) { asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory"); }
+INLINE void arrive_two_groups(int barrier) { asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory"); }
 // An RTX 40 is reported to ignore this instruction, so it is not given it.
 INLINE void prefetch_line(const void* from) {
 #if __CUDA_ARCH__ != 890
@@ -255,6 +251,11 @@ template <int GROUPS>
 INLINE void pin_registers(float (&c)[GROUPS][4]) {
 #pragma unroll
   for (int i = 0; i < 4 * GROUPS; i++) asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
+}
+// Keeps it from putting off the making of a left operand.
+INLINE void pin_registers(u32 (&a)[2][2][4]) {
+#pragma unroll
+  for (int i = 0; i < 16; i++) asm volatile("" : "+r"(a[i / 8][i / 4 % 2][i % 4])::"memory");
 }
 
 #define SUMS_1(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])

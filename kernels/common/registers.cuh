@@ -13,8 +13,6 @@ constexpr int EXPONENT_BYTES = 128;
 constexpr int GROUP_BYTES = 8 * CHUNK * 2;
 constexpr int CHUNK_BYTES = EXPONENT_BYTES + SLAB_ROWS / 8 * GROUP_BYTES;
 
-constexpr int SQUARED_COLUMNS = 1024;
-
 // The exponent of a chunk whose largest magnitude is `peak`.
 INLINE int exponent_for(float peak) {
 #if HALF_SUMS
@@ -28,7 +26,7 @@ INLINE int exponent_for(float peak) {
 }
 
 // An RMS norm needs the whole row, which no one block sees. So a normed operand is stored before the division, with the
-// sum of `squares` of each SQUARED_COLUMNS ([part][MAX_ROWS]; otherwise null), and the matmul divides its results instead.
+// sum of `squares` of each chunk ([chunk][MAX_ROWS]; otherwise null), and the matmul divides its results instead.
 struct Operand {
   u8* data;
   float* squares;
@@ -40,8 +38,7 @@ struct Operand {
   // A whole warp stores one chunk of one row, four columns a lane. Lanes beyond the width bring zeros.
   INLINE void store(int row, int chunk, float4 values) const {
     int lane = lane_index();
-    float peak = across_lanes(magnitude4(values), Highest());
-    int exponent = exponent_for(peak);
+    int exponent = exponent_for(__uint_as_float(warp_max(__float_as_uint(magnitude4(values)))));
     values = values * power_of_two(-exponent);
     u8* at = chunk_at(row, chunk);
     row %= SLAB_ROWS;

@@ -6,7 +6,7 @@ constexpr int MAX_SLOTS = 16;
 // A bulk copy takes one thread. Otherwise each thread moves 16 bytes at a time, and it takes many to fill the bus.
 constexpr int COPYING_THREADS = COPY_KIND == COPY_BULK ? 1 : 128;
 
-// Before sm_80 there are no hardware barriers, so these count arrivals and never reset.
+// Before sm_80 there are no hardware barriers, so these count arrivals and never reset. Lap -1 has passed at the start.
 template <int ARRIVALS>
 struct Barrier {
   u64 state;
@@ -34,6 +34,15 @@ struct Barrier {
   }
 #endif
 };
+
+// By the whole block, which must then synchronise. A warp's lanes would set up their barriers one after another, which
+// takes over a microsecond for a ring. So each warp takes few, and the first none, as it has loads to wait for.
+template <int ARRIVALS>
+INLINE void init_barriers(Barrier<ARRIVALS>* barriers, int count) {
+#pragma unroll 1
+  for (int index = uniform_warp() - 1; index >= 0 && index < count; index += blockDim.x / 32 - 1)
+    if (lane_index() == 0) barriers[index].init();
+}
 
 // By the copying threads: starts bringing bytes into L2.
 INLINE void prefetch(const u8* from, int bytes) {
@@ -84,20 +93,20 @@ struct Ring {
   Barrier<CONSUMER_WARPS * RELEASING_LANES> drained[MAX_SLOTS];
 
   // By the whole block.
-  INLINE void init() {
-    if (threadIdx.x < MAX_SLOTS) {
-      filled[threadIdx.x].init();
-      drained[threadIdx.x].init();
+  INLINE void init(int slots) {
+    init_barriers(filled, slots), init_barriers(drained, slots);
 #if COPY_KIND == COPY_BULK
-      fence_async_proxy();
+    if (threadIdx.x >= 32) fence_async_proxy();
 #endif
-    }
     __syncthreads();
   }
 
-  // The copying threads call `open`, then `copy` until they have asked for all the bytes, then `close`.
+  INLINE void wait_for_room(RingPlace place) { drained[place.slot].wait(place.lap - 1); }
+
+  // The copying threads call `open`, then `copy` until they have asked for all the bytes, then `close`. Unless the copies
+  // are bulk ones, opening only waits for room. Plain loads go through `InFlight` in place of `copy`.
   INLINE void open(RingPlace place, int bytes) {
-    if (place.lap > 0) drained[place.slot].wait(place.lap - 1);
+    wait_for_room(place);
 #if COPY_KIND == COPY_BULK
     mbarrier_expect_bytes(&filled[place.slot].state, bytes);
 #endif
@@ -106,18 +115,18 @@ struct Ring {
   INLINE void copy(int slot, u8* to, const u8* from, int bytes, bool read_once) {
 #if COPY_KIND == COPY_BULK
     bulk_copy(to, from, bytes, &filled[slot].state, read_once);
-#else
+#elif COPY_KIND == COPY_ASYNC
     constexpr int STRIDE = COPYING_THREADS * 16;
     int first = threadIdx.x % COPYING_THREADS * 16;
-#pragma unroll 4
-    for (int at = first; at < bytes; at += STRIDE) {
-#if COPY_KIND == COPY_ASYNC
-      if (read_once) cp_async_16_once(to + at, from + at);
-      else cp_async_16(to + at, from + at);
-#else
-      *(uint4*)(to + at) = *(const uint4*)(from + at);
-#endif
-    }
+    // Ten rounds take a chunk of most types, with no arithmetic between their copies.
+    constexpr int ROUNDS = 10;
+#pragma unroll 1
+    for (to += first, from += first, bytes -= first; bytes > 0; to += ROUNDS * STRIDE, from += ROUNDS * STRIDE, bytes -= ROUNDS * STRIDE)
+#pragma unroll
+      for (int at = 0; at < ROUNDS * STRIDE; at += STRIDE) {
+        if (at < bytes && read_once) cp_async_16_once(to + at, from + at);
+        if (at < bytes && !read_once) cp_async_16(to + at, from + at);
+      }
 #endif
   }
 

@@ -65,6 +65,7 @@ struct Head {
 
   INLINE Constants load_constants() const {
     Constants own;
+    // `gather` reads these two.
     prefetch_line(weights.decay_rate + index), prefetch_line(weights.decay_bias + index);
     own.norm = weights.norm[threadIdx.x % HEAD];
 #pragma unroll

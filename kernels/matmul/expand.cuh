@@ -4,29 +4,45 @@
 #include "weights/lattice.cuh"
 #include "weights/short.cuh"
 
-// Expands a record, and hands each quarter of its columns to `take`.
-template <class Type, class Take>
-INLINE void expand(const u8* record, const u32* codebook, Take take) {
-  u32 lane = opaque(lane_index());
-  auto scales = Type::scales(record + Type::BITS * 512, lane);
+// A record that is being expanded, one quarter of its columns after another.
+template <class Type>
+struct Expansion {
+  const uint4* own_planes;
+  decltype(Type::scales(nullptr, 0)) scales;
   uint4 planes[Type::BITS];
-  int loaded = 0;
-#pragma unroll
-  for (int quarter = 0; quarter < 4; quarter++) {
-    // Planes load a quarter ahead of their use; all at once would take too many registers for the wide types.
-    // The codebook types, all narrow, need every plane in each quarter.
-    int needed = Type::BITS <= 3 ? Type::BITS : min(((quarter + (IS_CROWDED ? 1 : 2)) * Type::BITS + 3) / 4, Type::BITS);
+
+  INLINE Expansion(const u8* record) {
+    u32 lane = opaque(lane_index());
+    own_planes = (const uint4*)record + lane, scales = Type::scales(record + Type::BITS * 512, lane);
+  }
+
+  // Planes load a quarter ahead of their use; all at once would take too many registers for the wide types.
+  // The codebook types, all narrow, need every plane in each quarter.
+  static INLINE int planes_loaded_by(int quarter) {
+    return quarter < 0 ? 0 : Type::BITS <= 3 ? Type::BITS : min(((quarter + (IS_CROWDED ? 1 : 2)) * Type::BITS + 3) / 4, Type::BITS);
+  }
+
+  INLINE Quarter next(int quarter, const u32* codebook) {
 #pragma unroll
     for (int plane = 0; plane < Type::BITS; plane++)
-      if (plane >= loaded && plane < needed) planes[plane] = ((const uint4*)record + lane)[plane * 32];
-    loaded = needed;
-
+      if (plane >= planes_loaded_by(quarter - 1) && plane < planes_loaded_by(quarter)) planes[plane] = own_planes[plane * 32];
     Quarter weights;
 #pragma unroll
     for (int i = 0; i < 16; i++) {
       int step = i / 8, m = i / 4 % 2, part = i % 4;
       weights.pairs[step][m][part] = Type::weight_pair(planes, scales, 2 * m + part % 2, 4 * quarter + 2 * step + part / 2, codebook);
     }
+    return weights;
+  }
+};
+
+// Expands a record, and hands each quarter of its columns to `take`.
+template <class Type, class Take>
+INLINE void expand(const u8* record, const u32* codebook, Take take) {
+  Expansion<Type> expansion(record);
+#pragma unroll
+  for (int quarter = 0; quarter < 4; quarter++) {
+    Quarter weights = expansion.next(quarter, codebook);
     // So many sums leave no room for a quarter's expansion beside its loads of the operand.
     if (ROWS == 64 && !BY_WARPGROUPS) scheduling_fence();
     take(quarter, weights);

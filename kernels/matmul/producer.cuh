@@ -4,88 +4,88 @@
 // Mirrors `MOST_PLAIN_CHUNK_BYTES` in src/backend/cuda/tiling.rs.
 constexpr int MOST_PLAIN_CHUNK_BYTES = 28 << 10;
 
-// Goes through a block's chunks, once for each slab of rows.
-struct Cursor {
-  Span span;
-  int index = 0, chunk = 0, first_row = 0;
-
-  INLINE int chunk_bytes() const { return span.strips * span.record_bytes; }
-  INLINE const u8* records_in(const Weights& weights) const { return weights.records + span.offset + (u64)chunk * chunk_bytes(); }
-  INLINE const u8* chunk_of(const Operand& operand) const { return operand.chunk_at(first_row, span.first_chunk + chunk); }
-
-  INLINE void advance(const Share& share) {
-    if (++chunk < span.chunks) return;
-    chunk = 0, span = share[++index];
-    if (span.chunks == 0) span = share[index = 0], first_row += ROWS;
-  }
+// A chunk of a block's share, and its slot.
+struct Chunk {
+  const u8 *records, *operand;
+  int bytes;
+  u8* slot;
 };
 
-// Memory would idle while the small kernels between two matmuls run, so each block ends by asking for the start of its
-// share of the next matrix.
-INLINE void prefetch_share(const Weights& weights, int bytes) {
-  if (blockIdx.x >= weights.blocks) return;
-  for (const Span* span = weights.own_spans(); bytes > 0 && span->chunks > 0; span++) {
-    int span_bytes = span->chunks * span->strips * span->record_bytes;
-    prefetch(weights.records + span->offset, min(bytes, span_bytes));
-    bytes -= span_bytes;
+// Goes through a block's chunks, once for each slab of rows. A producer runs alone, with nothing to hide its latencies, and
+// would fall behind the consumers if it worked out more than this for each chunk.
+template <class Ask>
+INLINE void each_chunk(Stream& stream, const Weights& weights, const Operand& operand, int rows, Ask ask) {
+#pragma unroll 1
+  for (int first_row = 0, index = 0; first_row < rows; index++) {
+    Span span = stream.share[index];
+    if (span.chunks == 0) first_row += ROWS, index = -1;
+    Chunk chunk{weights.records + span.offset, operand.chunk_at(first_row, span.first_chunk), span.strips * span.record_bytes};
+#pragma unroll 1
+    for (int left = span.chunks; left > 0; left--, stream.place.advance(stream.slots)) {
+      chunk.slot = stream.slot_at(stream.place.slot);
+      ask(chunk);
+      chunk.records += chunk.bytes, chunk.operand += CHUNK_BYTES;
+    }
   }
 }
 
-// With early launch, a block loads weights while the kernels before it are still making its operand. A whole lap at once
-// would queue ahead of those kernels' few loads, so it asks at about half of the memory's speed.
-constexpr int EARLY_CYCLES_PER_KIB = 70;
-
-// By one consumer thread, once the operand is there: asks for the operand's part of the ring's first lap.
-INLINE void ask_for_first_operands(const Stream& stream, const Operand& operand, int rows) {
-  Cursor at{stream.share[0]};
-  for (int slot = 0; slot < stream.slots && at.first_row < rows; slot++, at.advance(stream.share))
-    stream.ring.copy(slot, stream.slot_at(slot), at.chunk_of(operand), OPERAND_BYTES, false);
-  stream.started.arrive();
+#if COPY_KIND == COPY_BULK
+// By one thread, which need not wait for the kernels before. Memory serves requests in order, and even a load that hits
+// in L2 queues behind them. With whole rings in flight, that takes 5 µs on an H100, and some blocks get far more than
+// others. So a block keeps in flight only what fills the bus, and less while the kernels before it still run.
+INLINE void produce_weights(Stream stream, const Weights& weights, const Operand& operand, int rows, const Flow& flow) {
+  Bytes next = flow.start_of_next_share();
+  RingPlace oldest{stream.slots - flow.running, -1};
+  bool is_waiting = true;
+  each_chunk(stream, weights, operand, rows, [&](const Chunk& chunk) {
+    int slot = stream.place.slot;
+    while (is_waiting && slot >= flow.waiting && !stream.ring.is_filled({slot - flow.waiting, 0}))
+      is_waiting = !stream.operands[0].has_passed(0);
+    if (slot + 1 == stream.slots) is_waiting = false;
+    stream.ring.acquire(oldest), oldest.advance(stream.slots);
+    stream.ring.open(stream.place, chunk.bytes);
+    stream.ring.copy(slot, chunk.slot + OPERAND_BYTES, chunk.records, chunk.bytes, true);
+  });
+  // Any earlier, the next matrix would delay the end of this one.
+  for (int in_flight = flow.running; in_flight > 1; in_flight--) stream.ring.acquire(oldest), oldest.advance(stream.slots);
+  prefetch(next.first, next.count);
 }
 
-// By the producer threads, of which only some may copy.
-INLINE void produce(Stream stream, const Weights& weights, const Operand& operand, int rows, bool copies) {
-  auto ask_for_weights = [&](const Cursor& at) {
-    int bytes = at.chunk_bytes(), slot = stream.place.slot;
-    stream.ring.open(stream.place, bytes + OPERAND_BYTES);
-    stream.ring.copy(slot, stream.slot_at(slot) + OPERAND_BYTES, at.records_in(weights), bytes, true);
-  };
-
-  Cursor next{stream.share[0]};
-  auto step = [&] { next.advance(stream.share), stream.place.advance(stream.slots); };
-  auto ask_for_laps = [&](int laps) {
-    for (; next.first_row < rows && stream.place.lap < laps; step()) {
-#if COPY_KIND == COPY_PLAIN
-      InFlight<MOST_PLAIN_CHUNK_BYTES> records;
-      InFlight<OPERAND_BYTES> rows_chunk;
-      int bytes = next.chunk_bytes(), slot = stream.place.slot;
-      records.load(next.records_in(weights), bytes, true);
-      rows_chunk.load(next.chunk_of(operand), OPERAND_BYTES, false);
-      stream.ring.open(stream.place, 0);
-      records.store(stream.slot_at(slot) + OPERAND_BYTES, bytes);
-      rows_chunk.store(stream.slot_at(slot), OPERAND_BYTES);
-      stream.ring.close(slot);
-#else
-      ask_for_weights(next);
-      stream.ring.copy(stream.place.slot, stream.slot_at(stream.place.slot), next.chunk_of(operand), OPERAND_BYTES, false);
-      stream.ring.close(stream.place.slot);
-#endif
-    }
-  };
-
-  if (copies && EARLY_LAUNCH) {
-    for (u32 due = cycles_now(); next.first_row < rows && stream.place.lap == 0; step()) {
-      while ((int)(cycles_now() - due) < 0 && !stream.started.has_passed(0)) {}
-      ask_for_weights(next);
-      due += EARLY_CYCLES_PER_KIB * (next.chunk_bytes() >> 10);
-    }
-  } else if (copies) {
-    ask_for_laps(1);
-  }
-  if (warp_index() == CONSUMER_WARPS) {
-    __syncwarp();
+// By another warp. The wait is in the loop so that the first copy is all prepared before it.
+INLINE void produce_operand(Stream stream, const Weights& weights, const Operand& operand, int rows) {
+  int last_of_first = min(stream.slots, stream.share[0].chunks) - 1;
+  each_chunk(stream, weights, operand, rows, [&](const Chunk& chunk) {
+    u64* barrier = &stream.operands[stream.place.slot].state;
+    if (lane_index() == 0) stream.ring.wait_for_room(stream.place), mbarrier_expect_bytes(barrier, OPERAND_BYTES);
     wait_for_earlier_kernels();
-    stream.inverse_norms.find(operand, rows);
-  }
-  if (copies) ask_for_laps(1 << 30);
+    if (lane_index() == 0) bulk_copy(chunk.slot, chunk.operand, OPERAND_BYTES, barrier, false);
+    __syncwarp();
+    if (PRODUCER_FINDS_NORMS && stream.place.lap == 0 && stream.place.slot == last_of_first) stream.inverse_norms.find(operand, rows);
+  });
 }
+#else
+// By the copying threads.
+INLINE void produce(Stream stream, const Weights& weights, const Operand& operand, int rows, const Flow& flow) {
+  each_chunk(stream, weights, operand, rows, [&](const Chunk& chunk) {
+#if COPY_KIND == COPY_PLAIN
+    InFlight<MOST_PLAIN_CHUNK_BYTES> records;
+    InFlight<OPERAND_BYTES> rows_chunk;
+    records.load(chunk.records, chunk.bytes, true);
+    rows_chunk.load(chunk.operand, OPERAND_BYTES, false);
+    stream.ring.wait_for_room(stream.place);
+    records.store(chunk.slot + OPERAND_BYTES, chunk.bytes);
+    rows_chunk.store(chunk.slot, OPERAND_BYTES);
+#else
+    stream.ring.wait_for_room(stream.place);
+    stream.ring.copy(stream.place.slot, chunk.slot + OPERAND_BYTES, chunk.records, chunk.bytes, true);
+    stream.ring.copy(stream.place.slot, chunk.slot, chunk.operand, OPERAND_BYTES, false);
+#endif
+    stream.ring.close(stream.place.slot);
+  });
+  Bytes next = flow.start_of_next_share();
+  prefetch(next.first, next.count);
+#if COPY_KIND == COPY_ASYNC
+  cp_async_wait_all();
+#endif
+}
+#endif

@@ -80,6 +80,17 @@ INLINE void multiply(Sums& sums, const Quarter& quarter, Matrices matrices) {
 #endif
 }
 
+#if BY_WARPGROUPS
+// The same for several quarters, without waiting.
+template <int QUARTERS>
+INLINE void start_multiplying(Sums& sums, const Quarter (&quarters)[QUARTERS], Matrices matrices) {
+  wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < 4 * QUARTERS; i++) wgmma(sums[i % 2], quarters[i / 4].pairs[i / 2 % 2][i % 2], advanced(matrices, i / 2 * 256));
+  wgmma_commit();
+}
+#endif
+
 #if HALF_SUMS
 // The sums of one chunk in f16. pairs[m][n][i] holds sums[m][n][2i] and [2i + 1].
 struct ChunkSums {

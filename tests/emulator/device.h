@@ -105,8 +105,9 @@ inline void __syncwarp() { from_all_lanes(0); }
 inline int __syncthreads_count(bool vote) { return meet_block(0, machine.threads, vote); }
 inline void __syncthreads() { __syncthreads_count(false); }
 inline void sync_first_threads(int count) { meet_block(1, count, false); }
+inline void sync_two_groups(int barrier) { meet_block(barrier, 256, false); }
+inline void arrive_two_groups(int barrier) { arrive_at_block(barrier, 256); }
 inline u64 nanoseconds_now() { return __rdtsc(); }
-inline u32 cycles_now() { return __rdtsc(); }
 inline void __nanosleep(int) { pause_thread(); }
 
 struct Fragments { u32 a[4], b[2]; };

@@ -34,7 +34,7 @@ void *stack_tops[MAX_THREADS], *host_stack;
 bool finished[MAX_THREADS];
 int running;
 Warp warps[MAX_THREADS / 32];
-Meeting barriers[2];
+Meeting barriers[4];
 const Kernel* current_kernel;
 void** current_arguments;
 
@@ -57,10 +57,14 @@ void thread_main() {
   switch_thread();
 }
 
-void meet(Meeting& meeting, int count) {
-  int round = meeting.round;
+void arrive(Meeting& meeting, int count) {
   machine.idle_turns = 0;
   if (++meeting.arrived == count) meeting.arrived = 0, meeting.votes[++meeting.round % 2] = 0;
+}
+
+void meet(Meeting& meeting, int count) {
+  int round = meeting.round;
+  arrive(meeting, count);
   while (meeting.round == round) switch_thread();
 }
 
@@ -73,6 +77,8 @@ void run_block() {
   memset(shared, 0xff, machine.shared_bytes);
   running = machine.threads, machine.thread = 0, machine.idle_turns = 0;
   switch_stack(&host_stack, stack_tops[0]);
+  for (const Meeting& barrier : barriers)
+    if (barrier.arrived) fail("a block ended with threads counted at a barrier");
 }
 }  // namespace
 
@@ -98,6 +104,8 @@ int meet_block(int barrier, int count, bool vote) {
   meet(barriers[barrier], count);
   return votes;
 }
+
+void arrive_at_block(int barrier, int count) { arrive(barriers[barrier], count); }
 
 void run_grid(const Kernel& kernel, void** arguments, Dim grid, int threads, unsigned shared_bytes) {
   current_kernel = &kernel, current_arguments = arguments;

@@ -25,8 +25,10 @@ constexpr size_t EXCHANGE_BYTES = 32;
 
 // Waits for the whole warp, and returns all lanes' values side by side.
 const void* meet_warp(const void* value, size_t bytes);
-// Waits for `count` threads at one of two barriers, and returns how many voted.
+// Waits for `count` threads at one of four barriers, and returns how many voted.
 int meet_block(int barrier, int count, bool vote);
+// Counts as one of those threads, without waiting.
+void arrive_at_block(int barrier, int count);
 // Lets other threads run.
 void pause_thread();
 [[noreturn]] void fail(const char* message);

@@ -39,7 +39,7 @@ pub fn add_checks(bench: &mut Bench) {
         (2, 2, 256, 32, Halves, true, Kv::Q8_0, 3),
         (4, 2, 64, 32, Adjacent, false, Kv::Q8_0, 190),
         (3, 1, 128, 32, Halves, true, Kv::Q4_0, 250),
-        (10, 1, 128, 64, Halves, false, Kv::F16, 30),
+        (18, 1, 128, 64, Halves, false, Kv::F16, 30),
         (2, 1, 40, 20, Adjacent, false, Kv::F16, 2300),
     ] {
         attention(bench, &Heads { heads, kv_heads, size, pairs, pairing, like_qwen, kv_type, prompt });

@@ -52,6 +52,7 @@ mirrored! {
     Operand { data: Address, squares: Address, chunks: u32, width: u32, epsilon: f32, padding: u32 }
     Product { data: Address, bias: Address, slice_stride: u64, slices: u32, pitch: u32 }
     Weights { records: Address, row_scales: Address, spans: Address, spans_per_block: u32, blocks: u32 }
+    Flow { next: Weights, carried: u32, waiting: u32, running: u32, padding: u32 }
     Span {
         offset: u64, kind: u32, strips: u32, record_bytes: u32, first_chunk: u32, chunks: u32, first_scale: u32,
         column: u32, columns: u32, slice: u32, end_slice: u32,
@@ -71,8 +72,8 @@ mirrored! {
         magnitude: f32, pairs: u32, adjacent_pairs: u32, size: u32,
     }
     Reach { window: u32, causal: u32, segments: u32 }
-    AttentionBlock { row_places: u32, places: u32, room: u32 }
-    Partials { sums: Address, scores: Address, rows: u32, heads: u32 }
+    AttentionBlock { places: u32, query_bytes: u32, room: u32 }
+    Partials { sums: Address, scores: Address, parts: Address, rows: u32, heads: u32 }
     Router {
         weights: Address, stream: Address, logits: Address, width: u32, experts: u32, outputs: u32, used: u32,
         has_shared: u32, epsilon: f32,

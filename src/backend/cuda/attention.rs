@@ -5,13 +5,12 @@ use super::variant::{Mma, Variant};
 
 /// Positions are dealt to the segments so many at a time. Mirrors `STRETCH` in `kernels/attention/tiles.cuh`.
 pub const STRETCH: usize = 128;
-/// The places that a row of a tree takes in a block.
-pub const TREE_ROW_PLACES: usize = 8;
 
-const WARP_PLACES: usize = 16;
-const PANEL_ROW_BYTES: usize = 128;
+pub const WARP_PLACES: usize = 16;
 /// Mirrors `MAX_STAGES` in `kernels/attention/tiles.cuh`.
 const MAX_STAGES: usize = 12;
+/// What the hopper kernels keep quants in, after the ring.
+const STAGING_BYTES: usize = 30 << 10;
 /// The ring's barriers, and the alignment of what follows them.
 const STATIC_BYTES: usize = 1024;
 
@@ -21,7 +20,7 @@ pub struct AttentionShape {
     /// The keys that the online softmax takes at a time. It is the only one that results depend on.
     pub tile: usize,
     pub consumer_warps: usize,
-    /// The places in a block are a multiple of this.
+    /// So many places are multiplied as one.
     unit: usize,
     vector_bytes: usize,
     shared_bytes: usize,
@@ -43,20 +42,27 @@ impl AttentionShape {
         32 * self.consumer_warps + 128
     }
 
-    /// `tree_nodes` is zero for consecutive rows.
-    pub fn block(self, rows: usize, row_places: usize, tree_nodes: usize) -> AttentionBlock {
-        let (stage_bytes, tail) = (self.tile * self.vector_bytes, self.tile - 1 + tree_nodes);
-        let least_room = (2 * stage_bytes).max(tail * PANEL_ROW_BYTES);
-        let fitting = (self.shared_bytes - least_room) / self.vector_bytes / self.unit * self.unit;
-        let places =
-            (rows * row_places).next_multiple_of(self.unit).min(self.consumer_warps * WARP_PLACES).min(fitting);
-        let wanted = (MAX_STAGES * stage_bytes).max(2 * tail * self.vector_bytes);
-        let room = wanted.min(self.shared_bytes - places * self.vector_bytes);
-        AttentionBlock { row_places: row_places as u32, places: places as u32, room: room as u32 }
+    /// For so many queries of one KV head.
+    pub fn block(self, queries: usize) -> AttentionBlock {
+        let stage_bytes = self.tile * self.vector_bytes;
+        let fitting = (self.shared_bytes - 2 * stage_bytes) / self.vector_bytes / self.unit * self.unit;
+        // Blocks of one size keep in step, and so read the cache from memory only once.
+        let blocks = queries.div_ceil(fitting.min(self.consumer_warps * WARP_PLACES));
+        let places = queries.div_ceil(blocks).next_multiple_of(WARP_PLACES);
+        let query_bytes = places.next_multiple_of(self.unit) * self.vector_bytes;
+        let room = (MAX_STAGES * stage_bytes + STAGING_BYTES).min(self.shared_bytes - query_bytes);
+        AttentionBlock { places: places as u32, query_bytes: query_bytes as u32, room: room as u32 }
     }
 
-    pub fn shared_bytes(self, block: AttentionBlock) -> usize {
-        block.places as usize * self.vector_bytes + block.room as usize
+    /// The shared memory of `attend_tail`. See `kernels/attention/tail.cuh`.
+    pub fn tail_bytes(self) -> usize {
+        (WARP_PLACES + self.tile) * self.vector_bytes
+    }
+}
+
+impl AttentionBlock {
+    pub fn shared_bytes(self) -> usize {
+        (self.query_bytes + self.room) as usize
     }
 }
 
@@ -65,7 +71,6 @@ mod tests {
     use super::super::variant::VARIANTS;
     use super::*;
     use crate::backend::MAX_HEAD;
-    use crate::tree::MAX_NODES;
 
     #[test]
     fn every_head_and_tree_fits_every_cards_shared_memory() {
@@ -73,10 +78,10 @@ mod tests {
             VARIANTS.iter().flat_map(|variant| (64..=MAX_HEAD).step_by(64).map(move |width| (variant, width)))
         {
             let shape = AttentionShape::new(variant, width);
-            for (rows, nodes) in [(1, 0), (8, 1), (8, MAX_NODES), (32, 32), (1024, 0), (256, MAX_NODES)] {
-                let block = shape.block(rows, TREE_ROW_PLACES, nodes);
-                let fits = shape.shared_bytes(block) + STATIC_BYTES <= variant.shared_bytes;
-                assert!(block.places > 0 && fits, "{}, {width}, {nodes}", variant.name);
+            for queries in [1, 48, 192, 8192] {
+                let block = shape.block(queries);
+                let fits = block.shared_bytes().max(shape.tail_bytes()) + STATIC_BYTES <= variant.shared_bytes;
+                assert!(block.places > 0 && fits, "{}, {width}, {queries}", variant.name);
             }
         }
     }

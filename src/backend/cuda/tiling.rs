@@ -2,6 +2,7 @@
 //!
 //! All of it follows from the matrix's shape and the card, and none from the number of rows in a pass.
 
+use std::iter;
 use std::ops::Range;
 
 use super::arguments::Span;
@@ -18,6 +19,8 @@ const LEAST_SHARE: usize = 4;
 const MANY_TILES: usize = 6;
 /// What multiplying a chunk costs beside reading it, in bytes.
 const CHUNK_OVERHEAD: usize = 16 << 10;
+/// What storing a span's sums and reading them back costs, in chunks.
+const SPAN_OVERHEAD: usize = 3;
 /// What the registers of a producer that makes plain loads can hold.
 const MOST_PLAIN_CHUNK_BYTES: usize = 28 << 10;
 
@@ -139,7 +142,9 @@ impl Tiling {
             runs.push(run);
         }
         let tiles: Vec<Span> = runs.iter().flat_map(|run| run.tiles(chunks)).collect();
-        let mut shares = share_out(&tiles, (tiles.len() * chunks / LEAST_SHARE).clamp(1, multiprocessors));
+        let blocks = (tiles.len() * chunks / LEAST_SHARE).clamp(1, multiprocessors);
+        let choices = [split_each(&tiles, blocks / tiles.len()), Some(share_out(&tiles, blocks))];
+        let mut shares = choices.into_iter().flatten().min_by_key(|shares| highest_cost(shares)).expect("there is one");
         let slices = shares.iter().flatten().map(|span| span.end_slice).max().unwrap_or(1);
         for span in shares.iter_mut().flatten().filter(|span| (span.first_chunk + span.chunks) as usize == chunks) {
             span.end_slice = slices;
@@ -147,14 +152,18 @@ impl Tiling {
         Self { runs, record_bytes: offset, scale_count: first_scale, shares, slices: slices as usize, codebook_bytes }
     }
 
-    /// Each block's list is padded with at least one empty span, which ends it.
+    /// Each block's list is padded with at least one empty span, which ends it and says where its records end.
     pub fn spans_per_block(&self) -> usize {
         self.shares.iter().map(Vec::len).max().unwrap_or(0) + 1
     }
 
     pub fn span_table(&self) -> Vec<Span> {
-        let (length, empty) = (self.spans_per_block(), Span::default());
-        self.shares.iter().flat_map(|share| (0..length).map(move |at| *share.get(at).unwrap_or(&empty))).collect()
+        let length = self.spans_per_block();
+        let ends = self.shares[1..].iter().map(|share| share[0].offset).chain([self.record_bytes as u64]);
+        let padded = self.shares.iter().zip(ends).map(|(share, offset)| {
+            share.iter().copied().chain(iter::repeat(Span { offset, ..Span::default() })).take(length)
+        });
+        padded.flatten().collect()
     }
 
     /// The most bytes of weights in one chunk of one tile.
@@ -168,10 +177,31 @@ impl Tiling {
     }
 }
 
+fn chunk_bytes(span: &Span) -> usize {
+    (span.strips * span.record_bytes) as usize
+}
+
+fn chunk_cost(span: &Span) -> usize {
+    chunk_bytes(span) + CHUNK_OVERHEAD
+}
+
+fn highest_cost(shares: &[Vec<Span>]) -> usize {
+    let cost = |span: &Span| chunk_cost(span) * (span.chunks as usize + SPAN_OVERHEAD);
+    shares.iter().map(|share| share.iter().map(cost).sum()).max().unwrap_or(0)
+}
+
+/// Cuts every tile into so many shares. That may leave a few multiprocessors idle, but it makes the fewest slices.
+fn split_each(tiles: &[Span], parts: usize) -> Option<Vec<Vec<Span>>> {
+    let part = |tile: &Span, slice: u32| {
+        let [first_chunk, end] = [slice, slice + 1].map(|cut| cut * tile.chunks / parts as u32);
+        let offset = tile.offset + (first_chunk as usize * chunk_bytes(tile)) as u64;
+        vec![Span { offset, first_chunk, chunks: end - first_chunk, slice, end_slice: slice + 1, ..*tile }]
+    };
+    (parts > 0).then(|| tiles.iter().flat_map(|tile| (0..parts as u32).map(move |slice| part(tile, slice))).collect())
+}
+
 /// Deals the tiles' chunks, in order, into at most `blocks` shares of even cost.
 fn share_out(tiles: &[Span], blocks: usize) -> Vec<Vec<Span>> {
-    let chunk_bytes = |tile: &Span| (tile.strips * tile.record_bytes) as usize;
-    let chunk_cost = |tile: &Span| chunk_bytes(tile) + CHUNK_OVERHEAD;
     let total: usize = tiles.iter().map(|tile| chunk_cost(tile) * tile.chunks as usize).sum();
     let mut shares = vec![Vec::<Span>::new(); blocks];
     let mut dealt = 0;
@@ -227,6 +257,12 @@ mod tests {
             }
             assert_eq!(offset, tiling.record_bytes as u64);
             assert!(writes.iter().all(|&count| count == 1));
+
+            for (listed, share) in tiling.span_table().chunks(tiling.spans_per_block()).zip(&tiling.shares) {
+                let bytes: usize = share.iter().map(|span| span.chunks as usize * chunk_bytes(span)).sum();
+                let end = listed.last().unwrap();
+                assert_eq!((end.chunks, end.offset), (0, share[0].offset + bytes as u64));
+            }
         }
     }
 }

@@ -159,6 +159,6 @@ impl Variant {
 
     /// Mirrors `PRODUCER_THREADS` in `kernels/matmul/stream.cuh`.
     pub fn matmul_threads(&self, rows: usize) -> usize {
-        256 + if self.copying == Copying::Bulk && rows < self.slab_rows { 32 } else { 128 }
+        256 + if self.copying == Copying::Bulk && rows < self.slab_rows { 64 } else { 128 }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::translator::{Placed, Translator};
 use crate::backend::cuda::arguments::{HeadForm, Partials, Reach};
-use crate::backend::cuda::attention::{AttentionShape, STRETCH, TREE_ROW_PLACES};
+use crate::backend::cuda::attention::{AttentionShape, STRETCH, WARP_PLACES};
 use crate::backend::cuda::driver::Address;
 use crate::backend::cuda::memory_map::Use;
 use crate::backend::cuda::sources::{HeadLayout, ModuleKind};
@@ -48,29 +48,35 @@ impl Translator<'_> {
 
         let (shape, sequence) = (AttentionShape::new(hardware.variant, head.width), blueprint[cache.sequence]);
         let group = heads / cache.kv_heads;
-        let (row_places, nodes) = if self.is_tree() { (TREE_ROW_PLACES, sequence.tree_nodes) } else { (group, 0) };
-        let block = shape.block(self.rows, row_places, nodes);
-        let row_blocks = (self.rows * row_places).div_ceil(block.places as usize);
-        let head_blocks = cache.kv_heads * group.div_ceil(row_places);
+        let block = shape.block(self.rows * group);
+        let row_blocks = (self.rows * group).div_ceil(block.places as usize);
         // The number of segments decides the bits, so only a draft's block may choose it by its rows.
         let (segments, used_as) = match self.kind {
-            ProgramKind::Tree => (hardware.multiprocessors / head_blocks, Use::Segments),
-            ProgramKind::Block => (hardware.multiprocessors / (head_blocks * row_blocks), Use::Mixed),
+            ProgramKind::Tree => (hardware.multiprocessors / cache.kv_heads, Use::Segments),
+            ProgramKind::Block => (hardware.multiprocessors / (cache.kv_heads * row_blocks), Use::Mixed),
             ProgramKind::Prefill => (PROMPT_SEGMENTS, Use::Mixed),
         };
         // Leaving out the segments that no position can reach changes nothing.
         let segments = segments.clamp(1, sequence.slots().div_ceil(STRETCH));
         let results = segments * self.rows * heads;
-        let sums = self.scratch.take(used_as, 4 * results * (head.width + 2));
+        let sums = self.scratch.take(used_as, 4 * results * (head.width + 6));
         let scores = sums + (4 * results * head.width) as u64;
-        let partials = Partials { sums, scores, rows: self.rows as u32, heads: heads as u32 };
+        let parts = scores + 8 * results as u64;
+        let partials = Partials { sums, scores, parts, rows: self.rows as u32, heads: heads as u32 };
         let window = attention.window.unwrap_or(usize::MAX).min(1 << 30) as u32;
         let reach = Reach { window, causal: attention.causal.into(), segments: segments as u32 };
 
-        let grid = [row_blocks, head_blocks, segments];
+        let grid = [row_blocks, cache.kv_heads, segments];
         let launch = self.placed.launch(ModuleKind::Attention(head), "attend", grid, shape.threads());
-        let launch = launch.shared(shape.shared_bytes(block)).with(queries).with(map.caches[attention.keys.cache.0]);
+        let launch = launch.shared(block.shared_bytes()).with(queries).with(map.caches[attention.keys.cache.0]);
         self.launches.push(launch.with(reach).with(partials).with(block));
+
+        if self.is_tree() {
+            let grid = [cache.kv_heads, self.rows, group.div_ceil(WARP_PLACES)];
+            let launch = self.placed.launch(ModuleKind::Attention(head), "attend_tail", grid, 256);
+            let launch = launch.shared(shape.tail_bytes()).with(queries).with(map.caches[attention.keys.cache.0]);
+            self.launches.push(launch.with(reach).with(partials));
+        }
 
         let merge = if self.is_prompt() { "merge_prompt" } else { "merge_segments" };
         let operand = self.new_operand(heads * cache.head_size, None);

@@ -2,13 +2,17 @@
 
 use super::translator::{Placed, Translator};
 use crate::backend::MatrixId;
-use crate::backend::cuda::arguments::{Product, Weights};
+use crate::backend::cuda::arguments::{Flow, Product, Weights};
 use crate::backend::cuda::memory_map::Use;
 use crate::backend::cuda::sources::ModuleKind;
 use crate::backend::cuda::tiling::operand_chunk_bytes;
 
 /// Leaves room for the small kernels that run beside a matmul.
 const RING_BYTES: usize = 176 << 10;
+/// What a block keeps in flight while the kernels before it run, and once it has its operand. An H100 then gives 83% and
+/// 98% of its bandwidth, and a load from L2 takes 0.25 and 0.85 µs.
+const WAITING_BYTES: usize = 20 << 10;
+const RUNNING_BYTES: usize = 60 << 10;
 /// Mirrors `MAX_SLOTS` in `kernels/common/ring.cuh`.
 const MAX_SLOTS: usize = 16;
 
@@ -31,21 +35,28 @@ impl Translator<'_> {
         let slots = ((ring_bytes - placed.tiling.codebook_bytes) / slot_bytes)
             .min(placed.tiling.longest_share())
             .clamp(variant.least_slots(), MAX_SLOTS);
-        let next_weights = next.map_or(Weights::default(), |next| map.matrices[next.0].weights);
-        // A twelfth of L2 in all. On an H100, both more and none at all are slower.
-        let prefetch_bytes = hardware.l2_bytes / 12 / hardware.multiprocessors / 128 * 128;
+        let in_flight = |bytes: usize, least: usize| (bytes / placed.tiling.chunk_bytes()).max(least).min(slots) as u32;
+        let flow = Flow {
+            next: next.map_or(Weights::default(), |next| map.matrices[next.0].weights),
+            // A twelfth of L2 in all. On an H100, both more and none at all are slower.
+            carried: (hardware.l2_bytes / 12 / hardware.multiprocessors / 128 * 128) as u32,
+            waiting: in_flight(WAITING_BYTES, 1),
+            running: in_flight(RUNNING_BYTES, 2),
+            padding: 0,
+        };
 
         let module = ModuleKind::Matmul { rows, types: map.stored_types.clone() };
-        let launch =
-            self.placed.launch(module, "matmul", [placed.tiling.shares.len(), 1, 1], variant.matmul_threads(rows));
+        let (shares, all) = (placed.tiling.shares.len(), hardware.multiprocessors);
+        let has_spare_blocks = variant.early_launch && 4 * shares >= 3 * all && self.bucket <= 32;
+        let blocks = if has_spare_blocks { all } else { shares };
+        let launch = self.placed.launch(module, "matmul", [blocks, 1, 1], variant.matmul_threads(rows));
         let launch = launch
-            .shared(hardware.spreading(placed.tiling.shares.len(), slots * slot_bytes + placed.tiling.codebook_bytes))
+            .shared(hardware.spreading(shares, slots * slot_bytes + placed.tiling.codebook_bytes))
             .with(placed.weights)
             .with(self.operand)
             .with(self.product);
         let launch = launch.described(self.describe(matrix), placed.tiling.record_bytes * self.bucket.div_ceil(rows));
-        self.launches
-            .push(launch.int(slots).int(slot_bytes).with(next_weights).int(prefetch_bytes).with(map.codebooks));
+        self.launches.push(launch.int(slots).int(slot_bytes).with(flow).with(map.codebooks));
     }
 
     /// A matrix's shape and types, for a profile.

@@ -2,8 +2,14 @@
 
 use super::translator::{Placed, Translator};
 use crate::backend::cuda::arguments::{Operand, Product};
+use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::sources::ModuleKind;
+use crate::backend::cuda::tiling::CHUNK;
 use crate::backend::{BufferId, Op};
+
+const MOST_WARPS: usize = 32;
+/// What has registers beside a matmul of up to 32 rows, so that the next matmul can start early too.
+const WARPS_BESIDE_MATMUL: usize = 12;
 
 impl Translator<'_> {
     /// One launch does as many of these as come in this order, on one buffer: take in the product; copy; make the operand.
@@ -38,7 +44,7 @@ impl Translator<'_> {
         let launch = if self.is_prompt() {
             self.placed.launch(ModuleKind::PromptRows, "update_prompt_rows", [1, self.rows, 1], 256)
         } else {
-            self.per_chunk(ModuleKind::Rows, "update_rows", width)
+            self.dealt("update_rows", width.div_ceil(CHUNK))
         };
         let launch = launch.with(map.buffers[buffer.0]).int(width);
         self.launches
@@ -48,7 +54,16 @@ impl Translator<'_> {
 
     pub fn swiglu(&mut self) {
         let operand = self.new_operand(self.product_width / 2, None);
-        let launch = self.per_chunk(ModuleKind::Rows, "swiglu", operand.width as usize);
+        let launch = self.dealt("swiglu", (operand.chunks as usize).div_ceil(2));
         self.launches.push(launch.with(self.product).with(operand));
+    }
+
+    /// A launch whose warps share so many items of each row, in even rounds.
+    fn dealt(&self, kernel: &'static str, row_items: usize) -> Launch {
+        let items = self.rows * row_items;
+        let blocks = items.min(self.placed.hardware.multiprocessors);
+        let starts_early = self.placed.hardware.variant.early_launch && self.bucket <= 32;
+        let rounds = items.div_ceil(blocks * if starts_early { WARPS_BESIDE_MATMUL } else { MOST_WARPS });
+        self.placed.launch(ModuleKind::Rows, kernel, [blocks, 1, 1], 32 * items.div_ceil(blocks * rounds))
     }
 }

@@ -10,7 +10,7 @@ use crate::backend::cuda::sources::ModuleKind;
 use crate::backend::cuda::tiling::{CHUNK, operand_chunk_bytes};
 use crate::backend::{Blueprint, MAX_ROWS, Norm, ProgramKind};
 
-/// Columns that a block of 256 threads covers, at four a thread. Mirrors `SQUARED_COLUMNS` in `kernels/common/registers.cuh`.
+/// Columns that a block of 256 threads covers, at four a thread.
 const BLOCK_COLUMNS: usize = 1024;
 
 /// A blueprint and its place on a card.
@@ -75,8 +75,7 @@ impl Translator<'_> {
         let late_norm = norm.filter(|_| !self.is_prompt());
         self.operand = Operand {
             data: self.scratch.take(region, self.rows.div_ceil(slab_rows) * chunks * operand_chunk_bytes(slab_rows)),
-            squares: late_norm
-                .map_or(0, |_| self.scratch.take(Use::Squares, 4 * MAX_ROWS * width.div_ceil(BLOCK_COLUMNS))),
+            squares: late_norm.map_or(0, |_| self.scratch.take(Use::Squares, 4 * MAX_ROWS * chunks)),
             chunks: chunks as u32,
             width: width as u32,
             epsilon: self.placed.norm(norm).1,

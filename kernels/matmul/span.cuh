@@ -1,0 +1,155 @@
+// How a consumer warp multiplies the chunks of a span.
+#include "matmul/expand.cuh"
+
+// With fewer rows the tensor cores have time to spare. With more, they are busy enough as it is.
+#define TAKES_TURNS (BY_WARPGROUPS && ROWS == 64)
+
+// One warp's way through a span.
+struct Progress {
+  int type;
+  ParkedIf<IS_CROWDED, 3> record_at;
+  int chunks_left;
+  u32 live_bytes, exponents;
+
+  INLINE u32 exponents_in(const u8* slot) const { return ((const u32*)slot)[lane_index()] & live_bytes; }
+
+  // Whether the chunk after the one in `slot` has arrived, and has the same exponents. If it has not arrived, this reads the
+  // old ones again, since a branch would stall the warp.
+  INLINE bool may_go_on(Stream& stream, int slot) const {
+    bool has_arrived = stream.is_filled();
+    return has_arrived & exponents_in(stream.slot_at(whole((u32)(has_arrived ? stream.place.slot : slot)))) == exponents & chunks_left > 0;
+  }
+};
+
+#if HALF_SUMS
+// Multiplies a span's chunks. Whether the next has arrived is read in the middle of a chunk, because a warp that waited
+// for that answer between chunks would leave its scheduler idle. With many rows the tensor cores hide that wait.
+template <class Type>
+INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
+  bool has_arrived = true;
+  do {
+    if (!__all_sync(ALL_LANES, has_arrived)) stream.acquire();
+    RingPlace place = stream.place;
+    stream.place.advance(stream.slots);
+    const u8* slot = stream.slot_at(place.slot);
+    Matrices matrices = matrices_at(slot + EXPONENT_BYTES);
+    ChunkSums chunk_sums = {};
+    expand<Type>(slot + progress.record_at, stream.codebook(), [&](int quarter, const Quarter& weights) {
+      multiply(chunk_sums, weights, advanced(matrices, quarter * 512));
+      if (quarter == 1) has_arrived = ROWS <= 32 && stream.is_filled();
+    });
+    fold(sums, chunk_sums, slot);
+    stream.ring.release(place);
+  } while (--progress.chunks_left > 0);
+}
+#elif TAKES_TURNS
+// Makes the two warpgroups take turns at the tensor cores, so that one multiplies while the other expands. Left alone, they
+// would share the tensor cores evenly, end together, and then both leave them idle.
+struct Turns {
+  // Half a record is enough, and a whole one would take the registers of the kernels beside this.
+  static constexpr int QUARTERS = 2;
+
+  static INLINE void take() { sync_two_groups(2 + threadIdx.x / 128); }
+  static INLINE void hand_over() { arrive_two_groups(3 - threadIdx.x / 128); }
+  // The first group has the first turn, and collects the last one.
+  static INLINE void begin() {
+    if (uniform_warp() >= 4) hand_over();
+  }
+  static INLINE void end() {
+    if (uniform_warp() < 4) take();
+  }
+  static INLINE void skip_record() {
+#pragma unroll
+    for (int first = 0; first < 4; first += QUARTERS) take(), hand_over();
+  }
+};
+
+// The same as below, in turns.
+template <class Type>
+INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
+  constexpr int QUARTERS = Turns::QUARTERS;
+  const u8* slot = stream.slot_at(stream.place.slot);
+  Expansion<Type> expansion(slot + progress.record_at);
+  bool goes_on;
+  do {
+    RingPlace place = stream.place;
+    stream.place.advance(stream.slots), progress.chunks_left--;
+    Matrices matrices = matrices_at(slot + EXPONENT_BYTES);
+#pragma unroll
+    for (int first = 0; first < 4; first += QUARTERS) {
+      bool is_last = first + QUARTERS == 4;
+      if (is_last) goes_on = progress.may_go_on(stream, place.slot);
+      Quarter weights[QUARTERS];
+#pragma unroll
+      for (int i = 0; i < QUARTERS; i++) weights[i] = expansion.next(first + i, stream.codebook()), pin_registers(weights[i].pairs);
+      if (is_last) {
+        goes_on = __all_sync(ALL_LANES, goes_on);
+        // A run that ends starts on its last record again, which is cheaper than a branch.
+        if (goes_on) slot = stream.slot_at(stream.place.slot);
+      }
+      Turns::take();
+      start_multiplying(sums, weights, advanced(matrices, first * 512));
+      Turns::hand_over();
+      if (is_last) expansion = Expansion<Type>(slot + progress.record_at);
+      finish_multiplying(sums);
+    }
+    stream.ring.release(place);
+  } while (goes_on);
+}
+#else
+// Multiplies one chunk after another, for as long as the next has already arrived and has the same exponents. Those two
+// facts are read in the middle of a chunk, because a warp that waited for them between chunks would leave its
+// scheduler idle. With many rows the tensor cores hide that wait, so it does one chunk at a time.
+template <class Type>
+INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
+  bool goes_on = false;
+  do {
+    RingPlace place = stream.place;
+    stream.place.advance(stream.slots), progress.chunks_left--;
+    const u8* slot = stream.slot_at(place.slot);
+    Matrices matrices = matrices_at(slot + EXPONENT_BYTES);
+    expand_as<Type>(progress.type, slot + progress.record_at, stream.codebook(), [&](int quarter, const Quarter& weights) {
+      multiply(sums, weights, advanced(matrices, quarter * 512));
+      if (quarter == 1 && ROWS <= 32) goes_on = progress.may_go_on(stream, place.slot);
+    });
+    finish_multiplying(sums);
+    stream.ring.release(place);
+  } while (ROWS <= 32 && __all_sync(ALL_LANES, goes_on));
+}
+#endif
+
+INLINE void multiply_span(Sums& sums, Stream& stream, const Span& span, int rows) {
+  // A warpgroup multiplies as one, so its spare warps repeat the last strip.
+  int warp = __shfl_sync(ALL_LANES, warp_index(), 0);
+  bool has_work = (BY_WARPGROUPS ? warp & ~3 : warp) < span.strips;
+  Progress progress{span.kind, OPERAND_BYTES + min(warp, span.strips - 1) * span.record_bytes, span.chunks, live_exponents(rows), 0};
+  while (progress.chunks_left > 0) {
+    stream.acquire();
+    if (!has_work) {
+#if TAKES_TURNS
+      Turns::skip_record();
+#endif
+      stream.ring.release(stream.place);
+      stream.place.advance(stream.slots), progress.chunks_left--;
+      continue;
+    }
+    if constexpr (!HALF_SUMS) {
+      u32 exponents = progress.exponents_in(stream.slot_at(stream.place.slot));
+      rescale(sums, progress.exponents, exponents);
+      progress.exponents = exponents;
+    }
+#if QUADPAIRS
+    // Their code is long, so all types share one copy of it.
+    multiply_run<AnyType>(sums, stream, progress);
+#else
+    switch (progress.type) {
+#define MULTIPLY(code, Type, first, end) case code: multiply_run<Type>(sums, stream, progress); break;
+      EACH_TYPE(MULTIPLY)
+      default: __builtin_unreachable();
+    }
+#endif
+    if constexpr (HALF_SUMS) break;
+  }
+  if constexpr (!HALF_SUMS) rescale(sums, progress.exponents, 0);
+  reorder(sums);
+}
