@@ -33,13 +33,20 @@ struct AttentionBlock {
 };
 MIRRORED(AttentionBlock);
 
+// Which axis of the grid has the blocks of places, and which the segments. See `AttentionShape::block` for the reason.
+INLINE int place_block() { return STAGES_QUANTS ? blockIdx.z : blockIdx.x; }
+INLINE int place_blocks() { return STAGES_QUANTS ? gridDim.z : gridDim.x; }
+INLINE int own_segment() { return STAGES_QUANTS ? blockIdx.x : blockIdx.z; }
+
 // A block's queries and positions. It is worked out anew for each stage, since the sums leave no registers to keep it in.
 struct Scope {
   int group, first_place, places, first_row;
   int end;  // of the positions that the rows share
 
   INLINE Scope(const Pass* pass, const Cache& cache, const Reach& reach, int heads, const AttentionBlock& block) {
-    group = heads / (int)opaque(cache.kv_heads), first_place = (gridDim.x - 1 - opaque(blockIdx.x)) * block.places;
+    // The longest blocks start first. Of consecutive rows, those are the last.
+    int index = opaque(place_block());
+    group = heads / (int)opaque(cache.kv_heads), first_place = (pass->is_tree ? index : place_blocks() - 1 - index) * block.places;
     places = min(pass->rows * group - first_place, block.places), first_row = first_place / group;
     end = pass->is_tree ? pass->start / TILE * TILE : pass->start + (reach.causal ? (first_place + places - 1) / group + 1 : pass->rows);
   }
@@ -50,19 +57,19 @@ struct Scope {
   INLINE int head(int index) const { return blockIdx.y * group + (first_place + place(index)) % group; }
 };
 
-// Grid: blocks of places from the last and longest to the first (x), KV heads (y), segments (z).
+// A block owns some places of one KV head (y), and one segment.
 KERNEL(CONSUMER_THREADS + PRODUCER_THREADS, 1)
 attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials partials, AttentionBlock block) {
   DYNAMIC_SHARED(memory);
   __shared__ TileBarriers barriers;
   let_next_kernel_start();
-  int segment = blockIdx.z;
+  int segment = own_segment();
   auto find_scope = [&] { return Scope(pass, cache, reach, partials.heads, block); };
   Scope scope = find_scope();
   bool is_tree = pass->is_tree;
   if (scope.places <= 0 || segment * STRETCH >= scope.end) {
     // The next kernel waits only for this one, which therefore must not end before those ahead of it.
-    if (blockIdx.x + blockIdx.y + segment == 0) pass.wait_for_inputs();
+    if (blockIdx.x + blockIdx.y + blockIdx.z == 0) pass.wait_for_inputs();
     return;
   }
   Tiles tiles = Tiles::of_segment(segment, reach.segments, max(reach.first_seen(pass, scope.first_row), 0), scope.end);

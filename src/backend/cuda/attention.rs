@@ -1,6 +1,7 @@
 //! How attention's work is cut into blocks. See `kernels/attention.cu`.
 
 use super::arguments::AttentionBlock;
+use super::sources::HeadLayout;
 use super::variant::{Mma, Variant};
 
 /// Positions are dealt to the segments so many at a time. Mirrors `STRETCH` in `kernels/attention/tiles.cuh`.
@@ -24,34 +25,43 @@ pub struct AttentionShape {
     unit: usize,
     vector_bytes: usize,
     shared_bytes: usize,
+    /// Mirrors `STAGES_QUANTS` in `kernels/attention/tiles.cuh`.
+    stages_quants: bool,
 }
 
 impl AttentionShape {
-    pub fn new(variant: &Variant, width: usize) -> Self {
+    pub fn new(variant: &Variant, HeadLayout { width, kv_type }: HeadLayout) -> Self {
         let (vector_bytes, shared_bytes) = (2 * width, variant.shared_bytes - STATIC_BYTES);
         if variant.mma == Mma::Warpgroup {
-            return Self { tile: 64, consumer_warps: 8, unit: 4 * WARP_PLACES, vector_bytes, shared_bytes };
+            let (unit, stages_quants) = (4 * WARP_PLACES, kv_type.is_quantized());
+            return Self { tile: 64, consumer_warps: 8, unit, vector_bytes, shared_bytes, stages_quants };
         }
         // Only warpgroups can take registers from the producers, so wide heads leave room for fewer warps.
         let consumer_warps = if width > 128 { 4 } else { 8 };
         let tile = if (consumer_warps * WARP_PLACES + 2 * 32) * vector_bytes <= shared_bytes { 32 } else { 16 };
-        Self { tile, consumer_warps, unit: WARP_PLACES, vector_bytes, shared_bytes }
+        Self { tile, consumer_warps, unit: WARP_PLACES, vector_bytes, shared_bytes, stages_quants: false }
     }
 
     pub fn threads(self) -> usize {
         32 * self.consumer_warps + 128
     }
 
-    /// For so many queries of one KV head.
+    /// For so many queries of one KV head. Blocks of one size that run side by side keep in step, and so read an f16 cache
+    /// from memory only once. Staged quants are cheap to read twice and dear to work on, so their blocks are filled in turn,
+    /// and run one after another.
     pub fn block(self, queries: usize) -> AttentionBlock {
         let stage_bytes = self.tile * self.vector_bytes;
         let fitting = (self.shared_bytes - 2 * stage_bytes) / self.vector_bytes / self.unit * self.unit;
-        // Blocks of one size keep in step, and so read the cache from memory only once.
-        let blocks = queries.div_ceil(fitting.min(self.consumer_warps * WARP_PLACES));
-        let places = queries.div_ceil(blocks).next_multiple_of(WARP_PLACES);
+        let most = fitting.min(self.consumer_warps * WARP_PLACES);
+        let places = if self.stages_quants { queries.min(most) } else { queries.div_ceil(queries.div_ceil(most)) };
+        let places = places.next_multiple_of(WARP_PLACES);
         let query_bytes = places.next_multiple_of(self.unit) * self.vector_bytes;
         let room = (MAX_STAGES * stage_bytes + STAGING_BYTES).min(self.shared_bytes - query_bytes);
         AttentionBlock { places: places as u32, query_bytes: query_bytes as u32, room: room as u32 }
+    }
+
+    pub fn grid(self, place_blocks: usize, kv_heads: usize, segments: usize) -> [usize; 3] {
+        if self.stages_quants { [segments, kv_heads, place_blocks] } else { [place_blocks, kv_heads, segments] }
     }
 
     /// The shared memory of `attend_tail`. See `kernels/attention/tail.cuh`.
@@ -70,6 +80,7 @@ impl AttentionBlock {
 mod tests {
     use super::super::variant::VARIANTS;
     use super::*;
+    use crate::backend::CacheType::{F16, Q8_0};
     use crate::backend::MAX_HEAD;
 
     #[test]
@@ -77,8 +88,10 @@ mod tests {
         for (variant, width) in
             VARIANTS.iter().flat_map(|variant| (64..=MAX_HEAD).step_by(64).map(move |width| (variant, width)))
         {
-            let shape = AttentionShape::new(variant, width);
-            for queries in [1, 48, 192, 8192] {
+            for (queries, kv_type) in
+                [1, 48, 192, 8192].into_iter().flat_map(|queries| [(queries, F16), (queries, Q8_0)])
+            {
+                let shape = AttentionShape::new(variant, HeadLayout { width, kv_type });
                 let block = shape.block(queries);
                 let fits = block.shared_bytes().max(shape.tail_bytes()) + STATIC_BYTES <= variant.shared_bytes;
                 assert!(block.places > 0 && fits, "{}, {width}, {queries}", variant.name);

@@ -112,7 +112,7 @@ impl ModuleKind {
         };
         let (file, mut constants) = match self {
             Self::Attention(layout) => {
-                let AttentionShape { tile, consumer_warps, .. } = AttentionShape::new(variant, layout.width);
+                let AttentionShape { tile, consumer_warps, .. } = AttentionShape::new(variant, *layout);
                 let shape = vec![format!("TILE {tile}"), format!("QUERY_WARPS {consumer_warps}")];
                 ("attention.cu", [head(layout), shape].concat())
             }

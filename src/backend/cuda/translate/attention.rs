@@ -46,7 +46,7 @@ impl Translator<'_> {
         let queries = self.scratch.take(Use::Queries, 2 * self.rows * heads * head.width);
         self.store_heads(attention.keys, Some(attention), queries);
 
-        let (shape, sequence) = (AttentionShape::new(hardware.variant, head.width), blueprint[cache.sequence]);
+        let (shape, sequence) = (AttentionShape::new(hardware.variant, head), blueprint[cache.sequence]);
         let group = heads / cache.kv_heads;
         let block = shape.block(self.rows * group);
         let row_blocks = (self.rows * group).div_ceil(block.places as usize);
@@ -66,7 +66,7 @@ impl Translator<'_> {
         let window = attention.window.unwrap_or(usize::MAX).min(1 << 30) as u32;
         let reach = Reach { window, causal: attention.causal.into(), segments: segments as u32 };
 
-        let grid = [row_blocks, cache.kv_heads, segments];
+        let grid = shape.grid(row_blocks, cache.kv_heads, segments);
         let launch = self.placed.launch(ModuleKind::Attention(head), "attend", grid, shape.threads());
         let launch = launch.shared(block.shared_bytes()).with(queries).with(map.caches[attention.keys.cache.0]);
         self.launches.push(launch.with(reach).with(partials).with(block));
