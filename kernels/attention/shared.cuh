@@ -63,10 +63,12 @@ INLINE void absorb_tiles(Softmax<PANELS>& softmax, const u8* queries, TileRing& 
     ring.release(keys);
     float2 shrink = softmax.weigh(scores, tiles.start);
     pin_registers(scores);
-    // The branch also keeps the assembler from moving the wait ahead of the softmax.
-    if (softmax.must_rescale(shrink)) finish_values(), softmax.rescale(shrink);
+    // The assembler would move the wait ahead of the softmax. All four warps must make it at one place, so it cannot be
+    // in the branch below.
+    scheduling_fence();
     finish_values();
     ring.release(values);
+    if (softmax.must_rescale(shrink)) softmax.rescale(shrink);
     round_weights(scores, weights);
   }
   int values = ring.acquire();
