@@ -106,7 +106,7 @@ struct Head {
 
     int part = thread / 32 % 4, column = column_of(part) + thread % 32 * 4;
 #pragma unroll 1
-    for (int first = warp_index() / 4; first < count; first += 2 * AT_ONCE) {
+    for (int first = thread / 128; first < count; first += 2 * AT_ONCE) {
       int rows[AT_ONCE], columns[AT_ONCE];
       float4 sums[AT_ONCE];
 #pragma unroll
@@ -118,11 +118,11 @@ struct Head {
         if (first + 2 * i >= count) break;
         Batch::Place& place = batch.places[first + 2 * i];
         if (first_node > 0 && part != GATE && place.visit.node() < first_node) sums[i] = load4(layer.input(place.visit.node()) + column);
-        (part == GATE ? place.gate : place.inputs[part])[lane_index()] = sums[i];
+        (part == GATE ? place.gate : place.inputs[part])[thread % 32] = sums[i];
       }
     }
 
-    if (threadIdx.x >= 2 * count) return;
+    if (thread >= 2 * count) return;
 #pragma unroll
     for (int i = 0; i < SLICES; i++) gate += gate_slices[i];
 #pragma unroll 1

@@ -136,10 +136,9 @@ struct Pipeline {
         default: __builtin_unreachable();
       }
       __syncwarp();
-      bool works = has_work;
-      if (chunk + 1 < end_chunk && works) ask_for_record(staged, record(chunk + 1), bytes);
+      if (chunk + 1 < end_chunk && has_work) ask_for_record(staged, record(chunk + 1), bytes);
       if (!is_late()) sync_first_threads(TILE_THREADS);
-      if (works) multiply_chunk(tile, weights, stage(chunk), rows);
+      if (has_work) multiply_chunk(tile, weights, stage(chunk), rows);
     }
     return memory;
   }
