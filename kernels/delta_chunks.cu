@@ -270,7 +270,7 @@ KERNEL(CHUNK_THREADS, 1) scan_chunks(Frame pass, DeltaLayer layer, Product produ
   let_next_kernel_start();
   int head = blockIdx.y, rows = pass->rows, count = (rows + TOKENS - 1) / TOKENS;
   int column = blockIdx.x * (HEAD / 2) + warp_index() * 16 + lane_index() / 4, pitch = layer.value_heads * HEAD;
-  auto cells = [&] { return (float4*)(layer.state + head * HEAD * HEAD) + state_four(blockIdx.x * CHUNK_THREADS + opaque(threadIdx.x)); };
+  auto cells = [&] { return (float4*)(layer.state + head * HEAD * HEAD) + first_fragment(blockIdx.x * CHUNK_THREADS + opaque(threadIdx.x)); };
   float state[HEAD / 8][4];
 #pragma unroll
   for (int n = 0; n < HEAD / 8; n++) {

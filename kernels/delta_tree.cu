@@ -36,7 +36,7 @@ INLINE void walk(Batch& batch, int count, Share& state, Share& spare, float* com
     Batch::Place& own = batch.places[min(first + sibling, last)];
     const float* values = (const float*)own.value + column;
     float upper = values[0], lower = values[8], beta = own.beta, decay = own.decay;
-    float4 answers = state.answers([&](int node) -> const Probe& { return batch.places[min(first + node, last)].probe; });
+    float4 answers = state.answers([&](int node) -> const KeyAndQuery& { return batch.places[min(first + node, last)].halves; });
     upper = beta * fmaf(-decay, answers.x, upper), lower = beta * fmaf(-decay, answers.z, lower);
     if (first + sibling <= last) {
       float *answer = (float*)own.inputs[QUERY] + column, *delta = (float*)own.inputs[VALUE] + column;

@@ -48,7 +48,7 @@ INLINE void consume(Frame pass, const Operand& operand, Stream stream, const Wei
 }
 
 KERNEL(CONSUMER_THREADS + PRODUCER_THREADS, 1)
-matmul(Frame pass, Weights weights, Operand operand, Product product, int slots, int slot_bytes, Flow flow,
+matmul(Frame pass, Weights weights, Operand operand, Product product, int slots, int slot_bytes, Pacing pacing,
        const u32* codebooks) {
   DYNAMIC_SHARED(memory);
   __shared__ Ring<CONSUMER_WARPS> ring;
@@ -77,9 +77,9 @@ matmul(Frame pass, Weights weights, Operand operand, Product product, int slots,
     if constexpr (TRADES_REGISTERS) give_up_registers<56>();
 #if COPY_KIND == COPY_BULK
     if (warp == CONSUMER_WARPS + 1) produce_operand(stream, weights, operand, rows);
-    else if (threadIdx.x == CONSUMER_THREADS) produce_weights(stream, weights, operand, rows, flow);
+    else if (threadIdx.x == CONSUMER_THREADS) produce_weights(stream, weights, operand, rows, pacing);
 #else
-    produce(stream, weights, operand, rows, flow);
+    produce(stream, weights, operand, rows, pacing);
 #endif
   }
 }

@@ -7,7 +7,7 @@ constexpr int HISTORY = 3;
 
 // A head's state is stored as fragments of sums: [16 value columns][8 keys][lane] float4. This is where the first fragment
 // is of one of the 256 threads that hold it.
-INLINE int state_four(u32 thread) { return thread / 32 * (HEAD / 8 * 32) + thread % 32; }
+INLINE int first_fragment(u32 thread) { return thread / 32 * (HEAD / 8 * 32) + thread % 32; }
 
 // With several layers, each follows the one before.
 //     state   [value head][128 × 128], then the convolution's last inputs [HISTORY][channels], oldest first

@@ -103,15 +103,15 @@ struct Ring {
 
   INLINE void wait_for_room(RingPlace place) { drained[place.slot].wait(place.lap - 1); }
 
-  // The copying threads call `open`, then `copy` until they have asked for all the bytes, then `close`. Unless the copies
-  // are bulk ones, opening only waits for room. Plain loads go through `InFlight` in place of `copy`.
+#if COPY_KIND == COPY_BULK
+  // A slot is filled once so many bytes have been copied to it.
   INLINE void open(RingPlace place, int bytes) {
     wait_for_room(place);
-#if COPY_KIND == COPY_BULK
     mbarrier_expect_bytes(&filled[place.slot].state, bytes);
-#endif
   }
+#endif
 
+  // Plain loads go through `InFlight` instead.
   INLINE void copy(int slot, u8* to, const u8* from, int bytes, bool read_once) {
 #if COPY_KIND == COPY_BULK
     bulk_copy(to, from, bytes, &filled[slot].state, read_once);
@@ -130,6 +130,7 @@ struct Ring {
 #endif
   }
 
+  // For the other kinds of copy, a slot is filled once each copying thread has closed it.
   INLINE void close(int slot) {
 #if COPY_KIND == COPY_ASYNC
     cp_async_arrive(&filled[slot].state);

@@ -29,7 +29,7 @@ struct Batch {
     float4 inputs[3][32];
     float4 gate[32], value[32];
     SpreadKey key;
-    Probe probe;
+    KeyAndQuery halves;
     float beta, decay, key_dot_query;
     Visit visit;
   };
@@ -160,8 +160,8 @@ struct Head {
       if (log && logs_key()) store4(log + layer.key_offset(key_index), key);
       if (lane == 0) place.key_dot_query = overlap * key_scale * query_scale;
       place.key.set(key), place.value[lane] = results[VALUE];
-      place.probe.key[lane] = make_uint2(pack_halves(key.x, key.y), pack_halves(key.z, key.w));
-      place.probe.query[lane] = make_uint2(pack_halves(query.x, query.y), pack_halves(query.z, query.w));
+      place.halves.key[lane] = make_uint2(pack_halves(key.x, key.y), pack_halves(key.z, key.w));
+      place.halves.query[lane] = make_uint2(pack_halves(query.x, query.y), pack_halves(query.z, query.w));
     }
   }
 

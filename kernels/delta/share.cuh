@@ -8,7 +8,7 @@
 constexpr int HEAD_THREADS = 256, SIBLINGS = 4;
 
 // A node's key and query in f16. The gap between them spreads the rows of a product over the banks.
-struct Probe {
+struct KeyAndQuery {
   uint2 key[32];
   uint4 gap;
   uint2 query[32];
@@ -33,30 +33,30 @@ struct Share {
   static INLINE int column() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
 
   INLINE void load(const float* head) {
-    const float4* own = (const float4*)head + state_four(opaque(threadIdx.x));
+    const float4* own = (const float4*)head + first_fragment(opaque(threadIdx.x));
 #pragma unroll
     for (int n = 0; n < HEAD / 8; n++) cells[n] = own[32 * n];
   }
   INLINE void store(float* head) const {
-    float4* own = (float4*)head + state_four(opaque(threadIdx.x));
+    float4* own = (float4*)head + first_fragment(opaque(threadIdx.x));
 #pragma unroll
     for (int n = 0; n < HEAD / 8; n++) own[32 * n] = cells[n];
   }
 
   // Gives lane 4g + t the products with node t's key (x, z) and query (y, w), for its two columns. A node's result does
   // not depend on the others, nor on its place among them.
-  template <class ProbeOf>
-  INLINE float4 answers(ProbeOf probe_of) const {
+  template <class PairOf>
+  INLINE float4 answers(PairOf pair_of) const {
     int lane = lane_index();
 #if QUADPAIRS
     float4 own;
 #pragma unroll 1
     for (int node = 0; node < SIBLINGS; node++) {
-      const Probe& probe = probe_of(node);
+      const KeyAndQuery& pair = pair_of(node);
       float4 sums = zero4();
 #pragma unroll
       for (int n = 0; n < HEAD / 8; n++) {
-        float2 key = unpack_halves(((const u32*)probe.key)[4 * n + lane % 4]), query = unpack_halves(((const u32*)probe.query)[4 * n + lane % 4]);
+        float2 key = unpack_halves(((const u32*)pair.key)[4 * n + lane % 4]), query = unpack_halves(((const u32*)pair.query)[4 * n + lane % 4]);
         float4 cell = cells[n];
         sums = fma4(make_float4(cell.x, cell.x, cell.z, cell.z), make_float4(key.x, query.x, key.x, query.x), sums);
         sums = fma4(make_float4(cell.y, cell.y, cell.w, cell.w), make_float4(key.y, query.y, key.y, query.y), sums);
@@ -66,8 +66,8 @@ struct Share {
     }
     return own;
 #else
-    const Probe& probe = probe_of(lane % 8 / 2);
-    const uint4* row = (const uint4*)(lane % 2 ? probe.query : probe.key) + lane / 8;
+    const KeyAndQuery& pair = pair_of(lane % 8 / 2);
+    const uint4* row = (const uint4*)(lane % 2 ? pair.query : pair.key) + lane / 8;
     float sums[2][4] = {};
 #pragma unroll
     for (int n = 0; n < HEAD / 8; n += 4) {

@@ -46,36 +46,6 @@ struct Pipeline {
     }
   }
 
-  // The f16 sums of 16 rows: [group][m][i].
-  typedef u32 Halves[2][2][2];
-
-  static INLINE void multiply_rows(Halves& halves, const Quarter (&weights)[4], const u8* matrices) {
-#pragma unroll
-    for (int quarter = 0; quarter < 4; quarter++) {
-      uint4 b[2];
-#pragma unroll
-      for (int n = 0; n < 2; n++) b[n] = ldmatrix_x4(matrices + n * GROUP_BYTES + quarter * 512);
-#pragma unroll
-      for (int i = 0; i < 8; i++) {
-        int step = i / 4, n = i / 2 % 2, m = i % 2;
-        mma(halves[n][m], weights[quarter].pairs[step][m], one_of(b[n], 2 * step), one_of(b[n], 2 * step + 1));
-      }
-    }
-  }
-
-  static INLINE void fold_rows(TileSums& tile, int first_group, const Halves& halves, const signed char* exponents) {
-#pragma unroll
-    for (int n = 0; n < 2; n++) {
-      float even = power_of_two(exponents[8 * n]), odd = power_of_two(exponents[8 * n + 1]);
-#pragma unroll
-      for (int row = 0; row < 4; row++) {
-        float2 both = unpack_halves(halves[n][row / 2][row % 2]);
-        float* sums = tile.sums[row / 2][first_group + n] + row % 2 * 2;
-        sums[0] = fmaf(both.x, even, sums[0]), sums[1] = fmaf(both.y, odd, sums[1]);
-      }
-    }
-  }
-
   static INLINE void multiply_chunk(TileSums& tile, const Quarter (&weights)[4], const u8* stage, int rows) {
     constexpr int SLAB_GROUPS = SLAB_ROWS / 8;
     int lane = opaque(threadIdx.x) % 32;
@@ -84,9 +54,11 @@ struct Pipeline {
       if (slab * SLAB_ROWS >= rows) break;
 #pragma unroll
       for (int group = 0; group < SLAB_GROUPS; group += 2) {
-        Halves halves = {};
-        multiply_rows(halves, weights, stage + EXPONENT_BYTES + group * GROUP_BYTES + lane * 16);
-        fold_rows(tile, slab * SLAB_GROUPS + group, halves, (const signed char*)stage + 8 * group + lane % 4 * 2);
+        ChunkSums<2> halves = {};
+        Matrices matrices = stage + EXPONENT_BYTES + group * GROUP_BYTES + lane * 16;
+#pragma unroll
+        for (int quarter = 0; quarter < 4; quarter++) ::multiply(halves, weights[quarter], advanced(matrices, quarter * 512));
+        fold(tile.sums, slab * SLAB_GROUPS + group, halves, stage + 8 * group + lane % 4 * 2);
       }
     }
   }

@@ -33,13 +33,13 @@ INLINE void each_chunk(Stream& stream, const Weights& weights, const Operand& op
 // By one thread, which need not wait for the kernels before. Memory serves requests in order, and even a load that hits
 // in L2 queues behind them. With whole rings in flight, that takes 5 µs on an H100, and some blocks get far more than
 // others. So a block keeps in flight only what fills the bus, and less while the kernels before it still run.
-INLINE void produce_weights(Stream stream, const Weights& weights, const Operand& operand, int rows, const Flow& flow) {
-  Bytes next = flow.start_of_next_share();
-  RingPlace oldest{stream.slots - flow.running, -1};
+INLINE void produce_weights(Stream stream, const Weights& weights, const Operand& operand, int rows, const Pacing& pacing) {
+  Bytes next = pacing.start_of_next_share();
+  RingPlace oldest{stream.slots - pacing.running, -1};
   bool is_waiting = true;
   each_chunk(stream, weights, operand, rows, [&](const Chunk& chunk) {
     int slot = stream.place.slot;
-    while (is_waiting && slot >= flow.waiting && !stream.ring.is_filled({slot - flow.waiting, 0}))
+    while (is_waiting && slot >= pacing.waiting && !stream.ring.is_filled({slot - pacing.waiting, 0}))
       is_waiting = !stream.operands[0].has_passed(0);
     if (slot + 1 == stream.slots) is_waiting = false;
     stream.ring.acquire(oldest), oldest.advance(stream.slots);
@@ -47,7 +47,7 @@ INLINE void produce_weights(Stream stream, const Weights& weights, const Operand
     stream.ring.copy(slot, chunk.slot + OPERAND_BYTES, chunk.records, chunk.bytes, true);
   });
   // Any earlier, the next matrix would delay the end of this one.
-  for (int in_flight = flow.running; in_flight > 1; in_flight--) stream.ring.acquire(oldest), oldest.advance(stream.slots);
+  for (int in_flight = pacing.running; in_flight > 1; in_flight--) stream.ring.acquire(oldest), oldest.advance(stream.slots);
   prefetch(next.first, next.count);
 }
 
@@ -65,7 +65,7 @@ INLINE void produce_operand(Stream stream, const Weights& weights, const Operand
 }
 #else
 // By the copying threads.
-INLINE void produce(Stream stream, const Weights& weights, const Operand& operand, int rows, const Flow& flow) {
+INLINE void produce(Stream stream, const Weights& weights, const Operand& operand, int rows, const Pacing& pacing) {
   each_chunk(stream, weights, operand, rows, [&](const Chunk& chunk) {
 #if COPY_KIND == COPY_PLAIN
     InFlight<MOST_PLAIN_CHUNK_BYTES> records;
@@ -82,7 +82,7 @@ INLINE void produce(Stream stream, const Weights& weights, const Operand& operan
 #endif
     stream.ring.close(stream.place.slot);
   });
-  Bytes next = flow.start_of_next_share();
+  Bytes next = pacing.start_of_next_share();
   prefetch(next.first, next.count);
 #if COPY_KIND == COPY_ASYNC
   cp_async_wait_all();

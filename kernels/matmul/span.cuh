@@ -1,4 +1,5 @@
 // How a consumer warp multiplies the chunks of a span.
+#include "common/turns.cuh"
 #include "matmul/expand.cuh"
 
 // With fewer rows the tensor cores have time to spare. With more, they are busy enough as it is.
@@ -33,41 +34,22 @@ INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
     stream.place.advance(stream.slots);
     const u8* slot = stream.slot_at(place.slot);
     Matrices matrices = matrices_at(slot + EXPONENT_BYTES);
-    ChunkSums chunk_sums = {};
+    ChunkSums<GROUPS> chunk_sums = {};
     expand<Type>(slot + progress.record_at, stream.codebook(), [&](int quarter, const Quarter& weights) {
       multiply(chunk_sums, weights, advanced(matrices, quarter * 512));
       if (quarter == 1) has_arrived = ROWS <= 32 && stream.is_filled();
     });
-    fold(sums, chunk_sums, slot);
+    fold(sums, 0, chunk_sums, slot + opaque(threadIdx.x) % 4 * 2);
     stream.ring.release(place);
   } while (--progress.chunks_left > 0);
 }
 #elif TAKES_TURNS
-// Makes the two warpgroups take turns at the tensor cores, so that one multiplies while the other expands. Left alone, they
-// would share the tensor cores evenly, end together, and then both leave them idle.
-struct Turns {
-  // Half a record is enough, and a whole one would take the registers of the kernels beside this.
-  static constexpr int QUARTERS = 2;
-
-  static INLINE void take() { sync_two_groups(2 + threadIdx.x / 128); }
-  static INLINE void hand_over() { arrive_two_groups(3 - threadIdx.x / 128); }
-  // The first group has the first turn, and collects the last one.
-  static INLINE void begin() {
-    if (uniform_warp() >= 4) hand_over();
-  }
-  static INLINE void end() {
-    if (uniform_warp() < 4) take();
-  }
-  static INLINE void skip_record() {
-#pragma unroll
-    for (int first = 0; first < 4; first += QUARTERS) take(), hand_over();
-  }
-};
+// Half a record is enough for a turn, and a whole one would take the registers of the kernels beside this.
+constexpr int TURN_QUARTERS = 2;
 
 // The same as below, in turns.
 template <class Type>
 INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
-  constexpr int QUARTERS = Turns::QUARTERS;
   const u8* slot = stream.slot_at(stream.place.slot);
   Expansion<Type> expansion(slot + progress.record_at);
   bool goes_on;
@@ -76,19 +58,19 @@ INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
     stream.place.advance(stream.slots), progress.chunks_left--;
     Matrices matrices = matrices_at(slot + EXPONENT_BYTES);
 #pragma unroll
-    for (int first = 0; first < 4; first += QUARTERS) {
-      bool is_last = first + QUARTERS == 4;
+    for (int first = 0; first < 4; first += TURN_QUARTERS) {
+      bool is_last = first + TURN_QUARTERS == 4;
       if (is_last) goes_on = progress.may_go_on(stream, place.slot);
-      Quarter weights[QUARTERS];
+      Quarter weights[TURN_QUARTERS];
 #pragma unroll
-      for (int i = 0; i < QUARTERS; i++) weights[i] = expansion.next(first + i, stream.codebook()), pin_registers(weights[i].pairs);
+      for (int i = 0; i < TURN_QUARTERS; i++) weights[i] = expansion.next(first + i, stream.codebook()), pin_registers(weights[i].pairs);
       if (is_last) {
         goes_on = __all_sync(ALL_LANES, goes_on);
         // A run that ends starts on its last record again, which is cheaper than a branch.
         if (goes_on) slot = stream.slot_at(stream.place.slot);
       }
       Turns::take();
-      start_multiplying(sums, weights, advanced(matrices, first * 512));
+      start_multiplying<TURN_QUARTERS>(sums, weights, advanced(matrices, first * 512));
       Turns::hand_over();
       if (is_last) expansion = Expansion<Type>(slot + progress.record_at);
       finish_multiplying(sums);
@@ -127,7 +109,8 @@ INLINE void multiply_span(Sums& sums, Stream& stream, const Span& span, int rows
     stream.acquire();
     if (!has_work) {
 #if TAKES_TURNS
-      Turns::skip_record();
+#pragma unroll
+      for (int first = 0; first < 4; first += TURN_QUARTERS) Turns::take(), Turns::hand_over();
 #endif
       stream.ring.release(stream.place);
       stream.place.advance(stream.slots), progress.chunks_left--;

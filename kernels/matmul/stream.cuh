@@ -42,18 +42,18 @@ struct Weights {
 MIRRORED(Weights);
 
 // How a block asks for weights.
-struct Flow {
+struct Pacing {
   Weights next;
-  int carried;           // bytes
+  int prefetch_bytes;
   int waiting, running;  // the most chunks in flight before its operand is there, and after
 
   // Memory would idle while the next matmul's blocks start, so each block ends by asking these into L2.
   INLINE Bytes start_of_next_share() const {
     Bytes share = blockIdx.x < next.blocks ? next.own_share() : Bytes{};
-    return {share.first, min(share.count, carried)};
+    return {share.first, min(share.count, prefetch_bytes)};
   }
 };
-MIRRORED(Flow);
+MIRRORED(Pacing);
 
 // A block's spans. The first few are kept in shared memory, since the block would otherwise stall between them.
 struct Share {

@@ -38,16 +38,20 @@ struct Quarter {
   u32 pairs[2][2][4];
 };
 
-// Multiplies them with the four matrices of each group that begin at `matrices`.
-INLINE void multiply(Sums& sums, const Quarter& quarter, Matrices matrices) {
-  const auto& weights = quarter.pairs;
 #if BY_WARPGROUPS
+template <int QUARTERS>
+INLINE void start_multiplying(Sums& sums, const Quarter* quarters, Matrices matrices) {
   wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < 2; step++)
-#pragma unroll
-    for (int m = 0; m < 2; m++) wgmma(sums[m], weights[step][m], advanced(matrices, step * 256));
+  for (int i = 0; i < 4 * QUARTERS; i++) wgmma(sums[i % 2], quarters[i / 4].pairs[i / 2 % 2][i % 2], advanced(matrices, i / 2 * 256));
   wgmma_commit();
+}
+#endif
+
+// Multiplies a quarter with the four matrices of each group that begin at `matrices`.
+INLINE void multiply(Sums& sums, const Quarter& quarter, Matrices matrices) {
+#if BY_WARPGROUPS
+  start_multiplying<1>(sums, &quarter, matrices);
   wgmma_wait<1>();
 #elif !QUADPAIRS
 #pragma unroll
@@ -56,7 +60,7 @@ INLINE void multiply(Sums& sums, const Quarter& quarter, Matrices matrices) {
 #pragma unroll
     for (int step = 0; step < 2; step++)
 #pragma unroll
-      for (int m = 0; m < 2; m++) mma(sums[m][n], weights[step][m], one_of(b, 2 * step), one_of(b, 2 * step + 1));
+      for (int m = 0; m < 2; m++) mma(sums[m][n], quarter.pairs[step][m], one_of(b, 2 * step), one_of(b, 2 * step + 1));
   }
 #else
 #pragma unroll
@@ -64,7 +68,7 @@ INLINE void multiply(Sums& sums, const Quarter& quarter, Matrices matrices) {
     // All eight slots of the lane's one row: a pair from each of its groups of 32 columns.
     u32 a[4];
 #pragma unroll
-    for (int r = 0; r < 4; r++) a[r] = weights[matrix / 2][r / 2][matrix % 2 * 2 + r % 2];
+    for (int r = 0; r < 4; r++) a[r] = quarter.pairs[matrix / 2][r / 2][matrix % 2 * 2 + r % 2];
 #pragma unroll
     for (int n = 0; n < GROUPS; n++) {
       uint4 b = *(const uint4*)(matrices + n * GROUP_BYTES + matrix * 128);
@@ -80,26 +84,17 @@ INLINE void multiply(Sums& sums, const Quarter& quarter, Matrices matrices) {
 #endif
 }
 
-#if BY_WARPGROUPS
-// The same for several quarters, without waiting.
-template <int QUARTERS>
-INLINE void start_multiplying(Sums& sums, const Quarter (&quarters)[QUARTERS], Matrices matrices) {
-  wgmma_fence();
-#pragma unroll
-  for (int i = 0; i < 4 * QUARTERS; i++) wgmma(sums[i % 2], quarters[i / 4].pairs[i / 2 % 2][i % 2], advanced(matrices, i / 2 * 256));
-  wgmma_commit();
-}
-#endif
-
 #if HALF_SUMS
-// The sums of one chunk in f16. pairs[m][n][i] holds sums[m][n][2i] and [2i + 1].
+// The sums of one chunk in f16, for COUNT groups of rows. pairs[m][n][i] holds sums[m][n][2i] and [2i + 1].
+template <int COUNT>
 struct ChunkSums {
-  u32 pairs[2][GROUPS][2];
+  u32 pairs[2][COUNT][2];
 };
 
-INLINE void multiply(ChunkSums& sums, const Quarter& quarter, Matrices matrices) {
+template <int COUNT>
+INLINE void multiply(ChunkSums<COUNT>& sums, const Quarter& quarter, Matrices matrices) {
 #pragma unroll
-  for (int n = 0; n < GROUPS; n++) {
+  for (int n = 0; n < COUNT; n++) {
     uint4 b = ldmatrix_x4(matrices + n * GROUP_BYTES);
 #pragma unroll
     for (int step = 0; step < 2; step++)
@@ -108,16 +103,18 @@ INLINE void multiply(ChunkSums& sums, const Quarter& quarter, Matrices matrices)
   }
 }
 
-// Adds them to the f32 sums, each times two to the exponent that its row has in this chunk of the operand.
-INLINE void fold(Sums& sums, const ChunkSums& chunk, const u8* exponents) {
-  const signed char* own = (const signed char*)exponents + opaque(threadIdx.x) % 4 * 2;
+// Adds them to the f32 sums from `first_group` on, each times two to the exponent that its row has in this chunk of the
+// operand. `exponents` begins with that of the lane's first row.
+template <int COUNT>
+INLINE void fold(Sums& sums, int first_group, const ChunkSums<COUNT>& chunk, const u8* exponents) {
+  const signed char* own = (const signed char*)exponents;
 #pragma unroll
-  for (int n = 0; n < GROUPS; n++) {
+  for (int n = 0; n < COUNT; n++) {
     float first = power_of_two(own[8 * n]), second = power_of_two(own[8 * n + 1]);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       float2 pair = unpack_halves(chunk.pairs[i / 2][n][i % 2]);
-      float* sum = sums[i / 2][n] + i % 2 * 2;
+      float* sum = sums[i / 2][first_group + n] + i % 2 * 2;
       sum[0] = fmaf(pair.x, first, sum[0]), sum[1] = fmaf(pair.y, second, sum[1]);
     }
   }

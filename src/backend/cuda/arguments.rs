@@ -52,7 +52,7 @@ mirrored! {
     Operand { data: Address, squares: Address, chunks: u32, width: u32, epsilon: f32, padding: u32 }
     Product { data: Address, bias: Address, slice_stride: u64, slices: u32, pitch: u32 }
     Weights { records: Address, row_scales: Address, spans: Address, spans_per_block: u32, blocks: u32 }
-    Flow { next: Weights, carried: u32, waiting: u32, running: u32, padding: u32 }
+    Pacing { next: Weights, prefetch_bytes: u32, waiting: u32, running: u32, padding: u32 }
     Span {
         offset: u64, kind: u32, strips: u32, record_bytes: u32, first_chunk: u32, chunks: u32, first_scale: u32,
         column: u32, columns: u32, slice: u32, end_slice: u32,

@@ -44,6 +44,7 @@ const FILES: &[(&str, &str)] = &files![
     "common/registers.cuh",
     "common/ring.cuh",
     "common/routing.cuh",
+    "common/turns.cuh",
     "delta/batch.cuh",
     "delta/share.cuh",
     "gemm/epilogue.cuh",

@@ -44,7 +44,7 @@ impl Translator<'_> {
         let launch = if self.is_prompt() {
             self.placed.launch(ModuleKind::PromptRows, "update_prompt_rows", [1, self.rows, 1], 256)
         } else {
-            self.dealt("update_rows", width.div_ceil(CHUNK))
+            self.warp_per_item("update_rows", width.div_ceil(CHUNK))
         };
         let launch = launch.with(map.buffers[buffer.0]).int(width);
         self.launches
@@ -54,12 +54,12 @@ impl Translator<'_> {
 
     pub fn swiglu(&mut self) {
         let operand = self.new_operand(self.product_width / 2, None);
-        let launch = self.dealt("swiglu", (operand.chunks as usize).div_ceil(2));
+        let launch = self.warp_per_item("swiglu", (operand.chunks as usize).div_ceil(2));
         self.launches.push(launch.with(self.product).with(operand));
     }
 
     /// A launch whose warps share so many items of each row, in even rounds.
-    fn dealt(&self, kernel: &'static str, row_items: usize) -> Launch {
+    fn warp_per_item(&self, kernel: &'static str, row_items: usize) -> Launch {
         let items = self.rows * row_items;
         let blocks = items.min(self.placed.hardware.multiprocessors);
         let starts_early = self.placed.hardware.variant.early_launch && self.bucket <= 32;
