@@ -12,6 +12,7 @@
 // Tiles that lie wholly in the committed text serve all rows at once. Those that reach into a tree are gathered for each
 // row, by `attend_tail`.
 #include "attention/fetch.cuh"
+#include "attention/producer.cuh"
 #include "attention/shared.cuh"
 #include "attention/tail.cuh"
 #include "common/registers.cuh"
@@ -29,14 +30,14 @@ MIRRORED(Reach);
 struct AttentionBlock {
   int places;  // the queries of a block, by row and then by head
   int query_bytes;
-  int room;  // the bytes for keys and values, which follow the queries
+  int stages;     // of the ring, which follows the queries
+  int is_uneven;  // whether the last block has fewer places. The grid then has the blocks along z, and the segments along x.
+
+  INLINE int index() const { return is_uneven ? blockIdx.z : blockIdx.x; }
+  INLINE int count() const { return is_uneven ? gridDim.z : gridDim.x; }
+  INLINE int segment() const { return is_uneven ? blockIdx.x : blockIdx.z; }
 };
 MIRRORED(AttentionBlock);
-
-// Which axis of the grid has the blocks of places, and which the segments. See `AttentionShape::block` for the reason.
-INLINE int place_block() { return STAGES_QUANTS ? blockIdx.z : blockIdx.x; }
-INLINE int place_blocks() { return STAGES_QUANTS ? gridDim.z : gridDim.x; }
-INLINE int own_segment() { return STAGES_QUANTS ? blockIdx.x : blockIdx.z; }
 
 // A block's queries and positions. It is worked out anew for each stage, since the sums leave no registers to keep it in.
 struct Scope {
@@ -45,8 +46,8 @@ struct Scope {
 
   INLINE Scope(const Pass* pass, const Cache& cache, const Reach& reach, int heads, const AttentionBlock& block) {
     // The longest blocks start first. Of consecutive rows, those are the last.
-    int index = opaque(place_block());
-    group = heads / (int)opaque(cache.kv_heads), first_place = (pass->is_tree ? index : place_blocks() - 1 - index) * block.places;
+    int index = opaque(block.index());
+    group = heads / (int)opaque(cache.kv_heads), first_place = (pass->is_tree ? index : block.count() - 1 - index) * block.places;
     places = min(pass->rows * group - first_place, block.places), first_row = first_place / group;
     end = pass->is_tree ? pass->start / TILE * TILE : pass->start + (reach.causal ? (first_place + places - 1) / group + 1 : pass->rows);
   }
@@ -62,8 +63,9 @@ KERNEL(CONSUMER_THREADS + PRODUCER_THREADS, 1)
 attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials partials, AttentionBlock block) {
   DYNAMIC_SHARED(memory);
   __shared__ TileBarriers barriers;
+  __shared__ Producer producer;
   let_next_kernel_start();
-  int segment = own_segment();
+  int segment = block.segment();
   auto find_scope = [&] { return Scope(pass, cache, reach, partials.heads, block); };
   Scope scope = find_scope();
   bool is_tree = pass->is_tree;
@@ -73,15 +75,16 @@ attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials part
     return;
   }
   Tiles tiles = Tiles::of_segment(segment, reach.segments, max(reach.first_seen(pass, scope.first_row), 0), scope.end);
-  barriers.init();
-  TileRing ring{barriers, memory + block.query_bytes, min((block.room - STAGING_BYTES) / STAGE_BYTES, MAX_STAGES)};
+  barriers.init(), producer.init();
+  __syncthreads();
+  TileRing ring{barriers, memory + block.query_bytes, block.stages};
 
   int warp = uniform_warp();
   if (warp >= QUERY_WARPS) {
     if constexpr (MMA_KIND == MMA_WARPGROUP) give_up_registers<PRODUCER_REGISTERS>();
     // A tree's shared tiles were committed before the pass began.
     if (!is_tree) wait_for_earlier_kernels();
-    ring.produce(cache, blockIdx.y, tiles);
+    producer.run(ring, cache.head(blockIdx.y), tiles);
     return;
   }
   if constexpr (MMA_KIND == MMA_WARPGROUP) take_registers<(504 - PRODUCER_REGISTERS) / 2>();
@@ -123,7 +126,7 @@ KERNEL(TAIL_THREADS, QUADPAIRS ? 1 : 2) attend_tail(Frame pass, const uint4* que
   tail.find_slots(pass, tile, slots);
   pass.wait_for_inputs();
   while (true) {
-    tail.absorb(tile, slots, cache.key_at(blockIdx.x, 0), queries, blockIdx.x * group + 16 * blockIdx.z, min(group - 16 * (int)blockIdx.z, 16), partials, reach.segments, memory);
+    tail.absorb(tile, slots, cache.head(blockIdx.x), queries, blockIdx.x * group + 16 * blockIdx.z, min(group - 16 * (int)blockIdx.z, 16), partials, reach.segments, memory);
     if ((tile += TILE) > tail.position) return;
     __syncthreads();
     tail.find_slots(pass, tile, slots);

@@ -64,21 +64,22 @@ KERNEL(256, 3) store_heads(Frame pass, Product product, HeadForm form, int heads
 #pragma unroll
     for (int i = 0; i < 8; i++) values[i] = fmaf(shared[turns[i].partner], turns[i].sine, values[i] * turns[i].cosine);
   }
-  if (!is_query) store_vector(cache.key_at(kv_index % cache.kv_heads, pass->start + pass->first_node + row) + is_value * VECTOR_BYTES, values);
+  CachedHead cached = cache.head(kv_index % cache.kv_heads);
+  if (!is_query) store_vector(cached.key_at(pass->start + pass->first_node + row) + is_value * cached.to_values(), values);
   else if (lane * 8 < WIDTH) queries[((u64)row * heads + head) * (WIDTH / 8) + lane] = pack_eight(values);
 }
 
-// Moves the bytes of each node on the accepted path to the slot of its depth. A block owns one head; the heads of
-// further layers follow those of the first. A node's index is at least its depth, so going down the path never
-// overwrites a slot that is still to be read.
+// Moves the bytes of each node on the accepted path to the slot of its depth. A block owns one head, and a warp its
+// keys or its values; the heads of further layers follow those of the first. A node's index is at least its depth, so
+// going down the path never overwrites a slot that is still to be read.
 KERNEL(64, 1) commit_cache(Frame pass, Cache cache) {
   let_next_kernel_start();
   pass.wait_for_inputs();
-  if (threadIdx.x * 16 >= 2 * VECTOR_BYTES) return;
+  if (lane_index() * 16 >= VECTOR_BYTES) return;
+  CachedHead head = cache.head(blockIdx.x);
+  auto own_piece = [&](int node) { return (uint4*)(head.key_at(pass->start + node) + warp_index() * head.to_values()) + lane_index(); };
   for (int depth = 1; depth < pass->step_count; depth++) {
     int node = pass->steps()[depth] & 255;
-    if (node == depth) continue;
-    ((uint4*)cache.key_at(blockIdx.x, pass->start + depth))[threadIdx.x] =
-        ((const uint4*)cache.key_at(blockIdx.x, pass->start + node))[threadIdx.x];
+    if (node != depth) *own_piece(depth) = *own_piece(node);
   }
 }

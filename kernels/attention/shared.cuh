@@ -1,5 +1,6 @@
 // How a consumer warp takes in the tiles that come through the ring. `queries` are the block's.
 #include "attention/tiles.cuh"
+#include "common/turns.cuh"
 
 // For a warp without queries.
 INLINE void pass_over_tiles(TileRing& ring, Tiles tiles) {
@@ -10,7 +11,6 @@ INLINE void pass_over_tiles(TileRing& ring, Tiles tiles) {
 // These instructions round as `mma` does, which the checks of a tree against plain decoding hold them to.
 // As in FlashAttention-3, one tile's softmax runs while the tensor cores add the values of the tile before.
 INLINE void absorb_tiles(Softmax<PANELS>& softmax, const u8* queries, TileRing& ring, Tiles tiles, bool takes_turns) {
-  int group = uniform_warp() / 4;
   Scores scores;
   Weights weights;
   auto panels_of = [&](int stage) { return matrix_descriptor(ring.stage_at(stage), 8 * PANEL_ROW_BYTES, 8 * PANEL_ROW_BYTES, true); };
@@ -47,17 +47,16 @@ INLINE void absorb_tiles(Softmax<PANELS>& softmax, const u8* queries, TileRing& 
   ring.release(keys);
   softmax.weigh(scores, tiles.start);
   round_weights(scores, weights);
-  if (takes_turns && group == 1) ring.barriers.turns[0].arrive();
-  int lap = 0;
+  if (takes_turns) Turns::begin();
   for (tiles = tiles.rest(); tiles.any(); tiles = tiles.rest()) {
     int values = ring.acquire();
     keys = ring.acquire();
     fence_async_proxy();
-    if (takes_turns) ring.barriers.turns[group].wait(lap++);
+    if (takes_turns) Turns::take();
     wgmma_fence();
     issue_scores(keys);
     issue_values(values);
-    if (takes_turns) ring.barriers.turns[1 - group].arrive();
+    if (takes_turns) Turns::hand_over();
     wgmma_wait<1>();
     pin_registers(scores);
     ring.release(keys);
@@ -71,6 +70,7 @@ INLINE void absorb_tiles(Softmax<PANELS>& softmax, const u8* queries, TileRing& 
     if (softmax.must_rescale(shrink)) softmax.rescale(shrink);
     round_weights(scores, weights);
   }
+  if (takes_turns) Turns::end();
   int values = ring.acquire();
   fence_async_proxy();
   wgmma_fence();

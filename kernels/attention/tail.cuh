@@ -20,7 +20,7 @@ struct Gathered {
   INLINE void load(const u8* first, const int (&slots)[ROUNDS]) {
 #pragma unroll
     for (int i = 0; i < ROUNDS * PANELS; i++)
-      pieces[i / PANELS][i % PANELS] = load_eight(first + (u64)slots[i / PANELS] * 2 * VECTOR_BYTES, i % PANELS * PANEL_WIDTH + threadIdx.x % 8 * 8);
+      pieces[i / PANELS][i % PANELS] = load_eight(first + (u64)slots[i / PANELS] * VECTOR_BYTES, i % PANELS * PANEL_WIDTH + threadIdx.x % 8 * 8);
   }
 
   INLINE void store(u8* tile) const {
@@ -43,20 +43,20 @@ struct Tail {
     }
   }
 
-  // For `count` heads from `first_head`, which share the keys that begin at `keys`.
-  INLINE void absorb(int tile, const int (&slots)[Gathered::ROUNDS], const u8* keys, const uint4* queries, int first_head, int count,
+  // For `count` heads from `first_head`, which share the `cached` one.
+  INLINE void absorb(int tile, const int (&slots)[Gathered::ROUNDS], const CachedHead& cached, const uint4* queries, int first_head, int count,
                      const Partials& partials, int segments, u8* memory) const {
     u8* vectors = memory + TAIL_QUERY_BYTES;
     int panel = uniform_warp(), results[2];
     Gathered own_keys, own_values;
-    own_keys.load(keys, slots);
+    own_keys.load(cached.keys, slots);
     // Each half of the block brings every other panel of the queries.
     uint4 own_queries[(PANELS + 1) / 2];
     int thread = opaque(threadIdx.x), query = thread / 8 % 16, piece = thread % 8;
     queries += (row * partials.heads + first_head + min(query, count - 1)) * (WIDTH / 8) + piece;
 #pragma unroll
     for (int i = 0; i < PANELS; i += 2) own_queries[i / 2] = queries[8 * min(i + thread / 128, PANELS - 1)];
-    own_values.load(keys + VECTOR_BYTES, slots);
+    own_values.load(cached.keys + cached.to_values(), slots);
 
     own_keys.store(vectors);
 #pragma unroll

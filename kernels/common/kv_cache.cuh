@@ -1,4 +1,4 @@
-// The cache of one attention layer: [kv head][slot][key, value]. The host defines KV_BITS (16, 8 or 4), and WIDTH, which
+// The cache of one attention layer: [kv head][keys, values][slot]. The host defines KV_BITS (16, 8 or 4), and WIDTH, which
 // is the head size rounded up to 64 and padded with zeros.
 #include "common/base.cuh"
 
@@ -6,12 +6,21 @@
 // the even ones in its low half, so that one mask brings out a pair.
 constexpr int QUANT_BYTES = WIDTH * KV_BITS / 8, VECTOR_BYTES = QUANT_BYTES + (KV_BITS < 16 ? 16 : 0);
 
+struct CachedHead {
+  u8* keys;
+  int slots;
+
+  // A cache that keeps only a window is a ring of whole tiles.
+  INLINE u8* key_at(u32 slot) const { return keys + (u64)(slot % slots) * VECTOR_BYTES; }
+  // The bytes from a key to its value.
+  INLINE u64 to_values() const { return (u64)slots * VECTOR_BYTES; }
+};
+
 struct Cache {
   u8* data;
   int kv_heads, slots;
 
-  // A cache that keeps only a window is a ring of whole tiles.
-  INLINE u8* key_at(int kv_head, u32 slot) const { return data + ((u64)kv_head * slots + slot % slots) * 2 * VECTOR_BYTES; }
+  INLINE CachedHead head(int kv_head) const { return {data + (u64)kv_head * slots * 2 * VECTOR_BYTES, slots}; }
 };
 MIRRORED(Cache);
 

@@ -72,7 +72,7 @@ mirrored! {
         magnitude: f32, pairs: u32, adjacent_pairs: u32, size: u32,
     }
     Reach { window: u32, causal: u32, segments: u32 }
-    AttentionBlock { places: u32, query_bytes: u32, room: u32 }
+    AttentionBlock { places: u32, query_bytes: u32, stages: u32, is_uneven: u32 }
     Partials { sums: Address, scores: Address, parts: Address, rows: u32, heads: u32 }
     Router {
         weights: Address, stream: Address, logits: Address, width: u32, experts: u32, outputs: u32, used: u32,

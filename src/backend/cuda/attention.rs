@@ -10,8 +10,6 @@ pub const STRETCH: usize = 128;
 pub const WARP_PLACES: usize = 16;
 /// Mirrors `MAX_STAGES` in `kernels/attention/tiles.cuh`.
 const MAX_STAGES: usize = 12;
-/// What the hopper kernels keep quants in, after the ring.
-const STAGING_BYTES: usize = 30 << 10;
 /// The ring's barriers, and the alignment of what follows them.
 const STATIC_BYTES: usize = 1024;
 
@@ -25,21 +23,22 @@ pub struct AttentionShape {
     unit: usize,
     vector_bytes: usize,
     shared_bytes: usize,
-    /// Mirrors `STAGES_QUANTS` in `kernels/attention/tiles.cuh`.
-    stages_quants: bool,
+    /// For one tile's quants, where `STAGES_QUANTS` in `kernels/attention/producer.cuh` holds. Otherwise zero.
+    staging_bytes: usize,
 }
 
 impl AttentionShape {
-    pub fn new(variant: &Variant, HeadLayout { width, kv_type }: HeadLayout) -> Self {
-        let (vector_bytes, shared_bytes) = (2 * width, variant.shared_bytes - STATIC_BYTES);
+    pub fn new(variant: &Variant, head: HeadLayout) -> Self {
+        let (vector_bytes, shared_bytes) = (2 * head.width, variant.shared_bytes - STATIC_BYTES);
         if variant.mma == Mma::Warpgroup {
-            let (unit, stages_quants) = (4 * WARP_PLACES, kv_type.is_quantized());
-            return Self { tile: 64, consumer_warps: 8, unit, vector_bytes, shared_bytes, stages_quants };
+            let (tile, unit) = (64, 4 * WARP_PLACES);
+            let staging_bytes = if head.kv_type.is_quantized() { 2 * tile * head.vector_bytes() } else { 0 };
+            return Self { tile, consumer_warps: 8, unit, vector_bytes, shared_bytes, staging_bytes };
         }
         // Only warpgroups can take registers from the producers, so wide heads leave room for fewer warps.
-        let consumer_warps = if width > 128 { 4 } else { 8 };
+        let consumer_warps = if head.width > 128 { 4 } else { 8 };
         let tile = if (consumer_warps * WARP_PLACES + 2 * 32) * vector_bytes <= shared_bytes { 32 } else { 16 };
-        Self { tile, consumer_warps, unit: WARP_PLACES, vector_bytes, shared_bytes, stages_quants: false }
+        Self { tile, consumer_warps, unit: WARP_PLACES, vector_bytes, shared_bytes, staging_bytes: 0 }
     }
 
     pub fn threads(self) -> usize {
@@ -47,21 +46,24 @@ impl AttentionShape {
     }
 
     /// For so many queries of one KV head. Blocks of one size that run side by side keep in step, and so read an f16 cache
-    /// from memory only once. Staged quants are cheap to read twice and dear to work on, so their blocks are filled in turn,
-    /// and run one after another.
+    /// from memory only once. Staged quants are cheap to read twice and dear to work on, so their blocks are filled in turn.
+    /// If that leaves the last one short, the full ones all run first.
     pub fn block(self, queries: usize) -> AttentionBlock {
         let stage_bytes = self.tile * self.vector_bytes;
         let fitting = (self.shared_bytes - 2 * stage_bytes) / self.vector_bytes / self.unit * self.unit;
         let most = fitting.min(self.consumer_warps * WARP_PLACES);
-        let places = if self.stages_quants { queries.min(most) } else { queries.div_ceil(queries.div_ceil(most)) };
+        let is_uneven = self.staging_bytes > 0 && queries > most && !queries.is_multiple_of(most);
+        let places = if is_uneven { most } else { queries.div_ceil(queries.div_ceil(most)) };
         let places = places.next_multiple_of(WARP_PLACES);
         let query_bytes = places.next_multiple_of(self.unit) * self.vector_bytes;
-        let room = (MAX_STAGES * stage_bytes + STAGING_BYTES).min(self.shared_bytes - query_bytes);
-        AttentionBlock { places: places as u32, query_bytes: query_bytes as u32, room: room as u32 }
+        let stages = ((self.shared_bytes - query_bytes - self.staging_bytes) / stage_bytes).min(MAX_STAGES);
+        let [places, query_bytes, stages] = [places, query_bytes, stages].map(|count| count as u32);
+        AttentionBlock { places, query_bytes, stages, is_uneven: is_uneven.into() }
     }
 
-    pub fn grid(self, place_blocks: usize, kv_heads: usize, segments: usize) -> [usize; 3] {
-        if self.stages_quants { [segments, kv_heads, place_blocks] } else { [place_blocks, kv_heads, segments] }
+    /// The shared memory of `attend`.
+    pub fn block_bytes(self, block: AttentionBlock) -> usize {
+        block.query_bytes as usize + block.stages as usize * self.tile * self.vector_bytes + self.staging_bytes
     }
 
     /// The shared memory of `attend_tail`. See `kernels/attention/tail.cuh`.
@@ -71,8 +73,8 @@ impl AttentionShape {
 }
 
 impl AttentionBlock {
-    pub fn shared_bytes(self) -> usize {
-        (self.query_bytes + self.room) as usize
+    pub fn grid(self, place_blocks: usize, kv_heads: usize, segments: usize) -> [usize; 3] {
+        if self.is_uneven != 0 { [segments, kv_heads, place_blocks] } else { [place_blocks, kv_heads, segments] }
     }
 }
 
@@ -93,8 +95,8 @@ mod tests {
             {
                 let shape = AttentionShape::new(variant, HeadLayout { width, kv_type });
                 let block = shape.block(queries);
-                let fits = block.shared_bytes().max(shape.tail_bytes()) + STATIC_BYTES <= variant.shared_bytes;
-                assert!(block.places > 0 && fits, "{}, {width}, {queries}", variant.name);
+                let fits = shape.block_bytes(block).max(shape.tail_bytes()) + STATIC_BYTES <= variant.shared_bytes;
+                assert!(block.places > 0 && block.stages >= 2 && fits, "{}, {width}, {queries}", variant.name);
             }
         }
     }

@@ -16,11 +16,12 @@ const STAGING_BYTES: usize = 16 << 20;
 /// One thread's copy.
 const PIECE_BYTES: usize = 256 << 10;
 
-/// Where the state or a run of blocks lies, in pieces that fit the staging memory. A row has one head of every block.
+/// Where the state or a run of blocks lies, in pieces that fit the staging memory. A row has one head's keys
+/// or values, of every block.
 pub fn pieces(map: &MemoryMap, sequence: SequenceId, part: Part, blocks: usize) -> Vec<PitchedRows> {
     let mut pieces = Vec::new();
     for group in map.cache_groups.iter().filter(|group| group.sequence == sequence) {
-        let (slot_bytes, heads) = (2 * group.head.vector_bytes(), group.layers * group.first.kv_heads as usize);
+        let (slot_bytes, heads) = (group.head.vector_bytes(), 2 * group.layers * group.first.kv_heads as usize);
         let (width, pitch) = (blocks * PREFILL_GRID * slot_bytes, group.first.slots as usize * slot_bytes);
         match part {
             Part::Block(index) if !group.has_window => {

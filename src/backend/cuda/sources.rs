@@ -30,6 +30,7 @@ const FILES: &[(&str, &str)] = &files![
     "rows.cu",
     "select.cu",
     "attention/fetch.cuh",
+    "attention/producer.cuh",
     "attention/shared.cuh",
     "attention/softmax.cuh",
     "attention/tail.cuh",

@@ -66,9 +66,9 @@ impl Translator<'_> {
         let window = attention.window.unwrap_or(usize::MAX).min(1 << 30) as u32;
         let reach = Reach { window, causal: attention.causal.into(), segments: segments as u32 };
 
-        let grid = shape.grid(row_blocks, cache.kv_heads, segments);
+        let grid = block.grid(row_blocks, cache.kv_heads, segments);
         let launch = self.placed.launch(ModuleKind::Attention(head), "attend", grid, shape.threads());
-        let launch = launch.shared(block.shared_bytes()).with(queries).with(map.caches[attention.keys.cache.0]);
+        let launch = launch.shared(shape.block_bytes(block)).with(queries).with(map.caches[attention.keys.cache.0]);
         self.launches.push(launch.with(reach).with(partials).with(block));
 
         if self.is_tree() {
