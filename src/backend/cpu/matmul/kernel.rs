@@ -127,7 +127,12 @@ fn products<S: Simd, F: Format, const ROWS: usize>(
         let dots = dots::<S, F, 8, ROWS>(block, group, 0, operand);
         let (scale, offset) = F::scaling(block, group, 0);
         for row in 0..ROWS {
-            sums[row] = simd.mul_add(scale, simd.to_floats(dots[row]), simd.mul(offset, simd.splat(operand[row].sum)));
+            let dots = simd.to_floats(dots[row]);
+            sums[row] = if const { S::CENTRES_BYTES && F::BITS == 8 } {
+                simd.mul(scale, dots)
+            } else {
+                simd.mul_add(scale, dots, simd.mul(offset, simd.splat(operand[row].sum)))
+            };
         }
     }
     sums

@@ -25,6 +25,8 @@ pub trait Simd: Copy {
     type Words: Copy;
     /// How many vectors the registers hold.
     const REGISTERS: usize;
+    /// Whether [`dot_bytes`](Self::dot_bytes) subtracts 128 from weights of 8 bits, as all such types ask for.
+    const CENTRES_BYTES: bool = false;
 
     /// Calls `kernel` from a function of its own, compiled for this instruction set.
     fn enter<R>(self, kernel: impl FnOnce(Self) -> R) -> R;

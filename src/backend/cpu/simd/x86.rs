@@ -152,6 +152,7 @@ impl Simd for Avx2 {
     type Floats = Floats;
     type Words = Words;
     const REGISTERS: usize = 8;
+    const CENTRES_BYTES: bool = true;
 
     intrinsics! {
         fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
@@ -211,7 +212,8 @@ impl Simd for Avx2 {
         fn to_floats(words: Words) -> Floats { both!(_mm256_cvtepi32_ps, words) }
     }
 
-    /// AVX2 adds pairs of products in 16 bits. That has room for 2^(7 - `bits`) steps, so whole bytes go by nibbles.
+    /// AVX2 adds pairs of products in 16 bits. That has room for 2^(7 - `bits`) steps. Whole bytes fit one step once they
+    /// are centred, and their signs have been moved to the operand.
     #[inline(always)]
     fn dot_bytes<const STEPS: usize, const ROWS: usize>(
         self,
@@ -219,28 +221,30 @@ impl Simd for Avx2 {
         weights: impl Fn(usize) -> Words,
         operands: [&[u32; STEPS]; ROWS],
     ) -> [Words; ROWS] {
-        let (nibbles, run) = if bits == 8 { (2, 8) } else { (1, 128 >> bits) };
-        let mut sums = [self.splat_word(0); ROWS];
-        for nibble in 0..nibbles {
-            let mut pairs = [self.splat_word(0); ROWS];
-            unroll!(for step in 0..STEPS {
-                let mut weights = weights(step);
-                if bits == 8 {
-                    weights = self.and(self.shift_right(weights, 4 * nibble), self.splat_word(0x0f0f_0f0f));
-                }
-                for row in 0..ROWS {
-                    // SAFETY: `self` exists only if the features were detected.
-                    pairs[row] = unsafe { add_pairs(pairs[row], weights, self.splat_word(operands[row][step])) };
-                }
-                if step % run == run - 1 || step == STEPS - 1 {
-                    for row in 0..ROWS {
-                        // SAFETY: as above.
-                        sums[row] = unsafe { add_widened(sums[row], pairs[row], 1 << (4 * nibble)) };
-                        pairs[row] = self.splat_word(0);
+        let run = (128 >> bits).max(1);
+        let [mut sums, mut pairs] = [[self.splat_word(0); ROWS]; 2];
+        unroll!(for step in 0..STEPS {
+            let weights = weights(step);
+            for row in 0..ROWS {
+                let operand = self.splat_word(operands[row][step]);
+                // SAFETY: `self` exists only if the features were detected.
+                unsafe {
+                    if bits == 8 {
+                        let centred = self.xor(weights, self.splat_word(0x8080_8080));
+                        sums[row] = pinned(add_widened(sums[row], signed_pairs(centred, operand)));
+                    } else {
+                        pairs[row] = pinned(add_pairs(pairs[row], weights, operand));
                     }
                 }
-            });
-        }
+            }
+            if bits < 8 && (step % run == run - 1 || step == STEPS - 1) {
+                for row in 0..ROWS {
+                    // SAFETY: as above.
+                    sums[row] = unsafe { add_widened(sums[row], pairs[row]) };
+                    pairs[row] = self.splat_word(0);
+                }
+            }
+        });
         sums
     }
 }
@@ -249,18 +253,30 @@ impl Simd for Avx2 {
 #[inline]
 fn add_pairs(pairs: Words, weights: Words, operand: Words) -> Words {
     let products = both!(_mm256_maddubs_epi16, weights, operand);
-    let [mut low, mut high] = both!(_mm256_add_epi16, pairs, products);
-    // Pins the order of the steps. Left alone, the compiler regroups the sums and runs out of registers.
+    both!(_mm256_add_epi16, pairs, products)
+}
+
+#[target_feature(enable = "avx2")]
+#[inline]
+fn signed_pairs(weights: Words, operand: Words) -> Words {
+    let (sizes, signed) = (both!(_mm256_abs_epi8, weights), both!(_mm256_sign_epi8, operand, weights));
+    both!(_mm256_maddubs_epi16, sizes, signed)
+}
+
+#[target_feature(enable = "avx2")]
+#[inline]
+fn add_widened(sums: Words, pairs: Words) -> Words {
+    let widened = both!(_mm256_madd_epi16, pairs, [_mm256_set1_epi16(1); 2]);
+    both!(_mm256_add_epi32, sums, widened)
+}
+
+/// Pins the order of the steps. Left alone, the compiler regroups the sums and runs out of registers.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn pinned([mut low, mut high]: Words) -> Words {
     // SAFETY: there is no instruction.
     unsafe {
         std::arch::asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nostack, preserves_flags))
     };
     [low, high]
-}
-
-#[target_feature(enable = "avx2")]
-#[inline]
-fn add_widened(sums: Words, pairs: Words, factor: i16) -> Words {
-    let widened = both!(_mm256_madd_epi16, pairs, [_mm256_set1_epi16(factor); 2]);
-    both!(_mm256_add_epi32, sums, widened)
 }

@@ -58,7 +58,7 @@ pub trait Format {
     const BLOCK: (usize, usize);
     /// The bytes of a block that are read as f16s. They lie at one end, and the rest is whole words.
     const HALVES: Range<usize>;
-    /// The width of a quant.
+    /// The width of a quant. Those of 8 bits have their zero at 128.
     const BITS: u32;
     /// Whether 16 weights share a scale, not 32.
     const SPLIT: bool = false;
