@@ -33,7 +33,8 @@ struct AttentionBlock {
   int stages;     // of the ring, which follows the queries
   int is_uneven;  // whether the last block has fewer places. The grid then has the blocks along z, and the segments along x.
 
-  INLINE int index() const { return is_uneven ? blockIdx.z : blockIdx.x; }
+  // A short block is bound by memory and a full one is not. So half of the heads begin with the short one.
+  INLINE int index() const { return !is_uneven ? blockIdx.x : blockIdx.y < gridDim.y / 2 ? gridDim.z - 1 - blockIdx.z : blockIdx.z; }
   INLINE int count() const { return is_uneven ? gridDim.z : gridDim.x; }
   INLINE int segment() const { return is_uneven ? blockIdx.x : blockIdx.z; }
 };
@@ -45,7 +46,7 @@ struct Scope {
   int end;  // of the positions that the rows share
 
   INLINE Scope(const Pass* pass, const Cache& cache, const Reach& reach, int heads, const AttentionBlock& block) {
-    // The longest blocks start first. Of consecutive rows, those are the last.
+    // Of consecutive rows the last see most, so their blocks start first.
     int index = opaque(block.index());
     group = heads / (int)opaque(cache.kv_heads), first_place = (pass->is_tree ? index : block.count() - 1 - index) * block.places;
     places = min(pass->rows * group - first_place, block.places), first_row = first_place / group;
@@ -103,7 +104,7 @@ attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials part
   pass.wait_for_inputs();
   if (has_queries) fetch_queries(memory + 2 * warp * OCTET_BYTES, own_queries);
   finish_fetching();
-  if (tiles.any() && has_queries) absorb_tiles(softmax, memory, ring, tiles, scope.places > 64);
+  if (tiles.any() && has_queries) absorb_tiles(softmax, memory, ring, tiles);
   else pass_over_tiles(ring, tiles);
 
   scope = find_scope();

@@ -4,14 +4,15 @@
 // Where there is room, a tile's quants wait after the ring to be expanded. See `AttentionShape` in src/backend/cuda/attention.rs.
 #define STAGES_QUANTS (KV_BITS < 16 && MMA_KIND == MMA_WARPGROUP)
 // With warpgroups, what the producers keep of their 168 registers.
-constexpr int PRODUCER_REGISTERS = 56;
+constexpr int PRODUCER_REGISTERS = 72;
 
-// A producer thread's share of some keys or values, between its loads and its stores: 16 bytes of each panel's row.
+// A producer thread's share of some keys or values, between its loads and its stores: LOADS × 16 bytes of each panel's row.
 struct Batch {
-  static constexpr int ROW_LANES = KV_BITS / 2, SLOTS = PRODUCER_THREADS / ROW_LANES, WARP_SLOTS = 32 / ROW_LANES, PIECES = 16 / KV_BITS;
+  static constexpr int ROW_LANES = STAGES_QUANTS ? 2 : KV_BITS / 2, LOADS = KV_BITS / 2 / ROW_LANES, PIECES = 8 / ROW_LANES;
+  static constexpr int SLOTS = PRODUCER_THREADS / ROW_LANES, WARP_SLOTS = 32 / ROW_LANES;
   // So many batches make a stage.
   static constexpr int COUNT = (TILE + SLOTS - 1) / SLOTS;
-  uint4 quants[PANELS], scales;
+  uint4 quants[PANELS][LOADS], scales;
 
   // In global memory, neighbouring lanes read one vector. In shared memory they read neighbouring vectors, which lie an
   // odd number of pieces apart and so cover all banks.
@@ -24,7 +25,7 @@ struct Batch {
 
   INLINE void load(const u8* vector) {
 #pragma unroll
-    for (int panel = 0; panel < PANELS; panel++) quants[panel] = ((const uint4*)vector)[panel * ROW_LANES + own_part()];
+    for (int i = 0; i < PANELS * LOADS; i++) quants[i / LOADS][i % LOADS] = ((const uint4*)vector)[(i / LOADS * ROW_LANES + own_part()) * LOADS + i % LOADS];
     if (KV_BITS < 16) scales = *(const uint4*)(vector + QUANT_BYTES);
   }
 
@@ -36,16 +37,13 @@ struct Batch {
       u32 scale = KV_BITS < 16 ? __byte_perm(one_of(scales, panel), 0, own_part() < ROW_LANES / 2 ? 0x1010 : 0x3232) : 0;
 #pragma unroll
       for (int i = 0; i < PIECES; i++) {
-        const uint4& words = quants[panel];
+        const uint4& words = quants[panel][i * LOADS / PIECES];
         *(uint4*)(stage + panel * TILE_PANEL_BYTES + (first ^ 16 * i)) =
-            KV_BITS == 16 ? words : expand_eight(one_of(words, 4 / PIECES * i), one_of(words, 2 * i + 1), scale);
+            KV_BITS == 16 ? words : expand_eight(one_of(words, i * KV_BITS / 4 % 4), one_of(words, (2 * i + 1) % 4), scale);
       }
     }
   }
 };
-
-// Those of a tile's keys, and then those of its values.
-constexpr int BATCHES = 2 * Batch::COUNT;
 
 #if KV_BITS == 16 && COPY_KIND != COPY_PLAIN
 struct Producer {
@@ -75,44 +73,39 @@ struct Producer {
 // much of that on them as a bulk copy does. Each warp copies its own vectors, one tile ahead.
 struct Producer {
   static constexpr int WARPS = PRODUCER_THREADS / 32, WARP_BYTES = Batch::WARP_SLOTS * VECTOR_BYTES;
-  Barrier<1> staged[WARPS * BATCHES];
+  static_assert(Batch::SLOTS == TILE, "a batch is a stage");
+  Barrier<1> staged[WARPS][2];
 
   // By the whole block, which must then synchronise.
   INLINE void init() {
-    init_barriers(staged, WARPS * BATCHES);
+    init_barriers(staged[0], 2 * WARPS);
     fence_async_proxy();
   }
 
   INLINE void run(TileRing& ring, const CachedHead& head, Tiles tiles) {
-    int warp = uniform_warp() % WARPS;
-    u8* staging = ring.stage_at(ring.stages) + warp * BATCHES * WARP_BYTES;
-    Barrier<1>* barriers = staged + warp * BATCHES;
+    int warp = uniform_warp() % WARPS, first_slot = warp * Batch::WARP_SLOTS;
+    u8* staging = ring.stage_at(ring.stages) + 2 * warp * WARP_BYTES;
     // A warp takes only valid slots, and the last of them if it has none of its own.
-    auto first_slot = [&](int index) { return index % Batch::COUNT * Batch::SLOTS + warp * Batch::WARP_SLOTS; };
-    auto slot_count = [&](Tiles of, int index) { return max(min(of.end - of.start - first_slot(index), Batch::WARP_SLOTS), 1); };
-    auto fetch = [&](Tiles from, const u8* keys, int index) {
-      const u8* first = keys + index / Batch::COUNT * head.to_values() + min(first_slot(index), from.end - from.start - 1) * VECTOR_BYTES;
-      int bytes = slot_count(from, index) * VECTOR_BYTES;
-      if (from.any() && lane_index() == 0) {
-        mbarrier_expect_bytes(&barriers[index].state, bytes);
-        bulk_copy(staging + index * WARP_BYTES, first, bytes, &barriers[index].state, false);
-      }
+    auto first_key = [&](Tiles of) { return head.key_at(min(of.start + first_slot, of.end - 1)); };
+    auto slot_count = [&](Tiles of) { return max(min(of.end - of.start - first_slot, Batch::WARP_SLOTS), 1); };
+    auto fetch = [&](Tiles from, const u8* keys, int side) {
+      if (!from.any() || lane_index() > 0) return;
+      u64* barrier = &staged[warp][side].state;
+      mbarrier_expect_bytes(barrier, slot_count(from) * VECTOR_BYTES);
+      bulk_copy(staging + side * WARP_BYTES, keys + side * head.to_values(), slot_count(from) * VECTOR_BYTES, barrier, false);
     };
-#pragma unroll
-    for (int index = 0; index < BATCHES; index++) fetch(tiles, head.key_at(tiles.start), index);
+    fetch(tiles, first_key(tiles), 0), fetch(tiles, first_key(tiles), 1);
     for (int lap = 0; tiles.any(); tiles = tiles.rest(), lap++) {
-      const u8* next_keys = head.key_at(tiles.rest().start);
-      u8* stage;
+      const u8 *next_keys = first_key(tiles.rest()), *own = staging + min(Batch::slot_in_warp(), slot_count(tiles) - 1) * VECTOR_BYTES;
 #pragma unroll
-      for (int index = 0; index < BATCHES; index++) {
+      for (int side = 0; side < 2; side++) {
         Batch batch;
-        barriers[index].wait(lap);
-        batch.load(staging + index * WARP_BYTES + min(Batch::slot_in_warp(), slot_count(tiles, index) - 1) * VECTOR_BYTES);
-        if (index % Batch::COUNT == 0) stage = ring.open();
-        batch.store(stage, index % Batch::COUNT);
-        if ((index + 1) % Batch::COUNT == 0) ring.close();
+        staged[warp][side].wait(lap);
+        batch.load(own + side * WARP_BYTES);
+        batch.store(ring.open(), 0);
+        ring.close();
         __syncwarp();
-        fetch(tiles.rest(), next_keys, index);
+        fetch(tiles.rest(), next_keys, side);
       }
     }
   }
@@ -121,7 +114,7 @@ struct Producer {
 // The bytes pass through registers, two batches ahead of their stores. That covers L2's latency but not the memory's,
 // so a tile is asked into L2 earlier still.
 struct Producer {
-  static constexpr int TILES_AHEAD = 2;
+  static constexpr int TILES_AHEAD = 2, BATCHES = 2 * Batch::COUNT;
 
   INLINE void init() {}
 

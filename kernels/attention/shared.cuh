@@ -1,6 +1,5 @@
 // How a consumer warp takes in the tiles that come through the ring. `queries` are the block's.
 #include "attention/tiles.cuh"
-#include "common/turns.cuh"
 
 // For a warp without queries.
 INLINE void pass_over_tiles(TileRing& ring, Tiles tiles) {
@@ -10,12 +9,13 @@ INLINE void pass_over_tiles(TileRing& ring, Tiles tiles) {
 #if MMA_KIND == MMA_WARPGROUP
 // These instructions round as `mma` does, which the checks of a tree against plain decoding hold them to.
 // As in FlashAttention-3, one tile's softmax runs while the tensor cores add the values of the tile before.
-INLINE void absorb_tiles(Softmax<PANELS>& softmax, const u8* queries, TileRing& ring, Tiles tiles, bool takes_turns) {
+INLINE void absorb_tiles(Softmax<PANELS>& softmax, const u8* queries, TileRing& ring, Tiles tiles) {
   Scores scores;
   Weights weights;
-  auto panels_of = [&](int stage) { return matrix_descriptor(ring.stage_at(stage), 8 * PANEL_ROW_BYTES, 8 * PANEL_ROW_BYTES, true); };
+  auto panels_of = [&](int stage) { return matrix_descriptor(ring.stage_at(stage), TILE_PANEL_BYTES, 8 * PANEL_ROW_BYTES, true); };
+  u64 own_queries = matrix_descriptor(queries + uniform_warp() / 4 * 8 * OCTET_BYTES, 16, OCTET_BYTES, true);
   auto issue_scores = [&](int stage) {
-    u64 keys = panels_of(stage), own_queries = matrix_descriptor(queries + uniform_warp() / 4 * 8 * OCTET_BYTES, 16, OCTET_BYTES, true);
+    u64 keys = panels_of(stage);
 #pragma unroll
     for (int i = 0; i < PANELS * PANEL_STEPS; i++) {
       int panel = i / PANEL_STEPS, within = i % PANEL_STEPS * STEP_BYTES;
@@ -26,10 +26,7 @@ INLINE void absorb_tiles(Softmax<PANELS>& softmax, const u8* queries, TileRing& 
   auto issue_values = [&](int stage) {
     u64 values = panels_of(stage);
 #pragma unroll
-    for (int i = 0; i < TILE_STEPS * PANELS; i++) {
-      int step = i / PANELS, panel = i % PANELS;
-      wgmma_by_rows(softmax.sums[panel], weights[step], advanced(values, panel * TILE_PANEL_BYTES + step * 16 * PANEL_ROW_BYTES));
-    }
+    for (int step = 0; step < TILE_STEPS; step++) wgmma_by_rows(softmax.sums, weights[step], advanced(values, step * 16 * PANEL_ROW_BYTES));
     wgmma_commit();
   };
   auto finish_values = [&] {
@@ -47,16 +44,13 @@ INLINE void absorb_tiles(Softmax<PANELS>& softmax, const u8* queries, TileRing& 
   ring.release(keys);
   softmax.weigh(scores, tiles.start);
   round_weights(scores, weights);
-  if (takes_turns) Turns::begin();
   for (tiles = tiles.rest(); tiles.any(); tiles = tiles.rest()) {
     int values = ring.acquire();
     keys = ring.acquire();
     fence_async_proxy();
-    if (takes_turns) Turns::take();
     wgmma_fence();
     issue_scores(keys);
     issue_values(values);
-    if (takes_turns) Turns::hand_over();
     wgmma_wait<1>();
     pin_registers(scores);
     ring.release(keys);
@@ -70,7 +64,6 @@ INLINE void absorb_tiles(Softmax<PANELS>& softmax, const u8* queries, TileRing& 
     if (softmax.must_rescale(shrink)) softmax.rescale(shrink);
     round_weights(scores, weights);
   }
-  if (takes_turns) Turns::end();
   int values = ring.acquire();
   fence_async_proxy();
   wgmma_fence();
@@ -78,7 +71,7 @@ INLINE void absorb_tiles(Softmax<PANELS>& softmax, const u8* queries, TileRing& 
   finish_values();
 }
 #else
-INLINE void absorb_tiles(Softmax<PANELS>& softmax, const u8* queries, TileRing& ring, Tiles tiles, bool) {
+INLINE void absorb_tiles(Softmax<PANELS>& softmax, const u8* queries, TileRing& ring, Tiles tiles) {
   // With the panel in each offset, the assembler cannot keep one panel's many addresses in registers for the next.
   auto in_panel = [](int panel) { return [=](int part, int key) { return opaque(panel * TILE_PANEL_BYTES + row_offset(16 * part + key)); }; };
   queries += 2 * warp_index() * OCTET_BYTES;

@@ -263,12 +263,18 @@ INLINE void pin_registers(u32 (&a)[2][2][4]) {
 #define SUMS_4(i) SUMS_2(i), SUMS_2(i + 2)
 #define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
+#define SUMS_24(i) SUMS_16(i), SUMS_8(i + 16)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define NAMES_1 "%0,%1,%2,%3"
 #define NAMES_2 NAMES_1 ",%4,%5,%6,%7"
 #define NAMES_4 NAMES_2 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_8 NAMES_4 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define NAMES_16 NAMES_8 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
                          ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_24 NAMES_16 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+                          ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define NAMES_32 NAMES_24 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+                          ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define DEFINE_WGMMA(GROUPS, N, INPUTS)                                                                       \
   INLINE void wgmma(float (&c)[GROUPS][4], const u32 (&a)[4], u64 b) {                                        \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" NAMES_##GROUPS "}, " INPUTS       \
@@ -285,9 +291,16 @@ INLINE void wgmma_from_shared(float (&c)[8][4], u64 a, u64 b, bool accumulates) 
                "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" NAMES_8 "}, %32, %33, p, 1, 1, 0, 0;}"
                : SUMS_8(0) : "l"(a), "l"(b), "r"((u32)accumulates));
 }
-INLINE void wgmma_by_rows(float (&c)[8][4], const u32 (&a)[4], u64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" NAMES_8 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
-               : SUMS_8(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
-}
+// The right operand lies by rows, in panels of 64 columns.
+#define DEFINE_WGMMA_BY_ROWS(GROUPS, N, INPUTS)                                                               \
+  INLINE void wgmma_by_rows(float (&panels)[GROUPS / 8][8][4], const u32 (&a)[4], u64 b) {                    \
+    auto& c = (float (&)[GROUPS][4])panels;                                                                   \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" NAMES_##GROUPS "}, " INPUTS       \
+                 ", 1, 1, 1, 1;" : SUMS_##GROUPS(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));    \
+  }
+DEFINE_WGMMA_BY_ROWS(8, 64, "{%32,%33,%34,%35}, %36")
+DEFINE_WGMMA_BY_ROWS(16, 128, "{%64,%65,%66,%67}, %68")
+DEFINE_WGMMA_BY_ROWS(24, 192, "{%96,%97,%98,%99}, %100")
+DEFINE_WGMMA_BY_ROWS(32, 256, "{%128,%129,%130,%131}, %132")
 
 #endif

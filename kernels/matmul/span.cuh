@@ -1,6 +1,6 @@
 // How a consumer warp multiplies the chunks of a span.
-#include "common/turns.cuh"
 #include "matmul/expand.cuh"
+#include "matmul/turns.cuh"
 
 // With fewer rows the tensor cores have time to spare. With more, they are busy enough as it is.
 #define TAKES_TURNS (BY_WARPGROUPS && ROWS == 64)

@@ -158,7 +158,7 @@ const unsigned short* described_half(u64 descriptor, int outer, int inner) {
   if (descriptor >> 62 == 0) at += inner / 8 * field(16) + outer / 8 * field(32) + outer % 8 * 16 + inner % 8 * 2;
   else {
     int row = BY_ROWS ? inner : outer, column = BY_ROWS ? outer : inner;
-    at += row / 8 * field(32) + row % 8 * 128 + column * 2;
+    at += row / 8 * field(32) + row % 8 * 128 + column / 64 * field(16) + column % 64 * 2;
     at ^= at >> 3 & 0x70;
   }
   return (const unsigned short*)(machine.shared + at);
@@ -174,7 +174,8 @@ template <bool BY_ROWS = false, int GROUPS>
   for (int n = 0; n < GROUPS; n++)
     multiply_fragments(c[n], lanes, [&](int column, int pair) { return described_pair<BY_ROWS>(b, 8 * n + column, pair); });
 }
-inline void wgmma_by_rows(float (&c)[8][4], const u32 (&a)[4], u64 b) { wgmma<true>(c, a, b); }
+template <int PANELS>
+void wgmma_by_rows(float (&c)[PANELS][8][4], const u32 (&a)[4], u64 b) { wgmma<true>((float (&)[8 * PANELS][4])c, a, b); }
 inline void wgmma_from_shared(float (&c)[8][4], u64 a, u64 b, bool accumulates) {
   if (!accumulates) memset(c, 0, sizeof c);
   int row = machine.thread % 128 / 32 * 16 + machine.thread % 32 / 4, t = machine.thread % 4;

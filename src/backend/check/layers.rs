@@ -37,9 +37,9 @@ pub fn add_checks(bench: &mut Bench) {
     for (heads, kv_heads, size, pairs, pairing, like_qwen, kv_type, prompt) in [
         (6, 1, 256, 32, Halves, true, Kv::F16, 122),
         (2, 2, 256, 32, Halves, true, Kv::Q8_0, 3),
-        (4, 2, 64, 32, Adjacent, false, Kv::Q8_0, 190),
+        (6, 2, 64, 32, Adjacent, false, Kv::Q8_0, 190),
         (3, 1, 128, 32, Halves, true, Kv::Q4_0, 250),
-        (18, 1, 128, 64, Halves, false, Kv::F16, 30),
+        (18, 1, 192, 64, Halves, false, Kv::F16, 30),
         (2, 1, 40, 20, Adjacent, false, Kv::F16, 2300),
     ] {
         attention(bench, &Heads { heads, kv_heads, size, pairs, pairing, like_qwen, kv_type, prompt });

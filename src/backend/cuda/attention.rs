@@ -46,8 +46,8 @@ impl AttentionShape {
     }
 
     /// For so many queries of one KV head. Blocks of one size that run side by side keep in step, and so read an f16 cache
-    /// from memory only once. Staged quants are cheap to read twice and dear to work on, so their blocks are filled in turn.
-    /// If that leaves the last one short, the full ones all run first.
+    /// from memory only once. Staged quants are cheap to read twice and dear to work on, so their blocks are filled in turn,
+    /// and the last one may be short.
     pub fn block(self, queries: usize) -> AttentionBlock {
         let stage_bytes = self.tile * self.vector_bytes;
         let fitting = (self.shared_bytes - 2 * stage_bytes) / self.vector_bytes / self.unit * self.unit;

@@ -1,6 +1,6 @@
-// Makes a block's first two warpgroups take turns at the tensor cores, so that one multiplies while the other does its
-// own arithmetic. FlashAttention-3 calls this ping-pong. Left alone, they would share the tensor cores evenly, end
-// together, and then both leave them idle.
+// Makes the two consumer warpgroups take turns at the tensor cores, so that one multiplies while the other expands.
+// FlashAttention-3 calls this ping-pong. Left alone, they would share the tensor cores evenly, end together, and then
+// both leave them idle.
 #include "common/base.cuh"
 
 struct Turns {
