@@ -74,13 +74,13 @@ template <class Type>
 INLINE void multiply_chunk(Sums& sums, int kind, const u8* record, const u32* codebook, const u8* operand) {
   Matrices matrices = matrices_at(operand + EXPONENT_BYTES);
 #if HALF_SUMS
-  ChunkSums own = {};
+  ChunkSums<GROUPS> own = {};
 #else
   Sums& own = sums;
 #endif
   expand_as<Type>(kind, record, codebook, [&](int quarter, const Quarter& weights) { multiply(own, weights, advanced(matrices, quarter * 512)); });
 #if HALF_SUMS
-  fold(sums, own, operand);
+  fold(sums, 0, own, operand + opaque(threadIdx.x) % 4 * 2);
 #endif
 }
 

@@ -32,19 +32,17 @@ check_variants() {
 
 sanitize() {
     compute-sanitizer --tool "$1" --error-exitcode 1 --print-limit 10 "$folder/draftree" run --device cuda:0 \
-        -m tests/fixtures/target-q4_k_m.gguf -d "$2" --budget 22 -n 10 --raw -q \
+        -m tests/fixtures/target-q4_k_m.gguf -d "$2" --kv-type "$3" --budget 22 -n 10 --raw -q \
         --temperature 0.7 --top-k 20 --top-p 0.95 --seed 1 'def fibonacci(n):' 2>&1 | grep -o '=====.*' | sed "s|^|$1 ${2##*/} |"
 }
 
 check_sanitizer() {
-    local tool draft job jobs=() status=0
+    local tool job jobs=() status=0
     for tool in memcheck initcheck synccheck racecheck; do
-        for draft in tests/fixtures/dflash-q8_0.gguf mtp; do
-            # The MTP head has the same kernels that share memory, and racecheck is slow.
-            [[ $tool == racecheck && $draft == mtp ]] && continue
-            sanitize "$tool" "$draft" &
-            jobs+=("$!")
-        done
+        sanitize "$tool" tests/fixtures/dflash-q8_0.gguf f16 &
+        jobs+=("$!")
+        sanitize "$tool" mtp q8_0 &
+        jobs+=("$!")
     done
     for job in "${jobs[@]}"; do
         wait "$job" || status=1
