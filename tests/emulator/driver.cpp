@@ -149,10 +149,11 @@ int cuDeviceGet(int* device, int ordinal) { return give(device, ordinal); }
 int cuDeviceGetName(char* name) { return copy_out(name, "Emulated GPU"); }
 int cuDeviceTotalMem_v2(size_t* bytes, int device) { return give(bytes, cards.at(device).memory); }
 int cuDeviceGetAttribute(int* value, int attribute) {
-  enum { MULTIPROCESSOR_COUNT = 16, L2_BYTES = 38, MAJOR = 75, MINOR = 76 };
+  enum { MULTIPROCESSOR_COUNT = 16, L2_BYTES = 38, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97 };
   int capability = stoi(setting("EMULATED_CAPABILITY", "90"));
   const std::map<int, int> values{
-      {MULTIPROCESSOR_COUNT, MULTIPROCESSORS}, {L2_BYTES, 1 << 20}, {MAJOR, capability / 10}, {MINOR, capability % 10}};
+      {MULTIPROCESSOR_COUNT, MULTIPROCESSORS}, {L2_BYTES, 1 << 20}, {MAJOR, capability / 10}, {MINOR, capability % 10},
+      {SHARED_BYTES, 227 << 10}};
   return values.count(attribute) ? give(value, values.at(attribute)) : INVALID_VALUE;
 }
 int cuGetErrorString(int status, const char** text) {

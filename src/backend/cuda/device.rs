@@ -131,6 +131,7 @@ impl CudaDevice {
     }
 
     pub(super) fn hardware(&self) -> Hardware {
-        Hardware { variant: self.variant, multiprocessors: self.card.multiprocessors, l2_bytes: self.card.l2_bytes }
+        let Card { multiprocessors, l2_bytes, shared_bytes, .. } = self.card;
+        Hardware { variant: self.variant, multiprocessors, l2_bytes, shared_bytes }
     }
 }

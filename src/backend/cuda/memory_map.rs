@@ -24,6 +24,8 @@ pub struct Hardware {
     pub variant: &'static Variant,
     pub multiprocessors: usize,
     pub l2_bytes: usize,
+    /// The most that a block may take on this card, which can be far more than the variant counts on.
+    pub shared_bytes: usize,
 }
 
 impl Hardware {
@@ -31,7 +33,7 @@ impl Hardware {
     /// early would otherwise pair up on those that are free first.
     pub fn spreading(self, blocks: usize, shared_bytes: usize) -> usize {
         let fills_card = (self.multiprocessors / 3..=self.multiprocessors).contains(&blocks);
-        let least = if self.variant.early_launch && fills_card { self.variant.shared_bytes / 2 } else { 0 };
+        let least = if self.variant.early_launch && fills_card { self.shared_bytes / 2 } else { 0 };
         shared_bytes.max(least)
     }
 }

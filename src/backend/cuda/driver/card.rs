@@ -23,6 +23,8 @@ pub struct Card {
     pub driver_version: u32,
     pub(in crate::backend::cuda) multiprocessors: usize,
     pub(in crate::backend::cuda) l2_bytes: usize,
+    /// The most shared memory that a block may take.
+    pub(in crate::backend::cuda) shared_bytes: usize,
     pub(super) handle: sys::CUdevice,
 }
 
@@ -57,6 +59,7 @@ impl Card {
             driver_version,
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
+            shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
             handle,
         })
     }
