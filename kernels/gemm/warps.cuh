@@ -57,7 +57,7 @@ struct Pipeline {
         ChunkSums<2> halves = {};
         Matrices matrices = stage + EXPONENT_BYTES + group * GROUP_BYTES + lane * 16;
 #pragma unroll
-        for (int quarter = 0; quarter < 4; quarter++) ::multiply(halves, weights[quarter], advanced(matrices, quarter * 512));
+        for (int quarter = 0; quarter < 4; quarter++) ::multiply<2>(halves, weights[quarter], advanced(matrices, quarter * 512));
         fold(tile.sums, slab * SLAB_GROUPS + group, halves, stage + 8 * group + lane % 4 * 2);
       }
     }

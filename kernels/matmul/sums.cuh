@@ -91,15 +91,19 @@ struct ChunkSums {
   u32 pairs[2][COUNT][2];
 };
 
-template <int COUNT>
+// So many groups are loaded, and then multiplied, AT_ONCE.
+template <int AT_ONCE = 1, int COUNT>
 INLINE void multiply(ChunkSums<COUNT>& sums, const Quarter& quarter, Matrices matrices) {
 #pragma unroll
-  for (int n = 0; n < COUNT; n++) {
-    uint4 b = ldmatrix_x4(matrices + n * GROUP_BYTES);
+  for (int first = 0; first < COUNT; first += AT_ONCE) {
+    uint4 b[AT_ONCE];
 #pragma unroll
-    for (int step = 0; step < 2; step++)
+    for (int n = 0; n < AT_ONCE; n++) b[n] = ldmatrix_x4(matrices + (first + n) * GROUP_BYTES);
 #pragma unroll
-      for (int m = 0; m < 2; m++) mma(sums.pairs[m][n], quarter.pairs[step][m], one_of(b, 2 * step), one_of(b, 2 * step + 1));
+    for (int i = 0; i < 4 * AT_ONCE; i++) {
+      int step = i / (2 * AT_ONCE), n = i / 2 % AT_ONCE, m = i % 2;
+      mma(sums.pairs[m][first + n], quarter.pairs[step][m], one_of(b[n], 2 * step), one_of(b[n], 2 * step + 1));
+    }
   }
 }
 
