@@ -85,7 +85,7 @@ impl BudgetRun {
 /// caches then reach beyond the prompt. The shape of `answer` must hold that of every run.
 pub fn shadow(decoder: &mut Decoder<'_>, mut answer: Run, runs: &mut [BudgetRun], deadline: Instant) -> Result<usize> {
     for run in runs.iter_mut() {
-        (run.open_step, run.odds) = (None, Odds::default());
+        (run.open_step, run.odds) = (None, Odds::beside(decoder.proposer.as_deref()));
         run.policy.iter_mut().for_each(|(policy, _)| policy.start_prompt());
     }
     while answer.is_prefilling() {
@@ -127,8 +127,13 @@ fn start_steps(decoder: &mut Decoder<'_>, answer: &mut Run, runs: &mut [BudgetRu
         decoder.monitor.check()?;
         let uses_lookup = answer.request().uses_lookup(run.shape.chain, has_draft);
         let lookup = answer.lookup.as_ref().filter(|_| uses_lookup).map(|lookup| (lookup, &run.odds));
-        let mut drafter =
-            Drafter { proposer: decoder.proposer.as_deref_mut(), backlog, lookup, rules: &mut answer.rules };
+        let mut drafter = Drafter {
+            proposer: decoder.proposer.as_deref_mut(),
+            backlog,
+            lookup,
+            rules: &mut answer.rules,
+            ending: answer.output.ending(),
+        };
         let outlook = drafter.outlook(anchor.start);
         let is_wanted = run.policy.as_mut().is_none_or(|(policy, _)| policy.start_step(outlook));
         let sizing = run.policy.as_ref().map(|(policy, _)| policy as &dyn Sizing);

@@ -13,7 +13,7 @@ use super::output::StepOutput;
 use super::run::Run;
 use super::sizing::Sizing;
 use crate::backend::{Choice, ExpertTraffic, MAX_ROWS};
-use crate::draft::{Lookup, Proposer};
+use crate::draft::{Lookup, Odds, Proposer};
 use crate::model::{Devices, Staged};
 use crate::prefix::PrefixCache;
 use crate::support::Monitor;
@@ -103,7 +103,7 @@ impl Decoder<'_> {
         }
         self.monitor.prompt_progress(length - cached, length - cached);
         if run.shape.budget > 0 && run.request().uses_lookup(run.shape.chain, self.proposer.is_some()) {
-            run.lookup = Some(Lookup::new(&run.prompt));
+            (run.lookup, run.odds) = (Some(Lookup::new(&run.prompt)), Odds::beside(self.proposer.as_deref()));
         }
         let (root, selection) = (Tree::new(run.prompt[length - 1]), run.request().selection());
         let first =

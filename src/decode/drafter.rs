@@ -8,7 +8,7 @@ use super::sizing::{DraftTraits, Effort, Outlook, Sizing};
 use crate::backend::{MAX_ROWS, Rule};
 use crate::constraint::Rules;
 use crate::draft::{
-    Anchor, Candidate, DraftNode, FrontierNode, Growth, Judge, Lookup, Odds, Proposer, Shape, Source, Sources,
+    Anchor, Candidate, DraftNode, Ending, FrontierNode, Growth, Judge, Lookup, Odds, Proposer, Shape, Source, Sources,
     Trusting, grow,
 };
 use crate::model::Devices;
@@ -64,9 +64,10 @@ pub struct Drafter<'a, 'p> {
     pub backlog: &'a mut Vec<u32>,
     pub lookup: Option<(&'a Lookup, &'a Odds)>,
     pub rules: &'a mut Rules,
+    pub ending: Ending<'a>,
 }
 
-impl Drafter<'_, '_> {
+impl<'a> Drafter<'a, '_> {
     /// Without a sizing, the budget is filled.
     pub fn propose(
         &mut self,
@@ -123,11 +124,11 @@ impl Drafter<'_, '_> {
         let judge = judge(sizing, anchor.shape);
         let mut effort = Effort { first: clock.charge_wait(devices, |phases| &mut phases.draft), ..Effort::default() };
         loop {
-            let mut growth = self.grow(anchor, Some(root), &*judge);
+            let mut growth = self.grow(anchor, Some(root), &*judge, self.ending_for(sizing));
             let proposer = self.proposer.as_deref_mut().expect("the step has been begun");
             // A fixed budget is filled whatever the draft thinks of lookup's guesses.
             if let Some((lookup, odds)) = self.lookup.filter(|_| sizing.is_some() && proposer.reads_runs()) {
-                growth.add_runs(lookup, odds, anchor.shape.budget);
+                growth.add_runs(lookup, odds, anchor.shape.budget, self.ending);
             }
             if proposer.pays_to_explore() {
                 judge.narrow_frontier(&mut growth, proposer);
@@ -154,18 +155,24 @@ impl Drafter<'_, '_> {
             anchor.shape.budget = anchor.shape.budget.min(MOST_SET_ASIDE - 1);
         }
         let judge = judge(sizing, anchor.shape);
-        let mut growth = self.grow(anchor, None, &*judge);
+        let mut growth = self.grow(anchor, None, &*judge, self.ending_for(sizing));
         growth.truncate(judge.best_size(&growth));
         clock.charge(|phases| &mut phases.tree);
         Proposal { growth, effort: None, has_candidates: false }
     }
 
-    fn grow(&mut self, anchor: Anchor, root: Option<DraftNode>, judge: &dyn Judge) -> Growth {
+    /// A fixed budget is filled up to the last step, so that its steps can be timed and compared with published ones.
+    fn ending_for(&self, sizing: Option<&(dyn Sizing + 'static)>) -> Ending<'a> {
+        sizing.map_or(Ending::NEVER, |_| self.ending)
+    }
+
+    fn grow(&mut self, anchor: Anchor, root: Option<DraftNode>, judge: &dyn Judge, ending: Ending<'_>) -> Growth {
         let proposer = self.proposer.as_deref().map(|own| own as &dyn Proposer);
         let mut sources = Sources {
             draft: proposer.zip(root),
             lookup: self.lookup.filter(|_| proposer.is_none_or(|own| own.shares_tree())),
             rules: self.rules,
+            ending,
             temperature: if let Rule::SharedNoise(sampling) = anchor.rule { sampling.temperature } else { 1.0 },
         };
         grow(&mut sources, anchor.token, anchor.shape, judge)

@@ -9,7 +9,7 @@ use super::request::Request;
 use super::stats::Stats;
 use super::transcript::Transcript;
 use crate::backend::Choice;
-use crate::draft::Source;
+use crate::draft::{Ending, Source};
 use crate::support::{Interrupted, RequestFailure};
 use crate::text::Tokenizer;
 
@@ -114,6 +114,11 @@ impl Output {
 
     pub fn last_token(&self) -> Option<u32> {
         self.tokens.last().copied()
+    }
+
+    pub fn ending(&self) -> Ending<'_> {
+        let stop_tokens = if self.request.ignore_eos { &[] } else { self.tokenizer.stop_tokens() };
+        Ending { stop_tokens, tokens_left: self.request.max_tokens.min(self.room) - self.tokens.len() }
     }
 
     pub fn score_prompt(&mut self, choices: Vec<Choice>) -> Result<()> {

@@ -93,7 +93,8 @@ impl Run {
         proposer: Option<&'a mut (dyn Proposer + 'p)>,
     ) -> (Drafter<'a, 'p>, &'a mut Clock) {
         let lookup = self.lookup.as_ref().map(|lookup| (lookup, &self.odds));
-        (Drafter { proposer, backlog: &mut self.backlog, lookup, rules: &mut self.rules }, &mut self.clock)
+        let ending = self.output.ending();
+        (Drafter { proposer, backlog: &mut self.backlog, lookup, rules: &mut self.rules, ending }, &mut self.clock)
     }
 
     /// Takes the token that the prefill gave, and starts the clock of the steps.

@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 
 use super::expansion::{Expansion, Source, Sources};
 use super::standing::Standing;
-use super::{DraftNode, Lookup, Odds, Proposer};
+use super::{DraftNode, Ending, Lookup, Odds, Proposer};
 use crate::tree::Tree;
 
 /// Siblings beyond this rank almost never earn a node, and listing them costs time.
@@ -116,12 +116,15 @@ impl Growth {
     }
 
     /// Gives each frontier node its run. The draft then looks beyond lookup's guesses, so those no longer count against it.
-    pub fn add_runs(&mut self, lookup: &Lookup, odds: &Odds, budget: usize) {
+    pub fn add_runs(&mut self, lookup: &Lookup, odds: &Odds, budget: usize, ending: Ending<'_>) {
         for leaf in &mut self.frontier.nodes {
             leaf.probability = self.probabilities[leaf.node];
             let run = lookup.run(&self.expansions[leaf.node].matches, odds, leaf.probability);
-            let likely = run.take_while(|&(_, probability)| probability >= WORTH_A_DRAFT_ROW);
-            leaf.run = likely.take(budget - self.tree.depth(leaf.node)).collect();
+            leaf.run = (self.tree.depth(leaf.node) + 1..=budget)
+                .zip(run)
+                .take_while(|&(depth, (token, chance))| chance >= WORTH_A_DRAFT_ROW && ending.goes_on(token, depth))
+                .map(|(_, guess)| guess)
+                .collect();
         }
         self.frontier.nodes.sort_by(|left, right| right.probability.total_cmp(&left.probability));
     }
@@ -225,8 +228,10 @@ impl Builder<'_, '_> {
             self.sources.complete(&mut expansions[node], &tree.guesses(node), score.exp(), listed, &judge);
         }
         let expansion = &self.growth.expansions[node];
-        let first = self.candidate(node, Standing::first(self.growth.tree.depth(node) + 1), score + expansion.rescale);
-        let offers = expansion.offers.iter().map(|offer| Queued {
+        let depth = self.growth.tree.depth(node) + 1;
+        let first = self.candidate(node, Standing::first(depth), score + expansion.rescale);
+        let offers = expansion.offers.iter().filter(|offer| self.sources.ending.goes_on(offer.token, depth));
+        let offers = offers.map(|offer| Queued {
             score: score + offer.probability.ln(),
             parent: node,
             token: offer.token,
@@ -245,7 +250,7 @@ impl Builder<'_, '_> {
         for &(token, claimed) in expansion.candidates(self.sources.proposer()).get(standing.rank..)? {
             let judged = self.judge.score(standing, claimed);
             standing = standing.next(claimed, judged);
-            if !expansion.is_offered(token) {
+            if !expansion.is_offered(token) && self.sources.ending.goes_on(token, standing.depth) {
                 return Some(Queued { score: offset + judged, parent, token, siblings: Some((standing, offset)) });
             }
         }
@@ -319,6 +324,22 @@ mod tests {
             .tree;
             assert_eq!(chain.tokens()[1..], vec![0; budget.min(table.0.len())]);
             assert_eq!(chain.depth(chain.size() - 1), chain.size() - 1);
+        }
+    }
+
+    #[test]
+    fn a_tree_has_every_guess_before_the_answers_end_and_none_from_there_on() {
+        let mut rng = StdRng::seed_from_u64(4);
+        for _ in 0..300 {
+            let (table, stop, tokens_left) = (random_table(&mut rng), rng.random_range(0..5), rng.random_range(1..5));
+            let (ending, rules) = (Ending { stop_tokens: &[stop], tokens_left }, &mut Default::default());
+            let sources = &mut Sources { ending, ..Sources::of(&table, DraftNode(0), rules) };
+            let tree = grow(sources, 9, Shape { budget: 255, chain: false }, &Trusting).tree;
+
+            let widths = table.0.iter().take(tokens_left - 1).map(|row| row.iter().filter(|own| own.0 != stop).count());
+            let nodes_below = widths.rev().fold(0, |below, width| width * (1 + below));
+            assert_eq!(tree.size(), 1 + nodes_below);
+            assert!(!tree.tokens().contains(&stop));
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use super::lookup::{Features, Lookup, Match, Odds, features};
 use super::standing::Standing;
-use super::{Candidate, DraftNode, Proposer};
+use super::{Candidate, DraftNode, Ending, Proposer};
 use crate::constraint::{GrammarState, Rules};
 
 /// Lookup searches anew only below nodes that are at least this likely.
@@ -36,6 +36,7 @@ pub struct Sources<'a> {
     pub draft: Option<(&'a dyn Proposer, DraftNode)>,
     pub lookup: Option<(&'a Lookup, &'a Odds)>,
     pub rules: &'a mut Rules,
+    pub ending: Ending<'a>,
     /// What the draft has divided its logits by.
     pub temperature: f32,
 }
@@ -81,6 +82,11 @@ impl Expansion {
         self.offers.iter().filter(|offer| offer.features.is_some()).map(|offer| offer.probability).sum()
     }
 
+    /// How many tokens up to this node repeat an earlier stretch of the text.
+    pub fn match_length(&self) -> usize {
+        self.matches.first().map_or(0, |longest| longest.length)
+    }
+
     /// The target has reached this node, and chosen `token`. Every guess here teaches, in the tree or not.
     pub fn teach(&self, odds: &mut Odds, token: u32) {
         for offer in &self.offers {
@@ -95,7 +101,7 @@ impl Expansion {
 impl<'a> Sources<'a> {
     /// A model draft alone.
     pub fn of(proposer: &'a dyn Proposer, root: DraftNode, rules: &'a mut Rules) -> Self {
-        Self { draft: Some((proposer, root)), lookup: None, rules, temperature: 1.0 }
+        Self { draft: Some((proposer, root)), lookup: None, rules, ending: Ending::NEVER, temperature: 1.0 }
     }
 
     pub fn proposer(&self) -> Option<&'a dyn Proposer> {

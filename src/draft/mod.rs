@@ -2,6 +2,7 @@
 
 mod builder;
 mod dflash;
+mod ending;
 mod expansion;
 mod exploration;
 mod file;
@@ -15,6 +16,7 @@ mod taps;
 use anyhow::Result;
 
 pub use builder::{Frontier, FrontierNode, Growth, Judge, Shape, Trusting, grow};
+pub use ending::Ending;
 pub use expansion::{Source, Sources};
 pub use file::{Draft, Room};
 pub use lookup::{Lookup, Odds};

@@ -73,6 +73,10 @@ impl Tokenizer {
         self.stops.contains(&id)
     }
 
+    pub(crate) fn stop_tokens(&self) -> &[u32] {
+        &self.stops
+    }
+
     pub fn special_id(&self, spelling: &str) -> Option<u32> {
         self.specials.id(spelling)
     }

@@ -41,6 +41,21 @@ fn a_small_model_that_reads_lookups_runs_changes_no_bit() {
     }
 }
 
+#[test]
+fn auto_verifies_no_guess_beyond_the_last_token() {
+    let (sandbox, limits) = (Sandbox::new(), [2, 3, 5, 9, 20]);
+    let lines = limits.map(|limit| line(&"0, ".repeat(30), &format!("-n {limit} --chain --lookup on")));
+    let runs = run_batch(&sandbox, sandbox.run(TARGET, TARGET).args(["--budget", "auto"]), &lines);
+    for (run, limit) in runs.iter().zip(limits) {
+        let (stats, mut left) = (&run["stats"], limit - 1);
+        for (nodes, tokens) in integers(&stats["step_nodes"]).into_iter().zip(integers(&stats["step_tokens"])) {
+            assert!(nodes < left, "{stats}");
+            left -= tokens;
+        }
+    }
+    assert!(runs.iter().any(|run| count(run, "accepted") > 0));
+}
+
 fn expect_the_better_of_both(draft: PathBuf) {
     let (sandbox, cases) = (Sandbox::new(), Case::read("tests/fixtures/expected.json"));
     let lines: Vec<Line> = cases.iter().map(|case| case.arguments(&[])).collect();

@@ -10,7 +10,9 @@ use crate::draft::{Growth, Judge, Proposer, Standing};
 /// Even a free row is not worth the building of a node less likely than this.
 const LEAST_PROBABILITY: f32 = 0.003;
 /// What the draft's view of one of lookup's guesses is worth, as a share of the token.
-const SECOND_OPINION: f32 = 0.25;
+const SECOND_OPINION: f32 = 0.15;
+/// From this length of lookup's match on, the text is being copied.
+const COPY_LENGTH: usize = 10;
 
 /// What a node is worth, in tokens. One that is accepted tends to lie in an easy stretch, and more so if it was
 /// likely, and the next step would cover that faster than the average too. The factors were fitted to real drafts.
@@ -23,6 +25,8 @@ pub struct Prices<'a> {
     /// Of the target's pass, and of a further pass of the draft, at each rung.
     pub(super) steps: [f32; RUNGS],
     pub(super) passes: [f32; RUNGS],
+    /// What a token is worth where the text is being copied. A later step would gain it at the speed of copying.
+    pub(super) copied: f32,
     /// The fewest and most nodes, root excluded.
     pub(super) least: usize,
     pub(super) most: usize,
@@ -53,8 +57,8 @@ impl Judge for Prices<'_> {
     /// The number of nodes, root included, whose tokens exceed their price by most.
     fn best_size(&self, growth: &Growth) -> usize {
         let (mut tokens, mut best) = (0.0, (1, f32::MIN));
-        for (size, probability) in (1..).zip(&growth.probabilities) {
-            tokens += worth(*probability);
+        for (size, (&probability, node)) in (1..).zip(growth.probabilities.iter().zip(&growth.expansions)) {
+            tokens += if node.match_length() >= COPY_LENGTH { self.copied * probability } else { worth(probability) };
             let profit = tokens - self.steps[rung(size)];
             if profit > best.1 || size <= self.least + 1 {
                 best = (size, profit);

@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 use super::{Costs, Curve, Experience, LADDER, Policy};
 use crate::backend::Rule;
 use crate::decode::{Clock, Drafter, Effort, Sizing};
-use crate::draft::{Anchor, Candidate, DraftNode, Frontier, Proposer, Shape};
+use crate::draft::{Anchor, Candidate, DraftNode, Ending, Frontier, Proposer, Shape};
 use crate::model::Devices;
 
 const SIBLINGS: usize = 8;
@@ -166,7 +166,7 @@ impl<'a> Trial<'a> {
             draft_nodes: Vec::new(),
         };
         let (backlog, rules, mut devices) = (&mut Vec::new(), &mut Default::default(), Devices::new(Vec::new(), &[]));
-        let mut drafter = Drafter { proposer: Some(&mut guesser), backlog, lookup: None, rules };
+        let mut drafter = Drafter { proposer: Some(&mut guesser), backlog, lookup: None, rules, ending: Ending::NEVER };
         let (mut run, mut start) = (Run::default(), 0);
         while start < text.0.len() {
             let anchor = Anchor { token: 0, start: self.context + start, rule: Rule::Greedy, shape, long_block: false };

@@ -22,7 +22,7 @@ const MOST_GUESSES: usize = 4;
 #[derive(Clone, Copy)]
 pub struct Match {
     next: usize,
-    length: usize,
+    pub length: usize,
     /// A match of the text alone that runs into the text's end has found a period, and goes on from here again.
     restart: Option<usize>,
 }

@@ -1,6 +1,7 @@
 //! Learns how often lookup's guesses are right, by logistic regression on the length of the match and on what the
 //! model draft thinks of the same token. Where the draft has not looked, the weights are separate ones.
 
+use crate::draft::Proposer;
 use crate::support::KalmanFilter;
 
 const FEATURES: usize = 8;
@@ -9,6 +10,10 @@ pub type Features = [f64; FEATURES];
 /// The weights to start from, and how far each may be off, in the order of [`features`].
 const PRIOR: Features = [-1.3, 1.3, -0.3, 0.9, 0.8, -0.15, 1.0, -0.3];
 const DEVIATION: Features = [0.7, 0.4, 0.7, 0.4, 0.25, 0.1, 0.3, 0.5];
+/// The same beside a small language model. Unlike a block draft, it has read the guesses before the token, so its doubt
+/// outweighs even a long match. These were fitted to SmolLM2's answers to other prompts than the built-in ones.
+const PRIOR_BESIDE_READER: Features = [-0.4, 1.0, 0.9, 0.1, 1.05, -0.06, 1.7, -2.0];
+const DEVIATION_BESIDE_READER: Features = [0.35, 0.2, 0.35, 0.2, 0.125, 0.05, 0.15, 0.25];
 /// The share of what was learnt that each step forgets, since an answer copies in some stretches and not in others.
 const FORGETTING: f64 = 1.0 / 200.0;
 
@@ -39,12 +44,20 @@ pub struct Odds {
 
 impl Default for Odds {
     fn default() -> Self {
-        let prior = KalmanFilter::independent(PRIOR, DEVIATION);
-        Self { filter: prior.clone(), prior }
+        Self::beside(None)
     }
 }
 
 impl Odds {
+    /// For lookup in one tree with this model draft.
+    pub fn beside(draft: Option<&dyn Proposer>) -> Self {
+        let prior = match draft.is_some_and(Proposer::reads_runs) {
+            true => KalmanFilter::independent(PRIOR_BESIDE_READER, DEVIATION_BESIDE_READER),
+            false => KalmanFilter::independent(PRIOR, DEVIATION),
+        };
+        Self { filter: prior.clone(), prior }
+    }
+
     /// The probability that a guess is right, given that those before it are wrong. It is never quite one.
     pub fn chance(&self, features: &Features) -> f32 {
         self.filter.chance(features).min(0.998) as f32
