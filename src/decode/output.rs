@@ -166,7 +166,7 @@ impl Output {
         if self.request.logprobs > 0 {
             self.logprobs.push(choice.top.clone());
         }
-        self.finish = if self.tokenizer.is_stop(id) && !self.request.ignore_eos {
+        self.finish = if self.ending().stop_tokens.contains(&id) {
             Some(Finish::Eos)
         } else if self.spell(id) {
             Some(Finish::Stop)

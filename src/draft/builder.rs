@@ -122,7 +122,9 @@ impl Growth {
             let run = lookup.run(&self.expansions[leaf.node].matches, odds, leaf.probability);
             leaf.run = (self.tree.depth(leaf.node) + 1..=budget)
                 .zip(run)
-                .take_while(|&(depth, (token, chance))| chance >= WORTH_A_DRAFT_ROW && ending.goes_on(token, depth))
+                .take_while(|&(depth, (token, chance))| {
+                    chance >= WORTH_A_DRAFT_ROW && ending.continues_after(token, depth)
+                })
                 .map(|(_, guess)| guess)
                 .collect();
         }
@@ -230,7 +232,7 @@ impl Builder<'_, '_> {
         let expansion = &self.growth.expansions[node];
         let depth = self.growth.tree.depth(node) + 1;
         let first = self.candidate(node, Standing::first(depth), score + expansion.rescale);
-        let offers = expansion.offers.iter().filter(|offer| self.sources.ending.goes_on(offer.token, depth));
+        let offers = expansion.offers.iter().filter(|offer| self.sources.ending.continues_after(offer.token, depth));
         let offers = offers.map(|offer| Queued {
             score: score + offer.probability.ln(),
             parent: node,
@@ -250,7 +252,7 @@ impl Builder<'_, '_> {
         for &(token, claimed) in expansion.candidates(self.sources.proposer()).get(standing.rank..)? {
             let judged = self.judge.score(standing, claimed);
             standing = standing.next(claimed, judged);
-            if !expansion.is_offered(token) && self.sources.ending.goes_on(token, standing.depth) {
+            if !expansion.is_offered(token) && self.sources.ending.continues_after(token, standing.depth) {
                 return Some(Queued { score: offset + judged, parent, token, siblings: Some((standing, offset)) });
             }
         }

@@ -193,7 +193,7 @@ impl Sizing for Policy {
             steps,
             // Rows are taken to weigh on the draft as they do on the target.
             passes: steps.map(|price| further_pass as f32 * price),
-            copied: (rate / self.copying.rate()).min(1.0) as f32,
+            copied_token_worth: (rate / self.copying.rate()).min(1.0) as f32,
             least: usize::from(self.step.is_drafted && self.drafted_steps < OPENING_STEPS),
             most: if self.is_proven { budget } else { budget.min(ON_TRIAL) },
         })

@@ -26,7 +26,7 @@ pub struct Prices<'a> {
     pub(super) steps: [f32; RUNGS],
     pub(super) passes: [f32; RUNGS],
     /// What a token is worth where the text is being copied. A later step would gain it at the speed of copying.
-    pub(super) copied: f32,
+    pub(super) copied_token_worth: f32,
     /// The fewest and most nodes, root excluded.
     pub(super) least: usize,
     pub(super) most: usize,
@@ -58,7 +58,8 @@ impl Judge for Prices<'_> {
     fn best_size(&self, growth: &Growth) -> usize {
         let (mut tokens, mut best) = (0.0, (1, f32::MIN));
         for (size, (&probability, node)) in (1..).zip(growth.probabilities.iter().zip(&growth.expansions)) {
-            tokens += if node.match_length() >= COPY_LENGTH { self.copied * probability } else { worth(probability) };
+            let is_copied = node.match_length() >= COPY_LENGTH;
+            tokens += if is_copied { self.copied_token_worth * probability } else { worth(probability) };
             let profit = tokens - self.steps[rung(size)];
             if profit > best.1 || size <= self.least + 1 {
                 best = (size, profit);

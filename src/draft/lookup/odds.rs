@@ -12,8 +12,8 @@ const PRIOR: Features = [-1.3, 1.3, -0.3, 0.9, 0.8, -0.15, 1.0, -0.3];
 const DEVIATION: Features = [0.7, 0.4, 0.7, 0.4, 0.25, 0.1, 0.3, 0.5];
 /// The same beside a small language model. Unlike a block draft, it has read the guesses before the token, so its doubt
 /// outweighs even a long match. These were fitted to SmolLM2's answers to other prompts than the built-in ones.
-const PRIOR_BESIDE_READER: Features = [-0.4, 1.0, 0.9, 0.1, 1.05, -0.06, 1.7, -2.0];
-const DEVIATION_BESIDE_READER: Features = [0.35, 0.2, 0.35, 0.2, 0.125, 0.05, 0.15, 0.25];
+const PRIOR_BESIDE_SMALL_MODEL: Features = [-0.4, 1.0, 0.9, 0.1, 1.05, -0.06, 1.7, -2.0];
+const DEVIATION_BESIDE_SMALL_MODEL: Features = [0.35, 0.2, 0.35, 0.2, 0.125, 0.05, 0.15, 0.25];
 /// The share of what was learnt that each step forgets, since an answer copies in some stretches and not in others.
 const FORGETTING: f64 = 1.0 / 200.0;
 
@@ -52,7 +52,7 @@ impl Odds {
     /// For lookup in one tree with this model draft.
     pub fn beside(draft: Option<&dyn Proposer>) -> Self {
         let prior = match draft.is_some_and(Proposer::reads_runs) {
-            true => KalmanFilter::independent(PRIOR_BESIDE_READER, DEVIATION_BESIDE_READER),
+            true => KalmanFilter::independent(PRIOR_BESIDE_SMALL_MODEL, DEVIATION_BESIDE_SMALL_MODEL),
             false => KalmanFilter::independent(PRIOR, DEVIATION),
         };
         Self { filter: prior.clone(), prior }
