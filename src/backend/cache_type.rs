@@ -14,24 +14,6 @@ pub enum CacheType {
     Q4_0,
 }
 
-/// The first two of [`CacheType`], which callers may match exhaustively.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum KvType {
-    #[default]
-    F16,
-    /// Blocks of 32 values of one head of one token, with an f16 scale.
-    Q8_0,
-}
-
-impl From<KvType> for CacheType {
-    fn from(kind: KvType) -> Self {
-        match kind {
-            KvType::F16 => Self::F16,
-            KvType::Q8_0 => Self::Q8_0,
-        }
-    }
-}
-
 impl CacheType {
     /// From the largest to the smallest.
     pub(crate) const ALL: [Self; 3] = [Self::F16, Self::Q8_0, Self::Q4_0];

@@ -18,7 +18,7 @@ mod pass;
 mod steering;
 
 pub use blueprint::*;
-pub use cache_type::{CacheType, KvType};
+pub use cache_type::CacheType;
 pub use checks::{Checks, Defect, FaultInjector};
 pub use device::*;
 pub use experts::*;

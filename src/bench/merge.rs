@@ -52,8 +52,7 @@ pub struct Answer {
     pub tokens: Box<[u32]>,
     pub step_tokens: Box<[u16]>,
     pub drafted: usize,
-    /// Rows of release 0.1.0 lack it.
-    pub accepted_by: Option<AcceptedBy>,
+    pub accepted_by: AcceptedBy,
     pub decode_ms: f64,
     phase_names: Rc<[String]>,
     phases_ms: Box<[f64]>,
@@ -178,7 +177,7 @@ impl Answer {
             is_cut_off: row.is_cut_off(),
             is_code: row.grader == Some(Grader::Code),
             correct: row.correct,
-            grader_version: row.grader_version.unwrap_or(1),
+            grader_version: row.grader_version.unwrap_or_default(),
             drafted: row.stats.drafted,
             accepted_by: row.stats.accepted_by,
             decode_ms: row.stats.decode_ms,

@@ -3,6 +3,7 @@
 pub mod grade;
 pub mod jsonl;
 pub mod merge;
+mod migration;
 mod published;
 pub mod report;
 pub mod results;

@@ -5,12 +5,12 @@ use std::ops::ControlFlow;
 use anyhow::Result;
 
 use super::grade::{self, Key, Sandbox};
-use super::row::{FORMAT, Measured, Mode, Row};
+use super::row::{FORMAT, Mode, Row};
 use super::sets::{Problem, Set};
 use super::settings::Settings;
-use crate::decode::{Finish, Generation, Request, Stats};
-use crate::engine::{Engine, Pair, Prompt};
-use crate::support::Interrupted;
+use crate::decode::{Finish, Generation, Request, Stats, StatsDocument};
+use crate::engine::Engine;
+use crate::support::{Interrupted, Monitor};
 
 const WARM_UP_TOKENS: usize = 32;
 
@@ -27,16 +27,16 @@ impl<'a> Case<'a> {
     pub fn encode_all(
         sets: &'a [Set],
         wanted: impl Fn(usize) -> bool,
-        prompt: impl Fn(&'a str) -> Prompt<'a>,
-        pair: &Pair,
+        encode: impl Fn(&str) -> Result<Vec<u32>>,
+        monitor: &dyn Monitor,
     ) -> Result<Vec<Self>> {
         // What is wrong for any prompt, such as a model without a chat template, is no fault of a case.
-        pair.encode(prompt("."))?;
+        encode(".")?;
         let mut cases = Vec::new();
         for set in sets {
             for (index, problem) in set.problems.iter().enumerate().filter(|(index, _)| wanted(*index)) {
-                pair.monitor.check()?;
-                let tokens = pair.encode(prompt(&problem.prompt)).map_err(|error| format!("{error:#}"));
+                monitor.check()?;
+                let tokens = encode(&problem.prompt).map_err(|error| format!("{error:#}"));
                 cases.push(Self { set, index, tokens });
             }
         }
@@ -59,7 +59,7 @@ pub struct Runner<'a> {
 impl Runner<'_> {
     /// Pays for first uses (page faults, graph capture, a card's low clocks) before anything is timed.
     pub fn warm_up(&mut self, cases: &[Case<'_>], modes: &[Mode]) {
-        let context = self.engine.plan.context;
+        let context = self.engine.context();
         let mut prompts = cases.iter().filter_map(|case| case.tokens.as_ref().ok());
         let Some(prompt) = prompts.find(|prompt| prompt.len() < context) else { return };
         for mode in modes {
@@ -84,26 +84,26 @@ impl Runner<'_> {
             index: case.index as u32,
             set_size: case.set.problems.len() as u32,
             problem_digest: problem.digest(),
-            stats: Measured::new(tokens.len(), &stats, self.engine.load_time),
+            stats: StatsDocument::new(tokens.len(), &stats, self.engine.load_time()),
             tokens,
             text,
             finish_reason: ending.clone().unwrap_or("error").to_owned(),
             grader: problem.key.as_ref().map(Key::grader),
             grader_version: None,
             correct: None,
-            starts_in_reasoning: case.tokens.as_ref().ok().map(|prompt| self.opens_reasoning(prompt)),
+            starts_in_reasoning: case.tokens.as_ref().is_ok_and(|prompt| self.opens_reasoning(prompt)),
             error: ending.err(),
             settings: self.settings.clone(),
         };
         if let (Some(key), None) = (&problem.key, &row.error) {
-            row.correct = key.grade(row.answer(), self.sandbox, &*self.engine.pair.monitor)?;
+            row.correct = key.grade(row.answer(), self.sandbox, self.engine.monitor())?;
             row.grader_version = row.correct.map(|_| grade::VERSION);
         }
         Ok(row)
     }
 
     fn opens_reasoning(&self, prompt: &[u32]) -> bool {
-        let (tokenizer, end) = (&self.engine.pair.models.tokenizer, &prompt[prompt.len().saturating_sub(16)..]);
+        let (tokenizer, end) = (self.engine.tokenizer(), &prompt[prompt.len().saturating_sub(16)..]);
         let text = Vec::from_iter(end.iter().flat_map(|&token| tokenizer.token_bytes(token).iter().copied()));
         text.trim_ascii_end().ends_with(b"<think>")
     }

@@ -1,9 +1,7 @@
 //! The conditions that a row was measured under, and which of them must agree for rows to go together.
 
-use std::sync::LazyLock;
-
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::jsonl::{self, Object};
 use super::sets::Shard;
@@ -14,10 +12,6 @@ const NAMES: [&str; 2] = ["model", "draft"];
 const LOCAL: [&str; 9] =
     ["expert_cache", "shard", "device", "draft_device", "split", "hardware", "driver", "threads", "max_memory"];
 
-/// How things were before these settings existed, and so what they are in a file that lacks them.
-static FORMERLY: LazyLock<Value> = LazyLock::new(
-    || json!({"presence_penalty": 0.0, "frequency_penalty": 0.0, "repeat_penalty": 1.0, "repeat_last_n": 64}),
-);
 /// What changes neither a row's output nor its timing.
 const SCOPE: [&str; 2] = ["limit", "run_code"];
 
@@ -28,14 +22,7 @@ pub struct Settings(pub Object);
 
 impl Settings {
     pub fn get(&self, name: &str) -> &Value {
-        let looked_up =
-            |mode: &str| self.get("draft_kind") == "ngram" && self.list("modes").iter().any(|own| own == mode);
-        self.0.get(name).unwrap_or_else(|| match name {
-            "lookup" if looked_up("tree") => &Value::Bool(true),
-            "chain_lookup" if looked_up("chain") => &Value::Bool(true),
-            "lookup" | "chain_lookup" => &Value::Bool(false),
-            _ => &FORMERLY[name],
-        })
+        self.0.get(name).unwrap_or(&Value::Null)
     }
 
     /// The items of an array, as people write them.

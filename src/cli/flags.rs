@@ -7,7 +7,8 @@ use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 pub use super::sampling_flags::SamplingFlags;
-use crate::backend::{CacheType, Checks, Defect, FaultInjector, KvType, MAX_PREFILL_ROWS};
+use crate::backend::{CacheType, Checks, Defect, FaultInjector, MAX_PREFILL_ROWS};
+use crate::chat::Conversation;
 use crate::chat::MAX_TEMPLATE_BYTES;
 use crate::decode::{Budget, Request};
 use crate::engine::{DeviceName, Engine, Pair, Prompt, Setup};
@@ -101,8 +102,7 @@ impl ModelFlags {
             devices: self.device.clone(),
             split: self.split.clone().unwrap_or_default(),
             draft_device: self.draft_device,
-            kv_type: KvType::default(),
-            cache_type: Some(self.kv_type),
+            cache_type: self.kv_type,
             threads: self.threads,
             max_memory: self.max_memory,
             expert_cache: self.expert_cache,
@@ -157,12 +157,12 @@ pub struct AnswerFlags {
 }
 
 impl AnswerFlags {
-    pub fn prompt<'a>(&'a self, text: &'a str) -> Prompt<'a> {
+    /// The tokens of a text: as it is under `--raw`, and otherwise as a user's message.
+    pub fn encode(&self, pair: &Pair, text: &str) -> Result<Vec<u32>> {
         if self.raw {
-            Prompt::Raw(text)
-        } else {
-            Prompt::Chat { user: text, system: self.system.as_deref(), think: self.think }
+            return pair.encode(Prompt::Raw(text));
         }
+        Ok(pair.encode_chat(&Conversation::of_one_turn(text, self.system.as_deref(), self.think))?.tokens)
     }
 
     /// All of a request that needs no model. [`complete`](Self::complete) adds the rest.

@@ -176,7 +176,7 @@ impl Arguments {
 
     /// The sets take turns, so that each has had its share when the time is up.
     fn cases<'a>(&'a self, sets: &'a [Set], pair: &Pair) -> Result<Vec<Case<'a>>> {
-        let mut cases = Case::encode_all(sets, |_| true, |text| self.answer.prompt(text), pair)?;
+        let mut cases = Case::encode_all(sets, |_| true, |text| self.answer.encode(pair, text), &*pair.monitor)?;
         cases.sort_by_key(|case| case.index);
         Ok(cases)
     }

@@ -1,46 +1,48 @@
-//! A run's figures as JSON, for `run --json` and the server. Scripts rely on these names.
+//! A run's figures as JSON, for `run --json`, the server and result files. Scripts rely on these names.
 
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::output::Generation;
-use super::stats::AcceptedBy;
+use super::stats::{AcceptedBy, Stats};
 use crate::backend::ExpertTraffic;
 
-#[derive(Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StatsDocument {
-    generated: usize,
-    steps: usize,
-    drafted: usize,
-    accepted: usize,
-    accepted_by: AcceptedBy,
-    step_tokens: Vec<usize>,
-    step_nodes: Vec<usize>,
-    tokens_per_step: Option<f64>,
-    tokens_per_second: Option<f64>,
-    cached_tokens: usize,
+    pub generated: usize,
+    pub steps: usize,
+    pub drafted: usize,
+    pub accepted: usize,
+    pub accepted_by: AcceptedBy,
+    pub step_tokens: Vec<u16>,
+    pub step_nodes: Vec<u16>,
+    pub tokens_per_step: Option<f64>,
+    pub tokens_per_second: Option<f64>,
+    #[serde(default)]
+    pub cached_tokens: usize,
     /// Why no more of the prompt was cached, if that needs saying.
-    cache_miss: Option<String>,
-    experts: Option<ExpertTraffic>,
-    load_ms: f64,
-    prefill_ms: f64,
-    decode_ms: f64,
-    phases_ms: Map<String, Value>,
+    pub cache_miss: Option<String>,
+    pub experts: Option<ExpertTraffic>,
+    pub load_ms: f64,
+    pub prefill_ms: f64,
+    pub decode_ms: f64,
+    pub phases_ms: Map<String, Value>,
 }
 
 impl StatsDocument {
-    pub fn new(Generation { tokens, stats, .. }: &Generation, load_time: Duration) -> Self {
+    pub fn new(generated: usize, stats: &Stats, load_time: Duration) -> Self {
         let milliseconds = |time: Duration| time.as_nanos() as f64 / 1e6;
+        // A tree has 256 nodes at most.
+        let narrow = |counts: &[usize]| counts.iter().map(|&count| count as u16).collect();
         Self {
-            generated: tokens.len(),
+            generated,
             steps: stats.steps(),
             drafted: stats.drafted(),
-            accepted: stats.accepted,
+            accepted: stats.accepted(),
             accepted_by: stats.accepted_by,
-            step_tokens: stats.step_tokens.clone(),
-            step_nodes: stats.step_nodes.clone(),
+            step_tokens: narrow(&stats.step_tokens),
+            step_nodes: narrow(&stats.step_nodes),
             tokens_per_step: stats.tokens_per_step(),
             tokens_per_second: stats.tokens_per_second(),
             cached_tokens: stats.cached_tokens,

@@ -150,7 +150,6 @@ impl Output {
         let kept = self.tokens.len() - before;
         self.stats.step_tokens.push(kept);
         self.stats.step_nodes.push(proposal.growth.tree.size() - 1);
-        self.stats.accepted += kept.min(path.len() - 1);
         path[1..].iter().take(kept).for_each(|&node| self.stats.accepted_by.count(proposal.source(node)));
         outcome
     }

@@ -76,8 +76,6 @@ pub struct Stats {
     pub step_tokens: Vec<usize>,
     /// The size of each step's tree, root excluded.
     pub step_nodes: Vec<usize>,
-    /// The nodes that were kept. The target's own token at the end of a step is not one.
-    pub accepted: usize,
     pub accepted_by: AcceptedBy,
     /// The prompt's tokens that came from the prefix cache, and so were not read again.
     pub cached_tokens: usize,
@@ -97,6 +95,11 @@ impl Stats {
 
     pub fn drafted(&self) -> usize {
         self.step_nodes.iter().sum()
+    }
+
+    /// The nodes that were kept. The target's own token at the end of a step is not one.
+    pub fn accepted(&self) -> usize {
+        self.accepted_by.draft + self.accepted_by.lookup + self.accepted_by.grammar
     }
 
     /// Wall time from the first token to the last.

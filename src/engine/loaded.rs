@@ -12,7 +12,7 @@ use super::setup::Setup;
 use crate::budget::Policies;
 use crate::decode::{Budget, Decoder};
 use crate::draft::{Proposer, Shape};
-use crate::model::{Devices, Site, Staged};
+use crate::model::{Devices, Staged};
 use crate::prefix::PrefixCache;
 use crate::support::{Monitor, refuse};
 
@@ -25,9 +25,9 @@ pub struct Engine {
     pub(super) cache: Option<PrefixCache>,
     /// When the run began whose text the devices hold.
     pub(super) current: Option<Instant>,
-    pub(crate) pair: Pair,
-    pub(crate) plan: Plan,
-    pub(crate) load_time: Duration,
+    pub(super) pair: Pair,
+    pub(super) plan: Plan,
+    pub(super) load_time: Duration,
 }
 
 impl Engine {
@@ -102,16 +102,5 @@ impl Engine {
             refuse!("a budget of {wanted} is above the {room} that the engine was loaded with");
         }
         Ok(Shape { budget: wanted.min(room), chain })
-    }
-
-    /// The most bytes that each site has held.
-    pub(crate) fn peak_bytes(&self) -> Vec<u64> {
-        self.devices.peak_bytes()
-    }
-
-    /// A line for each pair of sites that rows travel between.
-    pub(crate) fn describe_links(&self) -> impl Iterator<Item = String> {
-        let name = |site: Site| self.pair.placement.entries[site.0].name;
-        self.devices.links().map(move |([from, to], way)| format!("{} to {}: {way}", name(from), name(to)))
     }
 }

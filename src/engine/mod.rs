@@ -1,6 +1,7 @@
 //! Placement, the memory plan and loading. One loaded [`Engine`] answers many prompts.
 
 mod costs;
+mod facts;
 mod identity;
 mod loaded;
 mod models;

@@ -45,7 +45,7 @@ impl Models {
         let chat = Arc::new(Chat::new(&target_file, tokenizer.clone(), setup.chat_template.as_deref())?);
         let grammars = Arc::new(GrammarCompiler::new(Arc::clone(&tokenizer), target.vocabulary()));
         let models = Self { tokenizer, chat, grammars, target, draft };
-        let kv_type = setup.chosen_cache_type();
+        let kv_type = setup.cache_type;
         if let Some(size) = models.head_unfit_for_blocks().filter(|_| kv_type.is_quantized()) {
             refuse!("{KV_TYPE} {} needs heads whose size is a multiple of 32, but these are of {size}", kv_type.name());
         }

@@ -80,13 +80,8 @@ impl Pair {
         self.models.draft.as_ref().is_some_and(|draft| request.uses_lookup(chain, draft.has_weights()))
     }
 
-    pub fn encode(&self, prompt: Prompt<'_>) -> Result<Vec<u32>> {
-        match prompt {
-            Prompt::Raw(text) => self.models.tokenizer.encode_raw(text),
-            Prompt::Chat { user, system, think } => {
-                Ok(self.encode_chat(&Conversation::of_one_turn(user, system, think))?.tokens)
-            }
-        }
+    pub fn encode(&self, Prompt::Raw(text): Prompt<'_>) -> Result<Vec<u32>> {
+        self.models.tokenizer.encode_raw(text)
     }
 
     pub fn encode_chat(&self, conversation: &Conversation) -> Result<ChatPrompt> {

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::Result;
 
-use crate::backend::{CacheType, Checks, KvType};
+use crate::backend::{CacheType, Checks};
 use crate::decode::Budget;
 use crate::hub::DEFAULT_MODEL;
 use crate::support::refuse;
@@ -74,9 +74,8 @@ pub struct Setup {
     /// The layers for each of them. If empty, by free memory.
     pub split: Vec<usize>,
     pub draft_device: DeviceName,
-    pub kv_type: KvType,
-    /// If set, it takes the place of `kv_type`, which cannot name every type.
-    pub cache_type: Option<CacheType>,
+    /// The precision of cached keys and values.
+    pub cache_type: CacheType,
     /// CPU threads. By default, the cores that we may use.
     pub threads: Option<usize>,
     /// The most bytes for each GPU entry. By default, what is free.
@@ -107,8 +106,7 @@ impl Default for Setup {
             devices: vec![DeviceName::Auto],
             split: Vec::new(),
             draft_device: DeviceName::Auto,
-            kv_type: KvType::F16,
-            cache_type: None,
+            cache_type: CacheType::default(),
             threads: None,
             max_memory: None,
             expert_cache: None,
@@ -123,10 +121,6 @@ impl Default for Setup {
 }
 
 impl Setup {
-    pub(crate) fn chosen_cache_type(&self) -> CacheType {
-        self.cache_type.unwrap_or(self.kv_type.into())
-    }
-
     pub(crate) fn declines_draft(&self) -> bool {
         self.draft.as_deref() == Some("none")
     }

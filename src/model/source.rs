@@ -169,6 +169,11 @@ impl<'a> Source<'a> {
         self.file.tensor(name).is_some()
     }
 
+    /// The one of a tensor's two names that the file has, or else the first.
+    pub fn spelling<'n>(&self, names: &[&'n str; 2]) -> &'n str {
+        names.iter().find(|name| self.has(name)).unwrap_or(&names[0])
+    }
+
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
         self.tensors_read.borrow_mut().insert(name.to_owned());
         self.file.tensor(name).ok_or_else(|| self.refusal(format_args!("tensor {name} is missing")))

@@ -77,7 +77,7 @@ impl Counts {
             stepped: stats.step_tokens.iter().sum(),
             steps: stats.steps(),
             drafted: stats.drafted(),
-            accepted: stats.accepted,
+            accepted: stats.accepted(),
             prefill: stats.prefill,
             decode: stats.decode(),
         }

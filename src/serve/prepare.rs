@@ -70,14 +70,14 @@ pub struct Preparer {
 
 impl Preparer {
     pub fn new(engine: &Engine, defaults: Defaults) -> Self {
-        let models = &engine.pair.models;
+        let models = engine.models();
         let vocabulary = models.target.vocabulary();
         let lengths = (0..vocabulary as u32).map(|token| models.tokenizer.spelling(token).len());
         Self {
             chat: Arc::clone(&models.chat),
             grammars: Arc::clone(&models.grammars),
             defaults,
-            context: engine.plan.context,
+            context: engine.context(),
             vocabulary,
             longest_token: lengths.fold(1, usize::max),
         }

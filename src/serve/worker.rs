@@ -102,7 +102,11 @@ impl Worker<'_> {
             Finish::Interrupted if job.is_abandoned() => Ok(Outcome::Abandoned),
             Finish::Interrupted if !narration.is_complete() => Ok(Outcome::Failed(ApiError::shutting_down())),
             _ => {
-                let stats = serde_json::to_value(StatsDocument::new(&generation, self.engine.load_time))?;
+                let stats = serde_json::to_value(StatsDocument::new(
+                    generation.tokens.len(),
+                    &generation.stats,
+                    self.engine.load_time(),
+                ))?;
                 let (mut updates, ending) = narration.finish(&generation, stats);
                 let outcome = Outcome::Answered(ending.reason.name());
                 updates.push(Update::End(ending));

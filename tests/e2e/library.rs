@@ -34,7 +34,7 @@ fn one_engine_answers_many_prompts_and_outlives_refusals_and_interruptions() {
         ControlFlow::Continue(())
     };
     let whole = engine.generate(&prompt, &Request::default(), listen).unwrap();
-    assert!(matches!(whole.finish, Finish::Eos) && whole.stats.accepted > 0);
+    assert!(matches!(whole.finish, Finish::Eos) && whole.stats.accepted() > 0);
     assert_eq!([&whole.text, &streamed], [&reference["text"]; 2]);
 }
 

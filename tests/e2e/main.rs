@@ -16,6 +16,7 @@ mod harness;
 mod hub_server;
 mod imports;
 mod keys;
+mod layers;
 mod library;
 mod lookup;
 mod patch;

@@ -26,7 +26,7 @@ pub struct Figures {
     pub tokens_per_step: Option<f64>,
     pub tree_size: Option<f64>,
     /// Totals. Null if a row does not say.
-    pub accepted_by: Option<AcceptedBy>,
+    pub accepted_by: AcceptedBy,
     pub correct: usize,
     pub graded: usize,
     /// Answers whose code was not run.
@@ -68,7 +68,7 @@ impl Figures {
             speedup_interval,
             tokens_per_step: ratio(tokens, steps),
             tree_size: ratio(total(|row| row.drafted as f64), steps),
-            accepted_by: rows.iter().try_fold(AcceptedBy::default(), |sum, row| Some(sum.plus(row.accepted_by?))),
+            accepted_by: rows.iter().fold(AcceptedBy::default(), |sum, row| sum.plus(row.accepted_by)),
             correct: count(|row| row.correct == Some(true)),
             graded: count(|row| row.correct.is_some()),
             not_run: count(|row| row.correct.is_none() && row.is_code),
@@ -87,7 +87,7 @@ impl Figures {
     /// The nodes accepted in a step, as "by the draft + by lookup".
     pub fn sources_text(&self) -> String {
         let each = |nodes: usize| nodes as f64 / self.steps as f64;
-        let by = self.accepted_by.filter(|_| self.mode != Mode::Plain && self.steps > 0);
+        let by = Some(self.accepted_by).filter(|_| self.mode != Mode::Plain && self.steps > 0);
         by.map_or(NONE.into(), |by| format!("{:.2} + {:.2}", each(by.draft), each(by.lookup)))
     }
 

@@ -55,7 +55,7 @@ impl Display {
         }
         if self.shows_steps {
             let by = generation.stats.accepted_by;
-            let own = generation.tokens.len() - generation.stats.accepted;
+            let own = generation.tokens.len() - generation.stats.accepted();
             let counts = [
                 (Source::Draft, by.draft, "guessed by the draft"),
                 (Source::Lookup, by.lookup, "by lookup"),

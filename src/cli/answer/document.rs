@@ -104,9 +104,9 @@ impl<'a> Answered<'a> {
             Finish::Interrupted => ("interrupted", None),
             Finish::Error(error) => ("error", Some(format!("{error:#}"))),
         };
-        let stats = StatsDocument::new(generation, engine.load_time);
-        let planned = Planned::new(&engine.pair, &engine.plan, question, Some(&engine.peak_bytes()));
-        let spelled = |&token: &u32| String::from_utf8_lossy(engine.pair.models.tokenizer.spelling(token));
+        let stats = StatsDocument::new(generation.tokens.len(), &generation.stats, engine.load_time());
+        let planned = Planned::new(engine.pair(), engine.plan(), question, Some(&engine.peak_bytes()));
+        let spelled = |&token: &u32| String::from_utf8_lossy(engine.tokenizer().spelling(token));
         Self {
             text,
             content: &reply.content,
@@ -161,7 +161,7 @@ impl<'a> Settings<'a> {
             lookup: max_nodes > 0 && pair.uses_lookup(request, request.chain),
             ctx: plan.context,
             max_tokens: request.max_tokens,
-            kv_type: setup.chosen_cache_type().name(),
+            kv_type: setup.cache_type.name(),
             threads: placement.threads,
             max_memory: setup.max_memory,
             expert_cache: setup.expert_cache,

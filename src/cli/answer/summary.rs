@@ -13,7 +13,7 @@ fn counted(count: usize, noun: &str) -> String {
 /// Speed, tokens per step, and why it stopped.
 pub fn summary(engine: &Engine, request: &Request, prompt: usize, generation: &Generation, printed: bool) -> String {
     let Generation { tokens, finish, stats, .. } = generation;
-    let devices: Vec<_> = engine.pair.placement.target_entries().iter().map(|entry| entry.name).collect();
+    let devices = engine.target_devices();
     let speed = stats.tokens_per_second().map(|speed| format!(" at {speed:.1} tokens/s")).unwrap_or_default();
     let seed = request.sampling.map(|sampling| format!(", seed {}", sampling.seed)).unwrap_or_default();
     let steps = match (stats.tokens_per_step(), stats.drafted()) {
@@ -23,8 +23,8 @@ pub fn summary(engine: &Engine, request: &Request, prompt: usize, generation: &G
         (Some(rate), 0) => format!("{rate:.2} tokens per step: plain decoding"),
         (Some(rate), drafted) => format!(
             "{rate:.2} tokens per step: {} of {drafted} guesses accepted ({:.0}%) in {}",
-            stats.accepted,
-            100.0 * stats.accepted as f64 / drafted as f64,
+            stats.accepted(),
+            100.0 * stats.accepted() as f64 / drafted as f64,
             counted(stats.steps(), "step")
         ),
     };
@@ -37,7 +37,7 @@ pub fn summary(engine: &Engine, request: &Request, prompt: usize, generation: &G
         Finish::Eos => "the model ended its answer (eos)".to_owned(),
         Finish::Stop => "a --stop text came up (stop)".to_owned(),
         Finish::Length => format!("--max-tokens {} was reached (length)", request.max_tokens),
-        Finish::Context => format!("the context of {} tokens is full (context)", engine.plan.context),
+        Finish::Context => format!("the context of {} tokens is full (context)", engine.context()),
         Finish::Interrupted if printed => "interrupted".to_owned(),
         Finish::Interrupted => "the output could not be written (interrupted)".to_owned(),
         Finish::Error(_) => "an error".to_owned(),
@@ -46,7 +46,7 @@ pub fn summary(engine: &Engine, request: &Request, prompt: usize, generation: &G
         "{}{speed} on {} (load {:.2} s, prompt of {} {:.2} s{seed})\n{steps}\nstopped: {cause}",
         counted(tokens.len(), "token"),
         comma_list(&devices),
-        engine.load_time.as_secs_f64(),
+        engine.load_time().as_secs_f64(),
         counted(prompt, "token"),
         stats.prefill.as_secs_f64(),
     )
@@ -95,7 +95,7 @@ pub fn plan(document: &Planned<'_>, pair: &Pair, plan: &Plan) -> String {
 
 /// The memory, the links, the first logits and the phase table.
 pub fn diagnostics(engine: &Engine, Generation { stats, first_logits, .. }: &Generation) -> String {
-    let planned = memory(&engine.pair, &engine.plan).zip(engine.peak_bytes());
+    let planned = memory(engine.pair(), engine.plan()).zip(engine.peak_bytes());
     let mut lines: Vec<String> = planned.map(|(line, peak)| format!("{line}, peak {}", HumanBytes(peak))).collect();
     lines.extend(engine.describe_links());
     lines.extend(first_logits.map(|(lowest, highest)| format!("first logits: {lowest:.3} to {highest:.3}")));

@@ -178,7 +178,8 @@ impl Arguments {
 
     fn cases<'a>(&'a self, sets: &'a [Set], pair: &Pair) -> Result<Vec<Case<'a>>> {
         let shard = self.shard.unwrap_or(Shard::WHOLE);
-        let cases = Case::encode_all(sets, |index| shard.holds(index), |text| self.answer.prompt(text), pair)?;
+        let cases =
+            Case::encode_all(sets, |index| shard.holds(index), |text| self.answer.encode(pair, text), &*pair.monitor)?;
         if cases.is_empty() {
             pair.monitor.notice(&format!("shard {shard} is empty: there are fewer prompts than shards"));
         }

@@ -94,7 +94,7 @@ impl Session<'_> {
 
     fn converse(&mut self) -> Result<()> {
         let mut editor = LineEditor::new(!self.arguments.no_history, self.terminal)?;
-        let (model, context) = (&self.engine.pair.setup.model, self.engine.plan.context);
+        let (model, context) = (&self.engine.setup().model, self.engine.context());
         let seed = self.request.sampling.map(|sampling| format!(", seed {}", sampling.seed)).unwrap_or_default();
         self.terminal.say(&format!("{model}, with a context of {context} tokens{seed}\n/help lists the commands."));
         while let Some(line) = editor.read(self.terminal)? {
@@ -119,7 +119,7 @@ impl Session<'_> {
     fn turn(&mut self, text: String) -> Result<()> {
         let mut conversation = self.conversation.clone();
         conversation.messages.push(Message::new(Role::User, text));
-        let (prompt, context) = (self.engine.encode_chat(&conversation)?, self.engine.plan.context);
+        let (prompt, context) = (self.engine.encode_chat(&conversation)?, self.engine.context());
         let length = prompt.tokens.len();
         if length >= context {
             refuse!("this turn makes {length} tokens, too many for the context of {context}: {}", self.way_on);

@@ -7,6 +7,7 @@
 mod convolution;
 mod dialect;
 mod selector;
+mod taps;
 mod warnings;
 mod weights;
 

@@ -10,7 +10,6 @@ use std::cell::OnceCell;
 
 use anyhow::Result;
 
-use super::weights::spelling;
 use crate::backend::MAX_TOP;
 use crate::draft::{Candidate, DraftNode};
 use crate::format::Tensor;
@@ -32,13 +31,13 @@ pub struct Selector {
 
 impl Selector {
     pub fn read(source: &Source<'_>, width: usize, vocabulary: usize) -> Result<Option<Self>> {
-        let projection = spelling(source, &PROJECTION);
+        let projection = source.spelling(&PROJECTION);
         if !source.has(projection) {
             return Ok(None);
         }
         let rank = source.count("selector_rank", Some(source.tensor(projection)?.rows), 1..=MAX_RANK)?;
         let rank = source.whole_units("selector_rank", rank)?;
-        let codebook = |names| source.matrix(spelling(source, names), rank, vocabulary);
+        let codebook = |names| source.matrix(source.spelling(names), rank, vocabulary);
         Ok(Some(Self {
             projection: Linear { parts: vec![source.matrix(projection, width, rank)?], bias: None },
             predecessors: codebook(&["selector_predecessor.weight", "dflash.selector.pred_cb"])?,

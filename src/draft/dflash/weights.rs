@@ -3,8 +3,9 @@
 use anyhow::Result;
 
 use super::convolution::Wrapper;
-use super::dialect::{Dialect, TAP_KEYS};
+use super::dialect::Dialect;
 use super::selector::Selector;
+use super::taps::{TAP_KEYS, read_taps};
 use super::warnings::{Facts, MetadataWarning, warnings};
 use crate::backend::{MAX_ROWS, Pairing};
 use crate::format::{Tensor, quoted};
@@ -48,7 +49,7 @@ impl DflashWeights {
                 target.width
             )));
         }
-        let (taps, guessed_taps) = dialect.read_taps(source, width, target.layers.len())?;
+        let (taps, guessed_taps) = read_taps(dialect, source, width, target.layers.len())?;
         let rotation = Rotation::read(source, width, Pairing::Halves)?;
         let depth = source.count("block_count", None, 1..=MAX_LAYERS)?;
         let mut selector = Selector::read(source, width, vocabulary)?;
@@ -128,11 +129,6 @@ impl DflashWeights {
             self.mask_token
         )
     }
-}
-
-/// The name that the file has, or else the first.
-pub fn spelling<'n>(source: &Source<'_>, names: &[&'n str; 2]) -> &'n str {
-    names.iter().find(|name| source.has(name)).unwrap_or(&names[0])
 }
 
 /// Other drafts have this architecture too, and would load and guess badly if their extra parts were left out.

@@ -149,7 +149,7 @@ impl Planner<'_> {
     /// What a budget of `auto` stands for depends on the devices.
     fn demand(&self, context: usize) -> Demand {
         let budget = most_nodes(self.setup.budget, self.setup, self.models, self.placement);
-        let (kv_type, prefill_rows) = (self.setup.chosen_cache_type(), passes::LEAST_PREFILL_ROWS);
+        let (kv_type, prefill_rows) = (self.setup.cache_type, passes::LEAST_PREFILL_ROWS);
         Demand { context, budget, kv_type, prefill_rows, expert_cache: ExpertCache::All }
     }
 

@@ -101,7 +101,7 @@ fn random_requests_get_their_cold_answers_with_dflash() {
 #[test]
 fn random_requests_get_their_cold_answers_with_the_mtp_head_and_q8_0() {
     let mut setup = setup(TARGET, "mtp");
-    setup.cache_type = Some(CacheType::Q8_0);
+    setup.cache_type = CacheType::Q8_0;
     check_random_requests(setup, TIGHT, 2);
 }
 
@@ -117,7 +117,7 @@ fn random_requests_get_their_cold_answers_with_a_small_model_across_a_split() {
 #[test]
 fn random_requests_get_their_cold_answers_with_lookup_and_q4_0() {
     let mut setup = setup(TARGET, "ngram");
-    setup.cache_type = Some(CacheType::Q4_0);
+    setup.cache_type = CacheType::Q4_0;
     check_random_requests(setup, TIGHT, 4);
 }
 
@@ -159,7 +159,7 @@ fn after_a_resume_each_draft_takes_the_steps_of_a_cold_run() {
         answer(&mut engine, &[70; 300], &request);
         let warm = answer(&mut engine, &prompt, &request);
         assert!(cold.stats.cached_tokens == 0 && warm.stats.cached_tokens + 80 > prompt.len(), "{:?}", warm.stats);
-        assert!(cold.stats.accepted > 8, "{draft}");
+        assert!(cold.stats.accepted() > 8, "{draft}");
         assert_eq!(warm.stats.step_tokens, cold.stats.step_tokens, "{draft}");
     }
 }

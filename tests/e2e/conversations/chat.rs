@@ -96,6 +96,7 @@ fn a_typed_chat_takes_pastes_commands_and_a_full_context() {
     screen.enter("/frobnicate", "there is no command");
     screen.enter(&format!("/load {}", saved.display()), "loaded 2 turns");
     screen.enter("/trim", "forgot 1 turn; 1 left");
+    screen.enter("/load tests/fixtures/released/0.2.0/conversation.json", "loaded 2 turns");
     screen.enter("/quit", "\n");
     assert!(screen.child.wait().unwrap().success());
 

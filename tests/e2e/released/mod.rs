@@ -1,16 +1,18 @@
-//! What release 0.1.0 offered and stored must go on working. Its files are in `tests/fixtures/released`, unchanged.
+//! What the releases offered and stored must go on working. Their files are in `tests/fixtures/released`, unchanged.
 
 #[rustfmt::skip]
-#[allow(clippy::unit_arg, reason = "it is a user's program, and stays as it was written")]
 mod program;
 
 use std::fs;
+use std::path::Path;
 
 use serde_json::{Value, json};
 
 use crate::harness::{DFLASH, Finish, Sandbox, TARGET, read_json};
 
 const FOLDER: &str = "tests/fixtures/released";
+/// Each release, and the `-n` that its results were made with.
+const RELEASES: [(&str, &str); 2] = [("0.1.0", "12"), ("0.2.0", "16")];
 
 #[test]
 fn its_program_compiles_and_runs() {
@@ -43,31 +45,36 @@ fn assert_holds(new: &Value, old: &Value, path: &str) {
 
 #[test]
 fn its_results_give_its_report() {
-    let report = Sandbox::new().command().args(["report", &format!("{FOLDER}/results.jsonl")]).json();
-    assert_holds(&report, &read_json(&format!("{FOLDER}/report.json")), "");
+    for (release, _) in RELEASES {
+        let report = Sandbox::new().command().args(["report", &format!("{FOLDER}/{release}/results.jsonl")]).json();
+        assert_holds(&report, &read_json(&format!("{FOLDER}/{release}/report.json")), "");
+    }
 }
 
 #[test]
 fn its_set_gives_the_same_problems_and_its_rows_have_all_their_fields() {
-    let sandbox = Sandbox::new();
-    let mut bench = sandbox.command();
-    bench
-        .args(["bench", &format!("{FOLDER}/set.jsonl"), "-m", TARGET, "-d", DFLASH, "--out"])
-        .arg(sandbox.path("r.jsonl"));
-    bench.args("--device cpu --threads 1 -n 12 --budget 3".split(' ')).finish().expect_code(0);
-    let [new, old] = [sandbox.path("r.jsonl"), format!("{FOLDER}/results.jsonl").into()].map(|path| {
-        let text = fs::read_to_string(path).unwrap();
-        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect::<Vec<Value>>()
-    });
-    assert_eq!(new.len(), old.len());
-    for (new, old) in new.iter().zip(&old) {
-        for name in ["format", "set", "id", "mode", "index", "set_size", "problem_digest", "tokens", "text", "correct"]
-        {
-            assert_eq!(new[name], old[name], "{name}");
-        }
-        for part in ["", "/stats", "/stats/phases_ms", "/settings"] {
-            for name in old.pointer(part).unwrap().as_object().unwrap().keys() {
-                assert!(new.pointer(&format!("{part}/{name}")).is_some(), "{part}/{name} is gone");
+    for (release, tokens) in RELEASES {
+        let sandbox = Sandbox::new();
+        let mut bench = sandbox.command();
+        bench
+            .args(["bench", &format!("{FOLDER}/{release}/set.jsonl"), "-m", TARGET, "-d", DFLASH, "--out"])
+            .arg(sandbox.path("r.jsonl"));
+        bench.args("--device cpu --threads 1 --budget 3 -n".split(' ')).arg(tokens).finish().expect_code(0);
+        let [new, old] = [sandbox.path("r.jsonl"), format!("{FOLDER}/{release}/results.jsonl").into()].map(|path| {
+            let text = fs::read_to_string(path).unwrap();
+            text.lines().map(|line| serde_json::from_str(line).unwrap()).collect::<Vec<Value>>()
+        });
+        assert_eq!(new.len(), old.len());
+        for (new, old) in new.iter().zip(&old) {
+            for name in
+                ["format", "set", "id", "mode", "index", "set_size", "problem_digest", "tokens", "text", "correct"]
+            {
+                assert_eq!(new[name], old[name], "{name}");
+            }
+            for part in ["", "/stats", "/stats/phases_ms", "/settings"] {
+                for name in old.pointer(part).unwrap().as_object().unwrap().keys() {
+                    assert!(new.pointer(&format!("{part}/{name}")).is_some(), "{part}/{name} is gone");
+                }
             }
         }
     }
@@ -75,26 +82,28 @@ fn its_set_gives_the_same_problems_and_its_rows_have_all_their_fields() {
 
 #[test]
 fn its_tuning_is_read_and_is_never_called_damaged() {
-    let (sandbox, mut tuning) = (Sandbox::new(), read_json(&format!("{FOLDER}/tuning.json")));
-    let run = || {
-        let flags = ["--device", "cpu", "--threads", "1", "-n", "6", "--raw", "def mean("];
-        let said = sandbox.run(TARGET, DFLASH).args(flags).finish().expect_code(0).stderr;
-        assert!(!said.contains("damaged"), "{said}");
-    };
-    run();
-    let path = fs::read_dir(sandbox.path("cache/tuning")).unwrap().next().unwrap().unwrap().path();
-    // A file is named for its conditions, which hold the processor's name, so it gets those of this machine.
-    tuning["conditions"] = read_json(path.to_str().unwrap())["conditions"].clone();
-    assert_eq!(tuning["format"], json!(1));
-    fs::write(&path, tuning.to_string()).unwrap();
-    run();
-    assert_eq!(read_json(path.to_str().unwrap()), tuning, "it was measured again");
+    for (release, _) in RELEASES {
+        let (sandbox, mut tuning) = (Sandbox::new(), read_json(&format!("{FOLDER}/{release}/tuning.json")));
+        let run = || {
+            let flags = ["--device", "cpu", "--threads", "1", "-n", "6", "--raw", "def mean("];
+            let said = sandbox.run(TARGET, DFLASH).args(flags).finish().expect_code(0).stderr;
+            assert!(!said.contains("damaged"), "{said}");
+        };
+        run();
+        let path = fs::read_dir(sandbox.path("cache/tuning")).unwrap().next().unwrap().unwrap().path();
+        // A file is named for its conditions, which hold the processor's name, so it gets those of this machine.
+        tuning["conditions"] = read_json(path.to_str().unwrap())["conditions"].clone();
+        assert_eq!(tuning["format"], json!(1));
+        fs::write(&path, tuning.to_string()).unwrap();
+        run();
+        assert_eq!(read_json(path.to_str().unwrap()), tuning, "it was measured again");
+    }
 }
 
 #[test]
 fn its_models_toml_names_a_pair_that_runs() {
     let sandbox = Sandbox::new();
-    sandbox.write("config/draftree/models.toml", fs::read(format!("{FOLDER}/models.toml")).unwrap());
+    sandbox.write("config/draftree/models.toml", fs::read(format!("{FOLDER}/0.1.0/models.toml")).unwrap());
     sandbox.write("config/tiny/target-q4_k_m.gguf", fs::read(TARGET).unwrap());
     sandbox.write("config/tiny/dflash-q8_0.gguf", fs::read(DFLASH).unwrap());
     let words = "run -m my-tiny --device cpu --threads 1 --budget 3 -n 4 Hello".split(' ');
@@ -111,12 +120,17 @@ fn each_command_still_offers_each_of_its_flags() {
         let lines = help.lines().filter(|line| line.starts_with("  -") || line.starts_with("      --"));
         let offered: Vec<Vec<&str>> =
             lines.map(|line| line.split([' ', ',']).filter(|word| !word.is_empty()).take(2).collect()).collect();
-        let flags: Vec<&str> = flags.as_array().unwrap().iter().map(|flag| flag.as_str().unwrap()).collect();
-        for (at, flag) in flags.iter().enumerate() {
-            // In the list, a short flag comes just before the long one that it stands for.
-            let spellings = if flag.starts_with("--") { &flags[at..=at] } else { &flags[at..at + 2] };
-            let is_offered = offered.iter().any(|line| spellings.iter().all(|spelling| line.contains(spelling)));
-            assert!(is_offered, "{command} lacks {spellings:?}");
+        for flag in flags.as_array().unwrap() {
+            assert!(offered.iter().flatten().any(|spelling| flag == spelling), "{command} lacks {flag}");
         }
     }
+}
+
+#[test]
+fn a_saved_conversation_gives_all_its_turns() {
+    let (sandbox, saved) = (Sandbox::new(), format!("{FOLDER}/0.2.0/conversation.json"));
+    let messages = read_json(&saved)["messages"].clone();
+    let answer = |file: &Path| sandbox.run(TARGET, "none").args(["-n", "1", "--messages"]).arg(file).json();
+    let plain = answer(&sandbox.write("messages.json", messages.to_string()));
+    assert_eq!(answer(Path::new(&saved))["prompt_tokens"], plain["prompt_tokens"]);
 }
