@@ -68,7 +68,7 @@ fn an_unknown_model_gets_the_nearest_name_or_its_address() {
 
 #[test]
 fn tables_and_help_fit_eighty_columns_and_lose_nothing() {
-    let (sandbox, results) = (Sandbox::new(), "tests/fixtures/released/results.jsonl");
+    let (sandbox, results) = (Sandbox::new(), "tests/fixtures/released/0.1.0/results.jsonl");
     let tables = ["models".to_owned(), format!("report {results}"), format!("report --compare {results} {results}")];
     let commands =
         ["run", "chat", "serve", "bench", "tune", "report", "grade", "models", "pull", "rm", "doctor", "completions"];

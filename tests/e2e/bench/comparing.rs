@@ -5,7 +5,7 @@ use crate::harness::Finish;
 
 /// Three prompts in three modes, each of which decodes 12 tokens in `time` milliseconds, `kept` tokens a step.
 fn run(time: u64, kept: usize, settings: Value) -> Vec<Value> {
-    let mut rows = rows("tests/fixtures/released/results.jsonl");
+    let mut rows = rows("tests/fixtures/released/0.1.0/results.jsonl");
     for row in &mut rows {
         (row["stats"]["decode_ms"], row["stats"]["step_tokens"]) = (json!(time), json!(vec![kept; 12 / kept]));
         row["settings"].as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());

@@ -9,7 +9,7 @@ use crate::harness::{Finish, Outcome};
 
 /// Nine rows: three prompts in three modes. The second prompt, `half`, is graded.
 fn stored_rows() -> Vec<Value> {
-    rows("tests/fixtures/released/results.jsonl")
+    rows("tests/fixtures/released/0.1.0/results.jsonl")
 }
 
 fn write_edited(sandbox: &Sandbox, name: &str, edit: impl Fn(&mut Value)) {
