@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
+use super::blocks::{block_text, blocks_text, content_text, note};
 use crate::format::quoted;
 use crate::support::{Refusal, refuse};
 
@@ -80,6 +81,9 @@ pub struct Conversation {
     pub template_kwargs: Map<String, Value>,
     /// If the last message is the assistant's, go on inside it instead of opening a new one.
     pub continue_last: bool,
+    /// The names of the tools that a message defines. They stay out of the list at the top of the prompt, where each
+    /// new one would void the whole cached conversation.
+    pub(crate) defined_in_place: Vec<String>,
 }
 
 impl Message {
@@ -87,38 +91,59 @@ impl Message {
         Self { role, content: content.into(), reasoning: None, tool_calls: Vec::new(), tool_call_id: None, name: None }
     }
 
-    /// Reads a message of OpenAI's chat completions.
+    /// Reads a message of OpenAI's chat completions. A part that holds no text, such as an image, becomes a note.
     pub fn from_json(message: &Value) -> Result<Self> {
         let name = required(message, "role")?;
-        let Some(role) = Role::ALL.into_iter().find(|role| role.name() == name) else {
+        // Before there were tools, the result of a call had the role `function`.
+        let role =
+            Role::ALL.into_iter().find(|role| role.name() == name).or((name == "function").then_some(Role::Tool));
+        let Some(role) = role else {
             refuse!("the role {} is not one of {}", quoted(name), Role::ALL.map(Role::name).join(", "))
         };
-        let content = match &message["content"] {
-            Value::Null if matches!(role, Role::Assistant | Role::Tool) => String::new(),
-            Value::String(text) => text.clone(),
-            Value::Array(_) => list(message, "content", |part| text_of_part(part, role))?.concat(),
-            _ => refuse!("content must be a string, or an array of parts"),
-        };
+        let content = &message["content"];
+        if message.get("content").is_none() && !matches!(role, Role::Assistant | Role::Tool) {
+            refuse!("content is missing");
+        }
+        let is_thought =
+            |part: &&Value| role == Role::Assistant && matches!(part["type"].as_str(), Some("thinking" | "reasoning"));
+        let (thoughts, parts): (Vec<_>, Vec<_>) =
+            content.as_array().map_or(std::slice::from_ref(content), Vec::as_slice).iter().partition(is_thought);
+        let texts = [Some(blocks_text(parts, ""))].into_iter().chain(attachments(message)).flatten();
+        let mut tool_calls = list(message, "tool_calls", ToolCall::from_json)?;
+        if message["function_call"].is_object() {
+            tool_calls.push(ToolCall::from_json(&message["function_call"])?);
+        }
         let owned = |key| anyhow::Ok(text(message, key)?.map(str::to_owned));
         Ok(Self {
             role,
-            content,
-            reasoning: owned("reasoning_content")?.or(message["reasoning"].as_str().map(str::to_owned)),
-            tool_calls: list(message, "tool_calls", ToolCall::from_json)?,
+            content: Vec::from_iter(texts.filter(|text| !text.is_empty())).join("\n"),
+            reasoning: owned("reasoning_content")?.or_else(|| other_reasoning(message, thoughts)),
+            tool_calls,
             tool_call_id: owned("tool_call_id")?,
             name: owned("name")?,
         })
     }
 }
 
-/// An agent cannot take back what a tool returned, so a picture there becomes a note instead of a refusal.
-fn text_of_part(part: &Value, role: Role) -> Result<String> {
-    match (part.as_str().or(part["text"].as_str()).or(part["refusal"].as_str()), text(part, "type")?) {
-        (Some(text), _) => Ok(text.to_owned()),
-        (None, None | Some("text")) => refuse!("text must be a string"),
-        (None, Some(kind)) if role == Role::Tool => Ok(format!("[{kind} left out: this model reads only text]")),
-        (None, Some(kind)) => refuse!("a part of type {} cannot be read: only text is supported", quoted(kind)),
-    }
+/// What a message holds beside its content: OpenAI's refusal and spoken answer, and Ollama's images.
+fn attachments(message: &Value) -> [Option<String>; 3] {
+    let audio = &message["audio"];
+    let spoken = || audio["transcript"].as_str().map_or_else(|| note("audio"), str::to_owned);
+    [
+        message.get("refusal").filter(|refusal| refusal.is_string()).map(block_text),
+        audio.is_object().then(spoken),
+        message["images"].get(0).map(|_| note("image")),
+    ]
+}
+
+/// Reasoning as vLLM, Ollama, OpenRouter and LiteLLM spell it, or as parts of the content.
+fn other_reasoning(message: &Value, parts: Vec<&Value>) -> Option<String> {
+    let listed = ["reasoning_details", "thinking_blocks"].into_iter().filter_map(|key| message[key].as_array());
+    let texts = parts.into_iter().chain(listed.flatten()).filter_map(|part| {
+        ["thinking", "text", "summary"].into_iter().find_map(|key| part.get(key)).map(|text| content_text(text, ""))
+    });
+    let whole = ["reasoning", "thinking"].into_iter().find_map(|key| message[key].as_str());
+    whole.map(str::to_owned).or_else(|| texts.reduce(|all, next| all + "\n\n" + &next))
 }
 
 impl Serialize for Message {
@@ -141,13 +166,15 @@ impl ToolCall {
     }
 
     fn from_json(call: &Value) -> Result<Self> {
-        let function = function_of(call);
+        let function = call.get("custom").unwrap_or(function_of(call));
         let arguments = match &function["arguments"] {
+            Value::Null if function["input"].is_string() => json!({ "input": function["input"] }).to_string(),
             Value::Null => "{}".to_owned(),
             Value::String(text) => text.clone(),
             other => other.to_string(),
         };
-        Ok(Self::new(text(call, "id")?.unwrap_or_default(), required(function, "name")?, arguments))
+        // A stream that broke off leaves a call without a name in the client's history.
+        Ok(Self::new(text(call, "id")?.unwrap_or_default(), text(function, "name")?.unwrap_or_default(), arguments))
     }
 }
 
@@ -186,6 +213,11 @@ impl Tool {
         function_of(&self.0)["name"].as_str().unwrap_or_default()
     }
 
+    /// The words that make the tool known in the middle of a conversation.
+    pub(crate) fn definition(&self) -> String {
+        format!("You can now also call this function:\n<tools>\n{}\n</tools>", self.0)
+    }
+
     pub fn parameters(&self) -> Option<&Value> {
         function_of(&self.0).get("parameters").filter(|schema| !schema.is_null())
     }
@@ -199,7 +231,7 @@ impl Conversation {
     }
 
     /// Reads an array of messages, or an object with `messages`. That may also have `tools`, `reasoning_effort`,
-    /// `enable_thinking` and `chat_template_kwargs`. Its other fields are ignored.
+    /// `enable_thinking`, `chat_template_kwargs` and `continue_final_message`. Its other fields are ignored.
     pub fn from_json(document: &Value) -> Result<Self> {
         if document.is_array() {
             return Self::from_json(&json!({ "messages": document }));
@@ -223,7 +255,8 @@ impl Conversation {
             think,
             effort: text(document, "reasoning_effort")?.map(str::to_owned),
             template_kwargs,
-            continue_last: false,
+            continue_last: document["continue_final_message"] == true,
+            ..Self::default()
         })
     }
 }

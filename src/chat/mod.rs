@@ -1,21 +1,28 @@
 //! Conversations: messages and tools become a prompt through the model's chat template, and the model's text is split
 //! into reasoning, content and tool calls.
 
+mod begun;
+mod blocks;
 mod conversation;
 mod normalise;
 mod parser;
 mod prompt;
 mod reply;
 mod schema;
+mod surrogates;
 mod template;
 #[cfg(test)]
 mod tests;
 mod traits;
+mod variables;
 
+pub use blocks::{block_text, content_text};
 pub use conversation::{Conversation, Message, Role, Tool, ToolCall};
 pub use parser::Parser;
 pub use prompt::{Chat, ChatPrompt, Reasoning};
 pub use reply::{Event, Reply};
 pub use schema::allows_string;
+pub use surrogates::mend_surrogates;
 pub use template::MAX_TEMPLATE_BYTES;
 pub use traits::CallFormat;
+pub use variables::EFFORTS;

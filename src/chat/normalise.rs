@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use super::conversation::{Message, Role};
 use super::traits::Traits;
 
-pub fn normalise(messages: &[Message], traits: &Traits) -> Vec<Message> {
-    let mut messages = messages.to_vec();
+const NO_QUESTION: &str = "[the user has written nothing]";
+
+pub fn normalise(mut messages: Vec<Message>, traits: &Traits) -> Vec<Message> {
     if traits.reads_reasoning {
         messages.iter_mut().for_each(split_reasoning);
     }
@@ -30,7 +31,8 @@ pub fn normalise(messages: &[Message], traits: &Traits) -> Vec<Message> {
                 last == Some(Role::User)
             }
             role => {
-                let joins = std::mem::take(&mut carries) && role == Role::User;
+                let is_repeat = traits.needs_turns && last == Some(role) && role != Role::Tool;
+                let joins = std::mem::take(&mut carries) && role == Role::User || is_repeat;
                 push(&mut result, message, joins);
                 continue;
             }
@@ -38,7 +40,24 @@ pub fn normalise(messages: &[Message], traits: &Traits) -> Vec<Message> {
         carries = message.role == Role::User && (carries || !joins);
         push(&mut result, message, joins);
     }
+    supply_question(&mut result, traits);
     result
+}
+
+/// A client that has compacted its history may have dropped the user's message, which some templates insist on.
+fn supply_question(messages: &mut Vec<Message>, traits: &Traits) {
+    let is_question = |message: &Message| {
+        let text = message.content.trim();
+        message.role == Role::User && !(text.starts_with("<tool_response>") && text.ends_with("</tool_response>"))
+    };
+    let first = messages.iter().take_while(|message| message.role == Role::System).count();
+    let is_missing = traits.needs_user && !messages.iter().any(is_question);
+    match messages.get_mut(first).filter(|_| traits.needs_turns) {
+        Some(first) if first.role == Role::User && is_missing => first.content.insert_str(0, NO_QUESTION),
+        Some(first) if first.role == Role::User => {}
+        None if !is_missing => {}
+        _ => messages.insert(first, Message::new(Role::User, NO_QUESTION)),
+    }
 }
 
 fn push(messages: &mut Vec<Message>, message: Message, joins: bool) {
@@ -46,21 +65,19 @@ fn push(messages: &mut Vec<Message>, message: Message, joins: bool) {
         Some(last) if joins => {
             let gap = if last.content.is_empty() || message.content.is_empty() { "" } else { "\n\n" };
             last.content.extend([gap, &message.content]);
+            last.tool_calls.extend(message.tool_calls);
         }
         _ => messages.push(message),
     }
 }
 
-/// Some clients send old reasoning back inside the content. Its opening tag is missing if the prompt held that.
-fn split_reasoning(message: &mut Message) {
+/// Some clients send old reasoning back at the start of the content. A closing tag alone may be a mere mention.
+pub(super) fn split_reasoning(message: &mut Message) {
     if message.role != Role::Assistant || message.reasoning.is_some() {
         return;
     }
-    let parts = match message.content.trim_start().strip_prefix("<think>") {
-        Some(opened) => opened.split_once("</think>"),
-        None => message.content.split_once("\n</think>").filter(|(before, _)| !before.contains("<think>")),
-    };
-    if let Some((reasoning, content)) = parts {
+    let opened = message.content.trim_start().strip_prefix("<think>");
+    if let Some((reasoning, content)) = opened.and_then(|opened| opened.split_once("</think>")) {
         message.reasoning = Some(reasoning.trim_matches('\n').to_owned());
         message.content = content.trim_start_matches('\n').to_owned();
     }

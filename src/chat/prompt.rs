@@ -1,5 +1,6 @@
 //! A conversation becomes the tokens of a prompt.
 
+use std::io;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
@@ -7,24 +8,25 @@ use minijinja::value::merge_maps;
 use minijinja::{Value, context};
 use serde_json::json;
 
+use super::begun::Begun;
+use super::blocks::LEFT_OUT;
 use super::conversation::{Conversation, Message, Role, Tool, ToolCall};
 use super::normalise::normalise;
-use super::template::{Template, from_json, to_json};
+use super::surrogates::mend_surrogates;
+use super::template::{Template, from_json, may_pass, to_json};
 use super::traits::{CallFormat, Traits};
+use super::variables::variables;
 use crate::decode::Request;
-use crate::format::{Gguf, quoted};
+use crate::format::Gguf;
 use crate::support::setting::{CHAT_TEMPLATE, RAW, SYSTEM, THINK};
 use crate::support::{Refusal, refuse};
-use crate::text::Tokenizer;
-
-/// Variables that a request cannot replace.
-const RESERVED: [&str; 5] = ["messages", "tools", "add_generation_prompt", "bos_token", "eos_token"];
+use crate::text::{MARK, Tokenizer};
 
 /// A model's chat template with its tokenizer. Any number of threads can use it at once.
 pub struct Chat {
     tokenizer: Arc<Tokenizer>,
-    /// The model's file, for messages to the user.
-    path: String,
+    /// The name of the model's file. A server's clients read messages that hold it, so it has no folders.
+    name: String,
     source: Option<String>,
     /// Whether the user has replaced the file's template.
     replaced: bool,
@@ -40,6 +42,15 @@ pub struct ChatPrompt {
     /// What the template ignores or lacks, for the user.
     pub notices: Vec<String>,
     pub(crate) reasoning: Reasoning,
+    /// Whether the model is expected to reason, which decides the defaults for sampling and length.
+    #[allow(dead_code)]
+    pub(crate) thinks: bool,
+    /// The answer that the model goes on with, without its reasoning.
+    #[allow(dead_code)]
+    pub(crate) begun: String,
+    /// Whether the template has just dropped the reasoning of a tool loop, which must then be read again.
+    #[allow(dead_code)]
+    pub(crate) drops_reasoning: bool,
     /// Where later prompts are likely to fork: the end of the system text, and of the last user message.
     pub(crate) marks: Vec<usize>,
     /// Whether the model begins a message, and does not go on with one.
@@ -70,8 +81,9 @@ impl Chat {
     /// `replacement` is the source of a template to use in place of the file's.
     pub fn new(gguf: &Gguf, tokenizer: Arc<Tokenizer>, replacement: Option<&str>) -> Result<Self> {
         let own = gguf.get::<&str>("tokenizer.chat_template")?.filter(|source| !source.trim().is_empty());
-        let (path, source) = (gguf.path().display().to_string(), replacement.or(own).map(str::to_owned));
-        Ok(Self { tokenizer, path, source, replaced: replacement.is_some(), compiled: OnceLock::new() })
+        let name = gguf.path().file_name().unwrap_or_default().display().to_string();
+        let source = replacement.or(own).map(str::to_owned);
+        Ok(Self { tokenizer, name, source, replaced: replacement.is_some(), compiled: OnceLock::new() })
     }
 
     pub fn tokenizer(&self) -> &Arc<Tokenizer> {
@@ -88,50 +100,76 @@ impl Chat {
             refuse!("there are no messages");
         }
         let Some((template, traits)) = self.template()? else { return Ok(self.without_template(conversation)) };
-        let mut messages = normalise(&conversation.messages, traits);
-        let begun = messages.last().filter(|last| conversation.continue_last && last.role == Role::Assistant);
-        let begun = begun.map(|last| self.tokenizer.shield(&last.content));
-        let begun = begun.filter(|content| !content.trim().is_empty() || messages.pop().is_none());
+        let mut messages = conversation.messages.clone();
+        let begun = conversation.continue_last.then(|| Begun::take(&mut messages)).flatten();
+        let (messages, mut variables) = (normalise(messages, traits), variables(conversation, traits)?);
+        if matches!(begun, Some(Begun::Reasoning(_) | Begun::AfterReasoning(_))) {
+            variables["enable_thinking"] = true.into();
+        }
 
-        let tools = conversation.tools.iter().map(|tool| from_json(&tool.0, &self.tokenizer));
+        let tools = listed_tools(conversation).into_iter().map(|tool| from_json(&tool.0, &self.tokenizer));
         let inputs = context! {
             messages => messages.iter().map(|message| self.message(message, traits)).collect::<Result<Vec<_>>>()?,
             tools => Some(Vec::from_iter(tools)).filter(|tools| !tools.is_empty()),
-            add_generation_prompt => begun.is_none(),
+            add_generation_prompt => !matches!(begun, Some(Begun::Answer(_))),
         };
-        let variables = variables(conversation, traits)?;
         let inputs = merge_maps([self.common_inputs(), from_json(&variables, &self.tokenizer), inputs]);
-        let mut text = template.render(inputs).map_err(|cause| self.failure(&format!("failed: {cause}")))?;
-        if let Some(content) = &begun {
-            cut_after(&mut text, content)?;
-        }
+        let mut text = template.render(inputs).map_err(|cause| self.failure_by(cause))?;
+        begun.iter().try_for_each(|begun| begun.end_prompt(&mut text, &self.tokenizer))?;
 
         let tokens = self.tokenizer.encode_shielded(&text);
-        let reasoning = match text.trim_end() {
-            end if end.ends_with("<think>") => Reasoning::Open,
-            end if end.ends_with("</think>") || begun.is_some() => Reasoning::Off,
+        let reasoning = match (&begun, text.trim_end()) {
+            (Some(Begun::Reasoning(_)), _) => Reasoning::Open,
+            (Some(_), _) => Reasoning::Off,
+            (None, end) if end.ends_with("<think>") => Reasoning::Open,
+            (None, end) if end.ends_with("</think>") => Reasoning::Off,
             _ if traits.mentions_think || self.tokenizer.special_id("<think>").is_some() => Reasoning::Possible,
             _ => Reasoning::Off,
         };
+        let is_asked = variables["enable_thinking"].as_bool().unwrap_or(traits.mentions_think);
         let has_preamble = !conversation.tools.is_empty() || conversation.messages[0].role.instructs();
         let preamble = tokens.iter().position(|&id| self.tokenizer.is_stop(id)).filter(|_| has_preamble);
         let mut marks =
             Vec::from_iter(preamble.into_iter().chain(self.end_of_last_question(&messages, &text, &tokens)));
         marks.sort_unstable();
-        let (notices, tools) = (notices(conversation, &variables, traits), conversation.tools.clone());
-        Ok(ChatPrompt { tokens, notices, reasoning, marks, opens_message: begun.is_none(), tools })
+        Ok(ChatPrompt {
+            tokens,
+            notices: notices(conversation, &variables, traits),
+            reasoning,
+            thinks: reasoning == Reasoning::Open || reasoning == Reasoning::Possible && is_asked,
+            drops_reasoning: follows_tool_loop(&messages) && !keeps_reasoning(&variables, traits),
+            marks,
+            opens_message: begun.is_none(),
+            begun: if let Some(Begun::Answer(content)) = begun { content } else { String::new() },
+            tools: conversation.tools.clone(),
+        })
     }
 
+    /// Only a failure that lies in the template itself is remembered.
     fn template(&self) -> Result<Option<&(Template, Traits)>> {
         let Some(source) = &self.source else { return Ok(None) };
-        let compiled = self.compiled.get_or_init(|| {
-            let template = Template::compile(source).map_err(|cause| format!("failed: {cause}"))?;
-            match Traits::of(&template, source, &self.common_inputs()) {
-                Traits { drops_user: true, .. } => Err("never puts the user's message into the prompt".to_owned()),
-                traits => Ok((template, traits)),
+        let compile = || {
+            let template = Template::compile(source)?;
+            anyhow::Ok((Traits::of(&template, source, &self.common_inputs())?, template))
+        };
+        let compiled = match self.compiled.get() {
+            Some(compiled) => compiled,
+            None => {
+                let compiled = match compile() {
+                    Err(cause) if may_pass(&cause) => return Err(self.failure_by(cause)),
+                    Err(cause) => Err(format!("failed: {cause}")),
+                    Ok((traits, _)) if traits.drops_user => Err("never puts the user's message into the prompt".into()),
+                    Ok((traits, template)) => Ok((template, traits)),
+                };
+                self.compiled.get_or_init(|| compiled)
             }
-        });
+        };
         Ok(Some(compiled.as_ref().map_err(|cause| self.failure(cause))?))
+    }
+
+    /// A lack of memory is no fault of the request, and so no refusal.
+    fn failure_by(&self, cause: anyhow::Error) -> anyhow::Error {
+        if cause.is::<io::Error>() { cause } else { self.failure(&format!("failed: {cause}")).into() }
     }
 
     fn failure(&self, cause: &str) -> Refusal {
@@ -139,7 +177,7 @@ impl Chat {
             true => format!("the template of {CHAT_TEMPLATE} {cause}"),
             false => format!(
                 "{}: the chat template {cause}; {CHAT_TEMPLATE} replaces it, and {RAW} runs without it",
-                self.path
+                self.name
             ),
         })
     }
@@ -152,28 +190,37 @@ impl Chat {
     /// The message as transformers takes it: as OpenAI's, but with the arguments of calls parsed.
     fn message(&self, message: &Message, traits: &Traits) -> Result<Value> {
         let mut fields = serde_json::to_value(message)?;
-        if !traits.drops_calls || message.tool_calls.is_empty() {
+        let mut content = match message.role {
+            Role::Assistant => shield_answer(&message.content, &self.tokenizer),
+            _ => self.tokenizer.shield(&message.content),
+        };
+        let spells_calls = traits.drops_calls && !message.tool_calls.is_empty();
+        if spells_calls {
+            let gap = if content.is_empty() { "" } else { "\n" };
+            content.extend([gap, &self.spell_calls(&message.tool_calls, traits)?]);
+        } else {
             for (index, call) in message.tool_calls.iter().enumerate() {
                 fields["tool_calls"][index]["function"]["arguments"] = arguments(call);
             }
-            return Ok(from_json(&fields, &self.tokenizer));
         }
-        // The calls go into the content, as the model itself wrote them.
+        let kept = fields.as_object().into_iter().flatten().filter(|(key, _)| !spells_calls || *key != "tool_calls");
+        Ok(Value::from_pairs(kept.map(|(key, value)| match (&**key, value.as_str()) {
+            ("content", _) => (key.clone(), Value::from(&*content)),
+            ("name", Some(name)) => (key.clone(), self.tokenizer.shield_name(name).into()),
+            _ => (key.clone(), from_json(value, &self.tokenizer)),
+        })))
+    }
+
+    /// Calls as the model itself writes them, for a template that drops them.
+    fn spell_calls(&self, calls: &[ToolCall], traits: &Traits) -> Result<String> {
         let spell = |call: &ToolCall| {
             to_json(&from_json(&json!({ "name": call.name, "arguments": arguments(call) }), &self.tokenizer))
         };
-        let calls = message.tool_calls.iter().map(spell).collect::<Result<Vec<_>, _>>()?;
-        let calls = match traits.call_format {
+        let calls = calls.iter().map(spell).collect::<Result<Vec<_>, _>>()?;
+        Ok(match traits.call_format {
             CallFormat::JsonList => format!("<|tool_call|>[{}]", calls.join(", ")),
             _ => format!("<tool_call>\n{}\n</tool_call>", calls.join("\n</tool_call>\n<tool_call>\n")),
-        };
-        let gap = if message.content.is_empty() { "" } else { "\n" };
-        let content = [&self.tokenizer.shield(&message.content), gap, &calls].concat();
-        let others = fields.as_object().into_iter().flatten().filter(|(key, _)| *key != "tool_calls");
-        Ok(Value::from_pairs(others.map(|(key, value)| match &**key {
-            "content" => (key.clone(), Value::from(&*content)),
-            _ => (key.clone(), from_json(value, &self.tokenizer)),
-        })))
+        })
     }
 
     /// Only the speed of later requests depends on this, so it may be a few tokens off.
@@ -192,7 +239,7 @@ impl Chat {
     fn without_template(&self, conversation: &Conversation) -> ChatPrompt {
         let texts = Vec::from_iter(conversation.messages.iter().map(|message| self.tokenizer.shield(&message.content)));
         let mut notices =
-            vec![format!("{} has no chat template, so the model continues the prompt as plain text", self.path)];
+            vec![format!("{} has no chat template, so the model continues the prompt as plain text", self.name)];
         let think = format!("{THINK} has");
         let idle = [(&*think, conversation.think == Some(true)), ("tools have", !conversation.tools.is_empty())];
         notices.extend(
@@ -204,50 +251,42 @@ impl Chat {
 
 /// A broken call stays in an agent's history, so it must not make every later request fail.
 fn arguments(call: &ToolCall) -> serde_json::Value {
-    match serde_json::from_str(&call.arguments) {
+    match serde_json::from_slice(&mend_surrogates(call.arguments.as_bytes())) {
         Ok(object @ serde_json::Value::Object(_)) => object,
         _ if call.arguments.trim().is_empty() => json!({}),
         _ => json!({ "arguments": call.arguments }),
     }
 }
 
-/// The request's own variables, with thinking and effort in the template's words.
-fn variables(conversation: &Conversation, traits: &Traits) -> Result<serde_json::Value> {
-    let mut variables = conversation.template_kwargs.clone();
-    variables.retain(|_, value| !value.is_null());
-    if let Some(name) = RESERVED.iter().find(|&&name| variables.contains_key(name)) {
-        refuse!("chat_template_kwargs cannot set {name}");
-    }
-    let given = variables.get("reasoning_effort").and_then(|effort| effort.as_str()).map(str::to_owned);
-    let effort = given.as_deref().or(conversation.effort.as_deref());
-    let level = match effort {
-        None | Some("none") => None,
-        Some("minimal" | "low") => Some("low"),
-        Some("medium") => Some("medium"),
-        Some("high" | "xhigh" | "max") => Some(if traits.knows_xhigh { "xhigh" } else { "high" }),
-        // A variable that is given by name may be one of the template's own words.
-        Some(other) if given.is_some() => Some(other),
-        Some(other) => {
-            refuse!("the reasoning effort {} is not one of none, minimal, low, medium, high, xhigh, max", quoted(other))
-        }
-    };
-    variables.shift_remove("reasoning_effort");
-    variables.extend(level.map(|level| ("reasoning_effort".to_owned(), level.into())));
-    if let Some(think) = conversation.think.or(effort.map(|effort| effort != "none")) {
-        variables.entry("enable_thinking").or_insert(think.into());
-    }
-    Ok(variables.into())
+/// Templates take all that precedes `</think>` in an earlier answer for reasoning, and drop it. So they get to see only
+/// a tag that closes reasoning at the very start.
+pub(super) fn shield_answer(content: &str, tokenizer: &Tokenizer) -> String {
+    const TAG: &str = "</think>";
+    let content = tokenizer.shield(content);
+    let closed = content.find(TAG).filter(|_| content.trim_start().starts_with("<think>"));
+    let (reasoning, answer) = content.split_at(closed.map_or(0, |start| start + TAG.len()));
+    reasoning.to_owned() + &answer.replace(TAG, &format!("<{MARK}/think>"))
 }
 
-/// Ends the prompt where the assistant's unfinished `content` ends. The template may have trimmed it.
-fn cut_after(text: &mut String, content: &str) -> Result<()> {
-    let found = [content.trim_start(), content.trim()].into_iter().find_map(|part| {
-        let start = text.rfind(content.trim())?;
-        text[start..].starts_with(part).then_some(start + part.len())
-    });
-    let Some(end) = found else { refuse!("the chat template changes the last message, so it cannot be continued") };
-    text.truncate(end);
-    Ok(())
+/// The tools at the top of the prompt. With none there, a template would not say how a call is written.
+fn listed_tools(Conversation { tools, defined_in_place, .. }: &Conversation) -> Vec<&Tool> {
+    let listed = Vec::from_iter(tools.iter().filter(|tool| !defined_in_place.iter().any(|name| name == tool.name())));
+    if listed.is_empty() { tools.iter().collect() } else { listed }
+}
+
+/// Whether the last message is the user's, and the turn before it ran tools.
+fn follows_tool_loop(messages: &[Message]) -> bool {
+    let mut roles = messages.iter().rev().map(|message| message.role).peekable();
+    roles.peek() == Some(&Role::User)
+        && roles
+            .skip_while(|&role| role == Role::User)
+            .take_while(|&role| role != Role::User)
+            .any(|role| role == Role::Tool)
+}
+
+fn keeps_reasoning(variables: &serde_json::Value, traits: &Traits) -> bool {
+    let asked = variables["preserve_thinking"].as_bool().filter(|_| traits.reads_preserve_thinking);
+    asked.unwrap_or(!traits.drops_old_reasoning)
 }
 
 fn notices(conversation: &Conversation, variables: &serde_json::Value, traits: &Traits) -> Vec<String> {
@@ -255,7 +294,9 @@ fn notices(conversation: &Conversation, variables: &serde_json::Value, traits: &
     let (thinks, has_effort) = (variables["enable_thinking"] == true, variables["reasoning_effort"].is_string());
     let idle_think = format!("{THINK} has no effect: the model's chat template ignores it");
     let idle_system = format!("{SYSTEM} has no effect: the chat template gives the same without it");
+    let has_notes = conversation.messages.iter().any(|message| message.content.contains(LEFT_OUT));
     let cases = [
+        (has_notes, "the model reads only text, so it gets a note in place of each image or other such block"),
         (thinks && traits.ignores_think && !has_effort, &*idle_think),
         (has_effort && !traits.reads_effort, "the chat template has no levels of reasoning effort"),
         (has_system && traits.drops_system, &*idle_system),

@@ -1,9 +1,11 @@
 //! What a template does with each part of a conversation, found by rendering small ones.
 
+use std::cell::Cell;
+
 use anyhow::Result;
 use minijinja::{Value, context};
 
-use super::template::Template;
+use super::template::{Template, may_pass};
 
 /// How a model writes a tool call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,6 +27,10 @@ pub(super) struct Traits {
     pub rejects_system: bool,
     /// A system message after the first turn is rejected, dropped, or moved to the top.
     pub loses_late_system: bool,
+    /// It rejects a conversation with no message of the user's.
+    pub needs_user: bool,
+    /// It rejects two messages of one role in a row.
+    pub needs_turns: bool,
     pub drops_tools: bool,
     pub drops_calls: bool,
     pub drops_results: bool,
@@ -33,24 +39,36 @@ pub(super) struct Traits {
     /// It writes calls in a form that the parser does not know.
     pub has_foreign_calls: bool,
     pub reads_reasoning: bool,
+    /// It drops the reasoning before the user's latest message, unless a variable says otherwise.
+    pub drops_old_reasoning: bool,
+    pub reads_preserve_thinking: bool,
     pub reads_effort: bool,
     pub knows_xhigh: bool,
     pub mentions_think: bool,
 }
 
 impl Traits {
-    /// `common` holds the variables that every rendering gets.
-    pub fn of(template: &Template, source: &str, common: &Value) -> Self {
+    /// `common` holds the variables that every rendering gets. It fails only for a cause that may pass, such as a lack
+    /// of memory, which must not be taken for a trait.
+    pub fn of(template: &Template, source: &str, common: &Value) -> Result<Self> {
+        let mishap = Cell::new(None);
+        let render = |messages: &[&Value], variables: Value| {
+            let messages = Vec::from_iter(messages.iter().copied().cloned());
+            let inputs = minijinja::value::merge_maps([common.clone(), variables, context! { messages }]);
+            template.render(inputs).map_err(|cause| mishap.set(mishap.take().or(may_pass(&cause).then_some(cause))))
+        };
+        let traits = Self::probe(source, render);
+        mishap.take().map_or(Ok(traits), Err)
+    }
+
+    fn probe(source: &str, render: impl Fn(&[&Value], Value) -> Result<String, ()>) -> Self {
         let from_source = Self {
             reads_reasoning: source.contains("reasoning_content"),
+            reads_preserve_thinking: source.contains("preserve_thinking"),
             reads_effort: source.contains("reasoning_effort"),
             knows_xhigh: source.contains("xhigh"),
             mentions_think: source.contains("<think>"),
             ..Self::default()
-        };
-        let render = |messages: &[&Value], variables: Value| {
-            let messages = Vec::from_iter(messages.iter().copied().cloned());
-            template.render(minijinja::value::merge_maps([common.clone(), variables, context! { messages }]))
         };
         let plain = |messages: &[&Value]| render(messages, context! {});
         let say = |role: &str, content: &str| context! { role, content };
@@ -58,9 +76,10 @@ impl Traits {
         // A template that fails even on this needs variables of its own, and is given each conversation as it is.
         let Ok(shortest) = plain(&[&user]) else { return from_source };
 
-        let shows = |prompt: &Result<String>, text: &str| prompt.as_ref().is_ok_and(|prompt| prompt.contains(text));
+        let shows = |prompt: &Result<String, ()>, text: &str| prompt.as_ref().is_ok_and(|prompt| prompt.contains(text));
         let with_system = plain(&[&system, &user]);
         let late = plain(&[&user, &say("assistant", "A1x"), &say("user", "Q2x"), &system]).unwrap_or_default();
+        let reasoned = context! { role => "assistant", content => "A1x", reasoning_content => "T1x" };
         let [thinking, not_thinking] =
             [true, false].map(|enable_thinking| render(&[&user], context! { enable_thinking }).ok());
 
@@ -89,6 +108,10 @@ impl Traits {
             drops_system: with_system.as_ref().is_ok_and(|prompt| *prompt == shortest),
             rejects_system: with_system.is_err(),
             loses_late_system: !late.split_once("Q2x").is_some_and(|(_, after)| after.contains("S1x")),
+            needs_user: plain(&[&system]).is_err(),
+            needs_turns: plain(&[&user, &user]).is_err(),
+            drops_old_reasoning: shows(&plain(&[&user, &reasoned]), "T1x")
+                && !shows(&plain(&[&user, &reasoned, &user]), "T1x"),
             drops_tools: render(&[&user], tools).is_ok_and(|prompt| prompt == shortest),
             drops_calls: !shows(&round_trip, "V1x"),
             drops_results: !shows(&round_trip, "R1x"),

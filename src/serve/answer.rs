@@ -19,6 +19,18 @@ pub enum Update {
     Failed(ApiError),
 }
 
+impl Update {
+    /// About how much it adds to an answer's JSON.
+    pub fn bytes(&self) -> usize {
+        const PER_LOGPROB: usize = 80;
+        match self {
+            Self::Scored(scored) => PER_LOGPROB * (1 + scored.top.len()),
+            Self::Parsed(Event::Reasoning(text) | Event::Content(text) | Event::CallArguments(text)) => text.len(),
+            _ => 0,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct Prompted {
     pub tokens: usize,
@@ -49,15 +61,21 @@ pub enum Reason {
     StopString(String),
     /// The answer is not whole.
     Length,
+    /// The answer is not whole, since the context is full.
+    Context,
     ToolCalls,
 }
 
 impl Reason {
+    pub fn is_cut(&self) -> bool {
+        matches!(self, Self::Length | Self::Context)
+    }
+
     /// OpenAI's `finish_reason`.
     pub fn name(&self) -> &'static str {
         match self {
             Self::EndOfTurn | Self::StopString(_) => "stop",
-            Self::Length => "length",
+            Self::Length | Self::Context => "length",
             Self::ToolCalls => "tool_calls",
         }
     }
@@ -119,6 +137,8 @@ impl Answer {
     pub fn apply(&mut self, update: Update, listener: &mut Listener<'_>) {
         match update {
             Update::Begin(prompt) => {
+                // Only the last choice's figures are reported.
+                self.choices.last_mut().into_iter().for_each(|last| last.ending.stats = Value::Null);
                 self.choices.push(Choice { prompt, ..Choice::default() });
                 listener(Change::Begin, self);
             }
@@ -204,6 +224,12 @@ impl Answer {
 
     fn block_mut(&mut self) -> &mut Block {
         self.choice_mut().blocks.last_mut().expect("a block has been opened")
+    }
+
+    /// Frees the text of the last choice, which a stream has sent.
+    pub fn forget_text(&mut self) {
+        let Choice { blocks, scored, scored_spans, .. } = self.choice_mut();
+        (*blocks, *scored, *scored_spans) = Default::default();
     }
 
     pub fn usage(&self) -> Usage {

@@ -40,6 +40,7 @@ use crate::support::Monitor;
 
 /// For reading requests and writing large answers.
 const POOL_THREADS: usize = 4;
+const FOR_GOOD: Duration = Duration::from_secs(u32::MAX as u64);
 const INTERRUPTION_POLL: Duration = Duration::from_millis(50);
 
 pub struct Settings {
@@ -65,8 +66,10 @@ pub fn serve(
     on_ready: impl FnOnce(SocketAddr) -> Result<()>,
 ) -> Result<()> {
     let Settings { model, access, defaults, queue_limit, heartbeat, replies, fail_at_step, log } = settings;
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(POOL_THREADS).build()?;
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    // The pool gets a thread now and keeps it, so that a request that comes while memory is short still has one.
+    let runtime = builder.enable_all().max_blocking_threads(POOL_THREADS).thread_keep_alive(FOR_GOOD).build()?;
+    runtime.spawn_blocking(|| ());
     let address = socket.address()?;
     let listener =
         runtime.block_on(async { socket.listen() }).with_context(|| format!("cannot listen on {address}"))?;

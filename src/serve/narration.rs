@@ -79,7 +79,9 @@ impl<'a> Narration<'a> {
         let held_back = self.parser.as_mut().map(|parser| parser.finish(ended_by_model));
         self.note(held_back.unwrap_or_default());
         let reason = match &generation.stop {
-            _ if self.has_cut_call || self.work.prompt_only => Reason::Length,
+            _ if self.work.prompt_only => Reason::Length,
+            _ if matches!(generation.finish, Finish::Context) && !self.is_complete() => Reason::Context,
+            _ if self.has_cut_call => Reason::Length,
             _ if self.is_complete() => Reason::ToolCalls,
             None if !ended_by_model => Reason::Length,
             _ if self.has_whole_call => Reason::ToolCalls,

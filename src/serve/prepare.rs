@@ -94,6 +94,9 @@ impl Preparer {
     }
 
     pub fn prepare(&self, query: Query, journal: &Journal) -> Result<Work> {
+        if query.min_tokens > 0 || !query.stop_tokens.is_empty() {
+            return Err(ApiError::invalid("`min_tokens` and `stop_token_ids` are not supported"));
+        }
         query.ignored.iter().for_each(|what| journal.notice_once(&format!("a request has {what}, which is ignored")));
         let (prompts, mut tools) = match query.input {
             Input::Conversation(mut conversation) => {
@@ -194,11 +197,12 @@ impl Preparer {
         schema: Option<&Value>,
         journal: &Journal,
     ) -> Result<Option<Constraint>> {
-        let ToolUse { choice, single_call, strict } = tool_use;
+        let ToolUse { choice, single_call, strict, allowed } = tool_use;
+        let strict = !strict.is_empty() || allowed.is_some();
         let is_callable = |tool: &&Tool| match choice {
             ToolChoice::None => false,
             ToolChoice::Named(name) => tool.name() == name,
-            ToolChoice::Auto | ToolChoice::Required => true,
+            _ => allowed.as_ref().is_none_or(|names| names.iter().any(|name| name == tool.name())),
         };
         let callable = Vec::from_iter(tools.iter().filter(is_callable));
         let otherwise = match (choice, schema) {

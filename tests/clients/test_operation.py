@@ -15,13 +15,12 @@ from .harness import BINARY, BODIES, CHAT, COMPLETIONS, ENDLESS, HELLO, LOOK, ME
 from .protocols import Chat, Messages, Responses, anthropic_client, openai_client
 
 TOOLS = [{"type": "function", "function": LOOK}]
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 # A path, what is added to its smallest body, and words of the refusal.
 BAD_FIELDS = [
     (CHAT, {"messages": None}, "`messages` is missing"),
     (CHAT, {"messages": []}, "message"),
     (CHAT, {"messages": [{"role": "robot", "content": "a"}]}, "messages[0]"),
-    (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0]"),
+    (CHAT, {"messages": [{"role": "user", "contents": "a"}]}, "content is missing"),
     (CHAT, {"temperature": "hot"}, "`temperature` must be a number"),
     (CHAT, {"top_p": 1.5}, "`top_p` must be a number from 0 to 1"),
     (CHAT, {"max_tokens": 0}, "`max_tokens`"),
@@ -40,13 +39,8 @@ BAD_FIELDS = [
     (COMPLETIONS, {"prompt": ""}, "no tokens"),
     (COMPLETIONS, {"suffix": "a"}, "`suffix` is not supported"),
     (RESPONSES, {"previous_response_id": "resp_1"}, "stores nothing"),
-    (
-        RESPONSES,
-        {"input": [{"type": "function_call", "name": "a", "arguments": "{}"}]},
-        "`input[0].call_id` is missing",
-    ),
-    (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "reads only text"),
-    (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "tool_use"}]}]}, "messages[0].content[0].type"),
+    (RESPONSES, {"input": [{"content": "a"}]}, "`input[0].role` is missing"),
+    (MESSAGES, {"messages": [{"role": "user"}]}, "`messages[0].content` is missing"),
     (MESSAGES, {"tools": [{"name": "a>\nb", "input_schema": {}}]}, "name"),
 ]
 BAD_BODIES = [

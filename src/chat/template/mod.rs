@@ -3,7 +3,9 @@
 mod jinja2;
 mod python;
 
-use std::sync::mpsc;
+use std::io;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
@@ -64,7 +66,17 @@ fn within_limits<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Se
         Err(error) if error.kind() == ErrorKind::OutOfFuel => bail!("it takes too much time or memory"),
         Err(error) => bail!("{}", quoted(&error.to_string())),
     };
-    let (sender, receiver) = mpsc::channel();
-    thread::Builder::new().stack_size(STACK_BYTES).spawn(move || drop(sender.send(explained())))?;
-    receiver.recv_timeout(DEADLINE).ok().with_context(|| format!("it gave no result within {DEADLINE:?}"))?
+    // One such stack at a time leaves room for the rest under `ulimit -v`.
+    static TURN: Mutex<()> = Mutex::new(());
+    let (_turn, (sender, receiver)) = (TURN.lock().unwrap_or_else(PoisonError::into_inner), mpsc::channel());
+    let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn(move || drop(sender.send(explained())));
+    let thread = thread.context("there is too little memory to run the chat template")?;
+    let outcome = receiver.recv_timeout(DEADLINE).with_context(|| format!("it gave no result within {DEADLINE:?}"))?;
+    let _ = thread.join();
+    outcome
+}
+
+/// Whether a failure may be due to the machine, so that another try can succeed.
+pub fn may_pass(error: &anyhow::Error) -> bool {
+    error.is::<io::Error>() || error.is::<RecvTimeoutError>()
 }

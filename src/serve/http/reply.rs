@@ -11,30 +11,47 @@ use futures_util::stream::{self, StreamExt};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, timeout_at};
 
+use crate::chat::Event;
 use crate::serve::answer::{Answer, Update};
 use crate::serve::error::{ApiError, Result};
 use crate::serve::protocol::{Events, Protocol, Writer};
+
+/// An answer that is not streamed waits in memory until it is whole.
+const MAX_WHOLE_BYTES: usize = 512 << 20;
 
 /// A request that is in the queue or running. Dropping it calls the request off.
 pub struct Pending {
     pub updates: UnboundedReceiver<Vec<Update>>,
     pub answer: Answer,
     pub writer: Box<dyn Writer>,
+    pub hides_reasoning: bool,
 }
 
 impl Pending {
     async fn next(&mut self) -> Vec<Update> {
         let lost = || vec![Update::Failed(ApiError::internal("the engine stopped without an answer"))];
-        self.updates.recv().await.unwrap_or_else(lost)
+        let mut updates = self.updates.recv().await.unwrap_or_else(lost);
+        updates.retain(|update| !(self.hides_reasoning && matches!(update, Update::Parsed(Event::Reasoning(_)))));
+        updates
     }
 
     pub async fn whole(mut self) -> Result<Response> {
+        let mut bytes = 0;
         loop {
             for update in self.next().await {
+                bytes += update.bytes();
                 match update {
+                    _ if bytes > MAX_WHOLE_BYTES => {
+                        let limit = MAX_WHOLE_BYTES >> 20;
+                        let advice = "stream it, or ask for fewer choices, tokens or log-probabilities";
+                        return Err(ApiError::invalid(format!(
+                            "the answer is above the limit of {limit} MiB: {advice}"
+                        )));
+                    }
                     Update::Failed(error) => return Err(error),
                     Update::Done => {
-                        return off_thread(move || Ok(Json(self.writer.whole(&self.answer)).into_response())).await;
+                        let document = off_thread(move || Ok(self.writer.whole(&self.answer))).await?;
+                        return Ok(([(header::CONTENT_TYPE, "application/json")], document).into_response());
                     }
                     update => self.answer.apply(update, &mut |_, _| {}),
                 }
@@ -70,6 +87,9 @@ impl Pending {
             };
             for update in updates {
                 is_last |= matches!(update, Update::Done | Update::Failed(_));
+                if matches!(update, Update::Begin(_)) && !self.answer.choices.is_empty() {
+                    self.answer.forget_text();
+                }
                 self.answer.apply(update, &mut |change, answer| self.writer.change(change, answer, &mut events));
             }
         }

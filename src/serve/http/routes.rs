@@ -126,11 +126,11 @@ async fn answer(server: &Arc<Server>, protocol: Protocol, request: Request) -> R
     let Shared { queue, heartbeat, .. } = &server.shared;
     queue.check_room()?;
     let (body, arrived, reader) = (server.intake.read(request).await?, Instant::now(), Arc::clone(server));
-    let (work, writer, choices, stream) = off_thread(move || {
+    let (work, writer, (choices, stream, hides_reasoning)) = off_thread(move || {
         let Shared { preparer, journal, .. } = &reader.shared;
         let (query, writer) = protocol.read(body.bytes(), reader.shared.identity())?;
-        let (choices, stream) = (query.choices, query.stream);
-        Ok((preparer.prepare(query, journal), writer, choices, stream))
+        let form = (query.choices, query.stream, query.hides_reasoning);
+        Ok((preparer.prepare(query, journal), writer, form))
     })
     .await?;
 
@@ -144,7 +144,7 @@ async fn answer(server: &Arc<Server>, protocol: Protocol, request: Request) -> R
         }
         Err(error) => return Err(error),
     }
-    let pending = Pending { updates, answer: Answer::new(choices), writer };
+    let pending = Pending { updates, answer: Answer::new(choices), writer, hides_reasoning };
     // The engine's thread has already logged a failure that comes after the queue.
     Ok(if stream {
         pending.stream(*heartbeat)

@@ -1,45 +1,43 @@
 //! OpenAI's chat completions.
 
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::json;
 
 use super::fields::Fields;
+use super::lazy::{Each, With};
 use super::openai::{self, Envelope};
 use super::options::{self, MAX_CHOICES, MAX_TOP_LOGPROBS};
+use super::reasoning;
+use super::table::CHOICES;
 use super::writer::{Events, Identity, Writer};
 use crate::chat::{Conversation, Message, Tool};
 use crate::serve::answer::{Answer, Block, Change, Choice, Scored};
 use crate::serve::error::Result;
-use crate::serve::query::{Input, Query, ToolUse};
+use crate::serve::query::{Input, Query};
 
 pub fn read(fields: &Fields<'_>, identity: Identity) -> Result<(Query, Box<dyn Writer>)> {
-    fields.refuse("functions", "give them as `tools`")?;
-    fields.refuse("audio", "this server writes only text")?;
-    let (mut conversation, mut ignored) = (conversation(fields)?, Vec::new());
-    let mut tool_use = ToolUse {
-        choice: openai::tool_choice(fields, |choice| {
-            Ok(choice.required("function", Fields::object)?.required("name", Fields::text)?.to_owned())
-        })?,
-        single_call: fields.flag("parallel_tool_calls")? == Some(false),
-        strict: false,
-    };
+    let (mut conversation, mut hosted) = (conversation(fields)?, Vec::new());
+    let mut tool_use = openai::tool_use(fields, |choice| {
+        Ok(choice.required("function", Fields::object)?.required("name", Fields::text)?.to_owned())
+    })?;
     for (index, tool) in fields.list("tools")?.into_iter().flatten().enumerate() {
         if let Some(kind) = tool["type"].as_str().filter(|&kind| kind != "function") {
-            ignored.push(options::skipped_tool(kind));
+            hosted.push(kind);
             continue;
         }
         let wrong = |cause| fields.error(&format!("tools[{index}]"), format_args!("is wrong: {cause:#}"));
-        conversation.tools.push(Tool::from_json(tool).map_err(wrong)?);
-        tool_use.strict |= tool["function"]["strict"] == true;
+        let is_strict = tool["function"]["strict"] == true || tool["strict"] == true;
+        let tool = Tool::from_json(tool).map_err(wrong)?;
+        tool_use.strict.extend(is_strict.then(|| tool.name().to_owned()));
+        conversation.tools.push(tool);
     }
     let top_logprobs = fields.count("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
     let query = Query {
+        ignored: options::skip_hosted_tools(fields, &hosted, &conversation, &tool_use)?,
         tool_use,
-        schema: fields.object("response_format")?.as_ref().map_or(Ok(None), openai::format_schema)?,
-        stop: options::stop_strings(fields, "stop")?,
         logprobs: fields.flag("logprobs")?.unwrap_or(top_logprobs > 0).then_some(top_logprobs),
-        choices: fields.count("n", 1..=MAX_CHOICES)?.unwrap_or(1),
-        ignored,
-        ..options::query(fields, Input::Conversation(conversation), &["max_completion_tokens", "max_tokens"])?
+        choices: fields.count(fields.spelling(CHOICES), 1..=MAX_CHOICES)?.unwrap_or(1),
+        ..options::query(fields, Input::Conversation(conversation), 1)?
     };
     let envelope = Envelope::new(fields, identity, "chatcmpl-", ["chat.completion", "chat.completion.chunk"])?;
     let writer = ChatWriter { envelope, has_logprobs: query.logprobs.is_some(), scored_sent: 0, calls_opened: 0 };
@@ -51,13 +49,11 @@ fn conversation(fields: &Fields<'_>) -> Result<Conversation> {
         let wrong = |cause| fields.error(&format!("messages[{index}]"), format_args!("is wrong: {cause:#}"));
         Message::from_json(message).map_err(wrong)
     };
-    let nested_effort = fields.object("reasoning")?.map(|reasoning| reasoning.text("effort")).transpose()?.flatten();
-    Ok(Conversation {
-        messages: fields.required("messages", Fields::list)?.iter().enumerate().map(message).collect::<Result<_>>()?,
-        effort: fields.text("reasoning_effort")?.or(nested_effort).map(str::to_owned),
-        continue_last: fields.flag("continue_final_message")?.unwrap_or(false),
-        ..options::conversation(fields)?
-    })
+    let (messages, mut conversation) = (fields.required("messages", Fields::list)?, reasoning::conversation(fields)?);
+    conversation.messages = messages.iter().enumerate().map(message).collect::<Result<_>>()?;
+    // The clients of Mistral and DeepSeek mark the message itself.
+    conversation.continue_last |= messages.last().is_some_and(|last| last["prefix"] == true);
+    Ok(conversation)
 }
 
 struct ChatWriter {
@@ -69,11 +65,12 @@ struct ChatWriter {
 }
 
 impl ChatWriter {
-    fn logprobs(&self, scored: &[Scored]) -> Value {
-        json!({ "content": openai::logprob_entries(scored, &self.envelope.identity.tokenizer), "refusal": null })
+    fn logprobs(&self, scored: &[Scored]) -> impl Serialize {
+        let entries = openai::logprob_entries(scored, &self.envelope.identity.tokenizer);
+        With(json!({ "refusal": null }), "content", Some(entries))
     }
 
-    fn whole_choice(&self, index: usize, choice: &Choice) -> Value {
+    fn whole_choice(&self, index: usize, choice: &Choice) -> impl Serialize {
         let (mut reasoning, mut calls) = (String::new(), Vec::new());
         for block in &choice.blocks {
             match block {
@@ -83,23 +80,23 @@ impl ChatWriter {
             }
         }
         let content = Some(choice.text()).filter(|text| !text.is_empty() || calls.is_empty());
-        let mut message = json!({ "role": "assistant", "content": content });
+        let mut message = json!({ "role": "assistant", "content": content, "refusal": null });
         if !reasoning.is_empty() {
             message["reasoning_content"] = reasoning.into();
         }
         if !calls.is_empty() {
             message["tool_calls"] = json!(calls);
         }
-        let mut whole = json!({ "index": index, "message": message, "finish_reason": choice.ending.reason.name() });
-        whole["logprobs"] = self.has_logprobs.then(|| self.logprobs(&choice.scored)).into();
-        whole
+        let reason = choice.ending.reason.name();
+        let whole = json!({ "index": index, "message": message, "finish_reason": reason, "logprobs": null });
+        With(whole, "logprobs", self.has_logprobs.then(|| self.logprobs(&choice.scored)))
     }
 }
 
 impl Writer for ChatWriter {
-    fn whole(&self, answer: &Answer) -> Value {
+    fn whole(&self, answer: &Answer) -> String {
         let choices = answer.choices.iter().enumerate().map(|(index, choice)| self.whole_choice(index, choice));
-        self.envelope.whole(choices.collect(), answer)
+        self.envelope.whole(Each(choices), answer)
     }
 
     fn change(&mut self, change: Change<'_>, answer: &Answer, events: &mut Events) {
@@ -129,6 +126,11 @@ impl Writer for ChatWriter {
         let unsent = &answer.choice().scored[self.scored_sent..];
         self.scored_sent += unsent.len();
         let logprobs = (!unsent.is_empty()).then(|| self.logprobs(unsent));
-        self.envelope.chunk(json!({ "delta": delta, "logprobs": logprobs }), change, answer, events);
+        self.envelope.chunk(
+            With(json!({ "delta": delta, "logprobs": null }), "logprobs", logprobs),
+            change,
+            answer,
+            events,
+        );
     }
 }

@@ -1,12 +1,15 @@
 //! OpenAI's completions: prompts are continued as they are, with no template.
 
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::fields::Fields;
+use super::lazy::{Each, With};
 use super::openai::{self, Envelope, finite};
 use super::options::{self, MAX_CHOICES, MAX_TOP_LOGPROBS};
+use super::table::{CHOICES, FOR_TEMPLATE, THINK_BUDGET};
 use super::writer::{Events, Identity, Writer};
-use crate::serve::answer::{Answer, Change, Choice, Scored};
+use crate::serve::answer::{Answer, Change, Scored};
 use crate::serve::error::Result;
 use crate::serve::query::{Input, Query, RawPrompt};
 
@@ -14,11 +17,11 @@ use crate::serve::query::{Input, Query, RawPrompt};
 const MAX_ANSWERS: usize = 1024;
 
 pub fn read(fields: &Fields<'_>, identity: Identity) -> Result<(Query, Box<dyn Writer>)> {
-    fields.refuse("suffix", "write the model's fill-in tokens into the prompt")?;
+    FOR_TEMPLATE.into_iter().for_each(|names| fields.pass_over(names));
     let prompts = fields.required("prompt", |fields, key| {
         fields.typed(key, "a string, an array of token ids, or an array of either", prompts)
     })?;
-    let choices = fields.count("n", 1..=MAX_CHOICES)?.unwrap_or(1);
+    let choices = fields.count(fields.spelling(CHOICES), 1..=MAX_CHOICES)?.unwrap_or(1);
     if prompts.len() * choices > MAX_ANSWERS {
         return Err(
             fields.error("prompt", format_args!("and `n` ask for more than the limit of {MAX_ANSWERS} answers"))
@@ -28,15 +31,16 @@ pub fn read(fields: &Fields<'_>, identity: Identity) -> Result<(Query, Box<dyn W
         return Err(fields.error("best_of", "is not supported above `n`"));
     }
     let query = Query {
-        schema: fields.object("response_format")?.as_ref().map_or(Ok(None), openai::format_schema)?,
-        stop: options::stop_strings(fields, "stop")?,
         logprobs: fields.count("logprobs", 0..=MAX_TOP_LOGPROBS)?,
         echo: fields.flag("echo")?.unwrap_or(false),
         choices,
-        ..options::query(fields, Input::Raw(prompts), &["max_tokens"])?
+        ..options::query(fields, Input::Raw(prompts), 0)?
     };
     if query.max_tokens == Some(0) && !query.echo {
         return Err(fields.error("max_tokens", "must be at least 1, unless `echo` is true"));
+    }
+    if query.think_budget.is_some_and(|tokens| tokens != usize::MAX) {
+        return Err(fields.error(fields.spelling(THINK_BUDGET), "is for messages: a raw prompt has no reasoning"));
     }
     let envelope = Envelope::new(fields, identity, "cmpl-", ["text_completion"; 2])?;
     let writer = CompletionWriter { envelope, has_logprobs: query.logprobs.is_some(), scored_sent: 0, offset: 0 };
@@ -44,10 +48,9 @@ pub fn read(fields: &Fields<'_>, identity: Identity) -> Result<(Query, Box<dyn W
 }
 
 fn prompts(value: &Value) -> Option<Vec<RawPrompt>> {
-    let token = |id: &Value| u32::try_from(id.as_u64()?).ok();
     let prompt = |value: &Value| match value {
         Value::String(text) => Some(RawPrompt::Text(text.clone())),
-        other => other.as_array()?.iter().map(token).collect::<Option<_>>().map(RawPrompt::Tokens),
+        other => other.as_array()?.iter().map(options::token_id).collect::<Option<_>>().map(RawPrompt::Tokens),
     };
     prompt(value).map(|prompt| vec![prompt]).or_else(|| value.as_array()?.iter().map(prompt).collect())
 }
@@ -67,9 +70,9 @@ impl CompletionWriter {
         str::from_utf8(bytes).map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()), str::to_owned)
     }
 
-    fn logprobs(&self, scored: &[Scored], offset: &mut usize) -> Value {
+    fn logprobs<'a>(&'a self, scored: &'a [Scored], offset: &mut usize) -> Option<impl Serialize + use<'a>> {
         if !self.has_logprobs {
-            return Value::Null;
+            return None;
         }
         let top = |scored: &Scored| {
             let mut top = Map::new();
@@ -83,22 +86,23 @@ impl CompletionWriter {
             let characters = bytes.iter().filter(|byte| !(0x80..0xc0).contains(*byte)).count();
             std::mem::replace(offset, *offset + characters)
         };
-        json!({
+        let lists = json!({
             "tokens": Value::from_iter(scored.iter().map(|scored| self.spell(scored.token))),
             "token_logprobs": Value::from_iter(scored.iter().map(|scored| scored.logprob.map(finite))),
-            "top_logprobs": Value::from_iter(scored.iter().map(top)),
             "text_offset": Value::from_iter(scored.iter().map(advance)),
-        })
+        });
+        Some(With(lists, "top_logprobs", Some(Each(scored.iter().map(top)))))
     }
 }
 
 impl Writer for CompletionWriter {
-    fn whole(&self, answer: &Answer) -> Value {
-        let whole = |(index, choice): (usize, &Choice)| {
-            let (text, logprobs) = (choice.text(), self.logprobs(&choice.scored, &mut 0));
-            json!({ "index": index, "text": text, "logprobs": logprobs, "finish_reason": choice.ending.reason.name() })
-        };
-        self.envelope.whole(answer.choices.iter().enumerate().map(whole).collect(), answer)
+    fn whole(&self, answer: &Answer) -> String {
+        let choices = answer.choices.iter().enumerate().map(|(index, choice)| {
+            let (text, reason) = (choice.text(), choice.ending.reason.name());
+            let whole = json!({ "index": index, "text": text, "logprobs": null, "finish_reason": reason });
+            With(whole, "logprobs", self.logprobs(&choice.scored, &mut 0))
+        });
+        self.envelope.whole(Each(choices), answer)
     }
 
     fn change(&mut self, change: Change<'_>, answer: &Answer, events: &mut Events) {
@@ -112,7 +116,12 @@ impl Writer for CompletionWriter {
         };
         let (scored, mut offset) = (&answer.choice().scored, self.offset);
         let logprobs = self.logprobs(&scored[self.scored_sent..], &mut offset);
+        self.envelope.chunk(
+            With(json!({ "text": text, "logprobs": null }), "logprobs", logprobs),
+            change,
+            answer,
+            events,
+        );
         (self.scored_sent, self.offset) = (scored.len(), offset);
-        self.envelope.chunk(json!({ "text": text, "logprobs": logprobs }), change, answer, events);
     }
 }

@@ -6,8 +6,12 @@ use std::ops::RangeInclusive;
 
 use serde_json::{Map, Value};
 
+use super::table::GROUPS;
 use crate::format::quoted;
 use crate::serve::error::{ApiError, Result};
+
+/// Keys of an object. One such as `reasoning.effort` reaches into a group.
+pub type Names = &'static [&'static str];
 
 pub struct Fields<'a> {
     pub map: &'a Map<String, Value>,
@@ -16,16 +20,9 @@ pub struct Fields<'a> {
     read: RefCell<Vec<&'static str>>,
 }
 
-/// A field that is a string, or a list of typed parts.
-pub enum Content<'a> {
-    Text(&'a str),
-    Parts(Vec<Fields<'a>>),
-}
-
 impl<'a> Fields<'a> {
-    pub fn of_request(document: &'a Value) -> Result<Self> {
-        let map = document.as_object().ok_or_else(|| ApiError::invalid("the body must be a JSON object"))?;
-        Ok(Self { map, prefix: String::new(), read: RefCell::default() })
+    pub fn of_request(map: &'a Map<String, Value>) -> Self {
+        Self { map, prefix: String::new(), read: RefCell::default() }
     }
 
     fn nested(value: &'a Value, path: String) -> Result<Self> {
@@ -43,33 +40,43 @@ impl<'a> Fields<'a> {
 
     pub fn get(&self, key: &'static str) -> Option<&'a Value> {
         self.read.borrow_mut().push(key);
-        self.map.get(key).filter(|value| !value.is_null())
+        let value = match key.split_once('.') {
+            Some((group, inner)) => self.map.get(group)?.get(inner),
+            None => self.map.get(key),
+        };
+        value.filter(|value| !value.is_null())
     }
 
-    /// Marks fields that are known and do not change the answer.
-    pub fn pass_over(&self, keys: &[&'static str]) {
+    /// A field of any type, for [`Self::required`].
+    pub fn any(&self, key: &'static str) -> Result<Option<&'a Value>> {
+        Ok(self.get(key))
+    }
+
+    /// The first of a setting's names that the request has, or else the first of all. The others count as read.
+    pub fn spelling(&self, names: Names) -> &'static str {
+        self.pass_over(names);
+        let is_given =
+            |name: &&'static str| self.get(name).is_some_and(|value| !(GROUPS.contains(name) && value.is_object()));
+        names.iter().copied().find(is_given).unwrap_or(names[0])
+    }
+
+    /// Marks fields that have no effect on this request.
+    pub fn pass_over(&self, keys: Names) {
         self.read.borrow_mut().extend(keys);
     }
 
-    /// Refuses a field that would change the answer in a way that we cannot. Empty values ask for nothing.
-    pub fn refuse(&self, key: &'static str, reason: &str) -> Result<()> {
-        let is_empty = |value: &Value| match value {
-            Value::String(text) => text.is_empty(),
-            Value::Array(items) => items.is_empty(),
-            Value::Object(map) => map.is_empty(),
-            other => other == false,
-        };
-        match self.get(key) {
-            Some(value) if !is_empty(value) => Err(self.error(key, format_args!("is not supported: {reason}"))),
-            _ => Ok(()),
+    /// The fields that nothing has asked for, with those of each group in its place.
+    pub fn unread(&self) -> Vec<(String, &'a Value)> {
+        let mut unread = Vec::new();
+        for (key, value) in self.map {
+            match value.as_object().filter(|_| GROUPS.contains(&key.as_str())) {
+                Some(group) => unread.extend(group.iter().map(|(inner, value)| (format!("{key}.{inner}"), value))),
+                None => unread.push((key.clone(), value)),
+            }
         }
-    }
-
-    /// The fields that nothing has asked for.
-    pub fn unread(&self) -> Vec<String> {
         let read = self.read.borrow();
-        let unread = self.map.iter().filter(|(key, value)| !value.is_null() && !read.contains(&key.as_str()));
-        unread.map(|(key, _)| format!("the field {}", quoted(key))).collect()
+        unread.retain(|(name, _)| !read.contains(&name.as_str()));
+        unread
     }
 
     pub fn typed<T>(
@@ -125,14 +132,6 @@ impl<'a> Fields<'a> {
     pub fn objects(&self, key: &'static str) -> Result<Option<Vec<Self>>> {
         let nested = |(index, item)| Self::nested(item, format!("{}{key}[{index}]", self.prefix));
         self.list(key)?.map(|items| items.iter().enumerate().map(nested).collect()).transpose()
-    }
-
-    pub fn content(&self, key: &'static str) -> Result<Option<Content<'a>>> {
-        match self.get(key) {
-            Some(Value::String(text)) => Ok(Some(Content::Text(text))),
-            None | Some(Value::Array(_)) => Ok(self.objects(key)?.map(Content::Parts)),
-            Some(_) => Err(self.error(key, "must be a string or an array")),
-        }
     }
 
     /// The `type` of a part, a block or a tool.

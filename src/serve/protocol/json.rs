@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::chat::mend_surrogates;
 use crate::serve::error::{ApiError, Result};
 
 const MAX_DEPTH: usize = 64;
@@ -12,7 +13,8 @@ pub fn parse(body: &[u8]) -> Result<Value> {
     // PowerShell and Notepad save a request's file with a byte-order mark.
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     check_shape(body)?;
-    serde_json::from_slice(body).map_err(|error| ApiError::invalid(format!("the body is not valid JSON: {error}")))
+    serde_json::from_slice(&mend_surrogates(body))
+        .map_err(|error| ApiError::invalid(format!("the body is not valid JSON: {error}")))
 }
 
 /// Counts brackets and commas outside strings, before anything is allocated.

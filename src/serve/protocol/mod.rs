@@ -4,10 +4,13 @@ mod chat;
 mod completions;
 mod fields;
 mod json;
+mod lazy;
 mod messages;
 mod openai;
 mod options;
+mod reasoning;
 mod responses;
+mod table;
 mod writer;
 
 use serde_json::Value;
@@ -43,15 +46,18 @@ impl Protocol {
     }
 
     pub fn read(self, body: &[u8], identity: Identity) -> Result<(Query, Box<dyn Writer>)> {
-        let document = json::parse(body)?;
-        let fields = Fields::of_request(&document)?;
+        let Value::Object(mut request) = json::parse(body)? else {
+            return Err(ApiError::invalid("the body must be a JSON object"));
+        };
+        table::unwrap_settings(&mut request);
+        let fields = Fields::of_request(&request);
         let (mut query, writer) = match self {
             Self::Chat => chat::read(&fields, identity),
             Self::Completions => completions::read(&fields, identity),
             Self::Responses => responses::read(&fields, identity),
             Self::Messages => messages::read(&fields, identity),
         }?;
-        query.ignored.extend(fields.unread());
+        query.ignored.extend(table::check_unread(&fields)?);
         Ok((query, writer))
     }
 

@@ -1,12 +1,14 @@
 //! What OpenAI's three endpoints share.
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::fields::Fields;
+use super::lazy::{Each, With, to_text};
 use super::writer::{Events, Identity, merged};
 use crate::serve::answer::{Answer, Change, Scored};
 use crate::serve::error::{ApiError, Result};
-use crate::serve::query::ToolChoice;
+use crate::serve::query::{ToolChoice, ToolUse};
 use crate::text::Tokenizer;
 
 pub fn error(error: &ApiError) -> Value {
@@ -20,28 +22,34 @@ pub fn error(error: &ApiError) -> Value {
     json!({ "error": { "message": error.message, "type": kind, "param": error.param, "code": error.code } })
 }
 
-/// `name_of` reads the form that names a tool, which differs between endpoints.
-pub fn tool_choice(fields: &Fields<'_>, name_of: fn(&Fields<'_>) -> Result<String>) -> Result<ToolChoice> {
-    Ok(match fields.get("tool_choice").map(Value::as_str) {
-        None | Some(Some("auto")) => ToolChoice::Auto,
-        Some(Some("none")) => ToolChoice::None,
-        Some(Some("required" | "any")) => ToolChoice::Required,
-        Some(Some(other)) => return Err(fields.unsupported("tool_choice", other)),
-        Some(None) => ToolChoice::Named(name_of(&fields.required("tool_choice", Fields::object)?)?),
-    })
-}
-
-/// The schema that a `response_format` or a `text.format` asks for.
-pub fn format_schema(format: &Fields<'_>) -> Result<Option<Value>> {
-    match format.kind()? {
-        "text" => Ok(None),
-        "json_object" => Ok(Some(format.schema("schema")?.unwrap_or(json!({ "type": "object" })))),
-        "json_schema" => {
-            let inner = format.object("json_schema")?;
-            inner.as_ref().unwrap_or(format).required("schema", Fields::schema).map(Some)
+/// `tool_choice` and `parallel_tool_calls`. `name_of` reads the form that names a tool, which differs between endpoints.
+pub fn tool_use(fields: &Fields<'_>, name_of: fn(&Fields<'_>) -> Result<String>) -> Result<ToolUse> {
+    let mode = |fields: &Fields<'_>, key| match fields.text(key)? {
+        None | Some("auto") => Ok(ToolChoice::Auto),
+        Some("none") => Ok(ToolChoice::None),
+        Some("required" | "any") => Ok(ToolChoice::Required),
+        Some(other) => Err(fields.unsupported(key, other)),
+    };
+    let (choice, allowed) = if fields.get("tool_choice").is_none_or(Value::is_string) {
+        (mode(fields, "tool_choice")?, None)
+    } else {
+        let wish = fields.required("tool_choice", Fields::object)?;
+        match wish.text("type")? {
+            Some("allowed_tools") => {
+                let list = wish.object("allowed_tools")?.unwrap_or(wish);
+                let mut names = Vec::new();
+                for tool in list.required("tools", Fields::objects)? {
+                    if matches!(tool.text("type")?, None | Some("function" | "custom")) {
+                        names.push(name_of(&tool)?);
+                    }
+                }
+                (mode(&list, "mode")?, Some(names))
+            }
+            None | Some("function" | "custom") => (ToolChoice::Named(name_of(&wish)?), None),
+            Some(other) => return Err(wish.unsupported("type", other)),
         }
-        other => Err(format.unsupported("type", other)),
-    }
+    };
+    Ok(ToolUse { choice, allowed, single_call: fields.flag("parallel_tool_calls")? == Some(false), strict: Vec::new() })
 }
 
 /// JSON has no infinity, so OpenAI writes this for a token that cannot be.
@@ -50,16 +58,15 @@ pub fn finite(logprob: f32) -> f32 {
 }
 
 /// Log-probabilities as chat completions and responses list them.
-pub fn logprob_entries(scored: &[Scored], tokenizer: &Tokenizer) -> Value {
-    let entry = |token: u32, logprob: Option<f32>| {
+pub fn logprob_entries(scored: &[Scored], tokenizer: &Tokenizer) -> impl Serialize {
+    let entry = move |token: u32, logprob: Option<f32>| {
         let bytes = tokenizer.token_bytes(token);
         json!({ "token": String::from_utf8_lossy(bytes), "logprob": logprob.map(finite), "bytes": bytes })
     };
-    let with_top = |Scored { token, logprob, top }: &Scored| {
-        let top: Value = top.iter().map(|&(token, logprob)| entry(token, Some(logprob))).collect();
-        merged(entry(*token, *logprob), json!({ "top_logprobs": top }))
-    };
-    scored.iter().map(with_top).collect()
+    Each(scored.iter().map(move |Scored { token, logprob, top }| {
+        let top = top.iter().map(move |&(token, logprob)| entry(token, Some(logprob)));
+        With(entry(*token, *logprob), "top_logprobs", Some(Each(top)))
+    }))
 }
 
 /// The object around the choices of a chat completion or a completion, and the end of their streams.
@@ -80,33 +87,32 @@ impl Envelope {
         Ok(Self { id: identity.id(id_prefix), identity, kinds, include_usage })
     }
 
-    fn around(&self, kind: &str, choices: Vec<Value>) -> Value {
+    fn head(&self, kind: &str) -> Value {
         let Identity { created, model, .. } = &self.identity;
-        let mut envelope = json!({ "id": self.id, "object": kind, "created": created, "model": model });
-        envelope["choices"] = choices.into();
-        envelope
+        json!({ "id": self.id, "object": kind, "created": created, "model": model, "choices": [] })
     }
 
-    pub fn whole(&self, choices: Vec<Value>, answer: &Answer) -> Value {
-        merged(self.around(self.kinds[0], choices), totals(answer))
+    pub fn whole(&self, choices: impl Serialize, answer: &Answer) -> String {
+        to_text(&With(merged(self.head(self.kinds[0]), totals(answer)), "choices", Some(choices)))
     }
 
-    /// Sends a chunk of the last choice. `content` is its `delta` or `text`, and its `logprobs`.
-    pub fn chunk(&self, content: Value, change: Change<'_>, answer: &Answer, events: &mut Events) {
+    /// Sends a chunk of the last choice. `content` is its `delta` or `text`, with its `logprobs`.
+    pub fn chunk(&self, mut content: With<impl Serialize>, change: Change<'_>, answer: &Answer, events: &mut Events) {
         let ending = matches!(change, Change::End).then(|| &answer.choice().ending);
         let choice = json!({ "index": answer.choices.len() - 1, "finish_reason": ending.map(|end| end.reason.name()) });
-        let mut chunk = self.around(self.kinds[1], vec![merged(choice, content)]);
+        content.0 = merged(choice, content.0);
+        let mut chunk = self.head(self.kinds[1]);
         if let Some(ending) = ending.filter(|_| !self.include_usage) {
             chunk["draftree"] = ending.stats.clone();
         }
-        events.data(&chunk);
+        events.data(&With(chunk, "choices", Some([content])));
     }
 
     pub fn done(&self, answer: &Answer, events: &mut Events) {
         if self.include_usage {
-            events.data(&merged(self.around(self.kinds[1], Vec::new()), totals(answer)));
+            events.data(&merged(self.head(self.kinds[1]), totals(answer)));
         }
-        events.data(&"[DONE]");
+        events.0.push_str("data: [DONE]\n\n");
     }
 }
 

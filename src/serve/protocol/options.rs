@@ -1,13 +1,15 @@
-//! The fields that the protocols share.
+//! The fields that every endpoint obeys.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::fields::{Content, Fields};
+use super::fields::Fields;
+use super::reasoning;
+use super::table::{FORMAT, MAX_TOKENS, MIN_TOKENS, REPEAT_PENALTY, SEED, STOP};
 use crate::chat::Conversation;
 use crate::format::quoted;
 use crate::hub::SamplingSettings;
 use crate::serve::error::Result;
-use crate::serve::query::{Input, Query, ToolUse};
+use crate::serve::query::{Input, Query, ToolChoice, ToolUse};
 
 pub const MAX_CHOICES: usize = 128;
 /// OpenAI's own limit.
@@ -15,28 +17,27 @@ pub const MAX_TOP_LOGPROBS: usize = 20;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
-/// A query with the sampling fields, the limit under the first of `limit_keys`, and defaults for the rest.
-pub fn query(fields: &Fields<'_>, input: Input, limit_keys: &[&'static str]) -> Result<Query> {
-    fields.pass_over(&["model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"]);
-    fields.refuse("logit_bias", "this server cannot bias tokens")?;
-    fields.refuse("chat_template", "a template comes from the model's file, or from --chat-template")?;
-    for key in ["grammar", "json_schema", "guided_json", "guided_regex", "guided_choice", "structured_outputs"] {
-        fields.refuse(key, "give a JSON schema in the protocol's own field")?;
-    }
-    let mut max_tokens = None;
-    for key in limit_keys.iter().filter(|key| !fields.is_minus_one(key)) {
-        max_tokens =
-            max_tokens.or(fields.count(key, usize::from(matches!(input, Input::Conversation(_)))..=usize::MAX)?);
-    }
-    let seed = |value: &Value| value.as_u64().or(value.as_i64().map(i64::cast_unsigned));
+/// A query with those fields, and defaults for the rest. Its limit of new tokens may be as low as `least_limit`.
+pub fn query(fields: &Fields<'_>, input: Input, least_limit: usize) -> Result<Query> {
+    let (limit, least, seed) = (fields.spelling(MAX_TOKENS), fields.spelling(MIN_TOKENS), fields.spelling(SEED));
+    // To llama.cpp and Ollama -1 is no limit, and -2 the room that the prompt leaves.
+    let max_tokens = match fields.get(limit).and_then(Value::as_i64) {
+        Some(-2..=-1) => None,
+        _ => fields.count(limit, least_limit..=usize::MAX)?,
+    };
+    let any_64_bits = |value: &Value| value.as_u64().or(value.as_i64().map(i64::cast_unsigned));
     Ok(Query {
         input,
         tool_use: ToolUse::default(),
-        schema: None,
+        schema: fields.object(fields.spelling(FORMAT))?.as_ref().map_or(Ok(None), schema)?,
         sampling: sampling(fields)?,
-        seed: fields.typed("seed", "a whole number of 64 bits", seed)?.filter(|_| !fields.is_minus_one("seed")),
+        seed: fields.typed(seed, "a whole number of 64 bits", any_64_bits)?.filter(|_| !fields.is_minus_one(seed)),
         max_tokens,
-        stop: Vec::new(),
+        min_tokens: fields.count(least, 0..=max_tokens.unwrap_or(usize::MAX))?.unwrap_or(0),
+        think_budget: reasoning::budget(fields)?,
+        hides_reasoning: reasoning::is_hidden(fields)?,
+        stop: stop_strings(fields)?,
+        stop_tokens: stop_tokens(fields)?,
         ignore_eos: fields.flag("ignore_eos")?.unwrap_or(false),
         logprobs: None,
         echo: false,
@@ -46,8 +47,19 @@ pub fn query(fields: &Fields<'_>, input: Input, limit_keys: &[&'static str]) -> 
     })
 }
 
+fn schema(format: &Fields<'_>) -> Result<Option<Value>> {
+    match format.text("type")?.unwrap_or("json_schema") {
+        "text" => Ok(None),
+        "json_object" => Ok(Some(format.schema("schema")?.unwrap_or(json!({ "type": "object" })))),
+        "json_schema" => {
+            let inner = format.object("json_schema")?;
+            inner.as_ref().unwrap_or(format).required("schema", Fields::schema).map(Some)
+        }
+        other => Err(format.unsupported("type", other)),
+    }
+}
+
 fn sampling(fields: &Fields<'_>) -> Result<SamplingSettings> {
-    let repeat_penalty = |key| fields.number(key, 0.01..=100.0);
     let count_or = |key, for_minus_one| match fields.is_minus_one(key) {
         true => Ok(Some(for_minus_one)),
         false => fields.count(key, 0..=u32::MAX as usize),
@@ -59,12 +71,13 @@ fn sampling(fields: &Fields<'_>) -> Result<SamplingSettings> {
         min_p: fields.number("min_p", 0.0..=1.0)?,
         presence_penalty: fields.number("presence_penalty", -2.0..=2.0)?,
         frequency_penalty: fields.number("frequency_penalty", -2.0..=2.0)?,
-        repeat_penalty: repeat_penalty("repeat_penalty")?.or(repeat_penalty("repetition_penalty")?),
+        repeat_penalty: fields.number(fields.spelling(REPEAT_PENALTY), 0.01..=100.0)?,
         repeat_last_n: count_or("repeat_last_n", u32::MAX as usize)?,
     })
 }
 
-pub fn stop_strings(fields: &Fields<'_>, key: &'static str) -> Result<Vec<String>> {
+fn stop_strings(fields: &Fields<'_>) -> Result<Vec<String>> {
+    let key = fields.spelling(STOP);
     let strings = fields.typed(key, "a string or an array of strings", |value| {
         let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
         items.iter().map(Value::as_str).collect::<Option<Vec<_>>>()
@@ -76,45 +89,20 @@ pub fn stop_strings(fields: &Fields<'_>, key: &'static str) -> Result<Vec<String
     Ok(strings.into_iter().filter(|text| !text.is_empty()).map(str::to_owned).collect())
 }
 
-/// A conversation with no messages yet, and with the switches that go to the template.
-pub fn conversation(fields: &Fields<'_>) -> Result<Conversation> {
-    let mut conversation = Conversation { think: fields.flag("enable_thinking")?, ..Conversation::default() };
-    if let Some(kwargs) = fields.object("chat_template_kwargs")? {
-        conversation.think = kwargs.flag("enable_thinking")?.or(conversation.think);
-        conversation.template_kwargs = kwargs.map.clone();
-    }
-    Ok(conversation)
+fn stop_tokens(fields: &Fields<'_>) -> Result<Vec<u32>> {
+    let tokens = fields.typed("stop_token_ids", format_args!("an array of at most {MAX_STOPS} token ids"), |value| {
+        value.as_array().filter(|ids| ids.len() <= MAX_STOPS)?.iter().map(token_id).collect()
+    });
+    Ok(tokens?.unwrap_or_default())
 }
 
-/// What becomes of an image or a file in a message.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Media {
-    /// The user means the model to see it, and it cannot.
-    Refuse,
-    /// A tool returned it. The agent cannot take it back, so the model is told that something was left out.
-    Stub,
+pub fn token_id(id: &Value) -> Option<u32> {
+    u32::try_from(id.as_u64()?).ok()
 }
 
-/// The text of a field that is a string or a list of parts.
-pub fn joined_text(fields: &Fields<'_>, key: &'static str, media: Media) -> Result<String> {
-    match fields.content(key)? {
-        None => Ok(String::new()),
-        Some(Content::Text(text)) => Ok(text.to_owned()),
-        Some(Content::Parts(parts)) => {
-            Ok(parts.iter().map(|part| part_text(part, media)).collect::<Result<Vec<_>>>()?.join("\n"))
-        }
-    }
-}
-
-pub fn part_text(part: &Fields<'_>, media: Media) -> Result<String> {
-    match part.kind()? {
-        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
-            Ok(part.required("text", Fields::text)?.to_owned())
-        }
-        "refusal" => Ok(part.required("refusal", Fields::text)?.to_owned()),
-        other if media == Media::Stub => Ok(format!("[{} left out: this model reads only text]", quoted(other))),
-        other => Err(part.error("type", format_args!("is {}, but this server reads only text", quoted(other)))),
-    }
+/// A string of an old block, which is empty if the block lacks it: a history is never refused for a block.
+pub fn text_at<'a>(block: &'a Value, key: &str) -> &'a str {
+    block[key].as_str().unwrap_or_default()
 }
 
 pub fn append_paragraph(text: &mut String, more: &str) {
@@ -124,7 +112,19 @@ pub fn append_paragraph(text: &mut String, more: &str) {
     text.push_str(more);
 }
 
-/// Hosted tools, such as web search, run on the provider's machines. The model is not told of them.
-pub fn skipped_tool(kind: &str) -> String {
-    format!("a tool of type {}", quoted(kind))
+/// Hosted tools, such as web search, run on the provider's machines. Beside functions they are skipped, and this names
+/// them for the log. Alone they are the point of the request, and a client would take the model's words for their work.
+pub fn skip_hosted_tools(
+    fields: &Fields<'_>,
+    kinds: &[&str],
+    conversation: &Conversation,
+    tool_use: &ToolUse,
+) -> Result<Vec<String>> {
+    match kinds.first().filter(|_| conversation.tools.is_empty() && tool_use.choice != ToolChoice::None) {
+        Some(kind) => {
+            let problem = format!("has only a tool of type {}, which this server cannot run", quoted(kind));
+            Err(fields.error("tools", problem))
+        }
+        None => Ok(kinds.iter().map(|kind| format!("a tool of type {}", quoted(kind))).collect()),
+    }
 }

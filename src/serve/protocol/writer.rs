@@ -3,13 +3,16 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use serde::Serialize;
 use serde_json::Value;
 
+use super::lazy::{With, to_text};
 use crate::serve::answer::{Answer, Change};
 use crate::text::Tokenizer;
 
 pub trait Writer: Send {
-    fn whole(&self, answer: &Answer) -> Value;
+    /// The answer as one JSON document.
+    fn whole(&self, answer: &Answer) -> String;
 
     /// The first events of a stream, sent before the request's turn has come.
     fn start(&mut self, _events: &mut Events) {}
@@ -47,13 +50,17 @@ impl Identity {
 pub struct Events(pub String);
 
 impl Events {
-    pub fn data(&mut self, data: &impl std::fmt::Display) {
-        self.0 += &format!("data: {data}\n\n");
+    pub fn data(&mut self, data: &impl Serialize) {
+        self.0.extend(["data: ", &to_text(data), "\n\n"]);
     }
 
     /// An event that is named after its `type`.
-    pub fn named(&mut self, event: &Value) {
-        self.0 += &format!("event: {}\n", event["type"].as_str().expect("an event has a type"));
+    pub fn named(&mut self, event: Value) {
+        self.named_with(&With(event, "", None::<()>));
+    }
+
+    pub fn named_with(&mut self, event: &With<impl Serialize>) {
+        self.0.extend(["event: ", event.0["type"].as_str().expect("an event has a type"), "\n"]);
         self.data(event);
     }
 }

@@ -1,5 +1,6 @@
 //! Anthropic's messages.
 
+mod history;
 mod read;
 mod write;
 

@@ -48,10 +48,10 @@ impl MessageWriter {
 }
 
 impl Writer for MessageWriter {
-    fn whole(&self, answer: &Answer) -> Value {
+    fn whole(&self, answer: &Answer) -> String {
         let mut message = merged(self.empty_message(answer), stop(answer));
         message["content"] = answer.choice().blocks.iter().filter(|block| !block.is_cut()).map(content_block).collect();
-        message
+        message.to_string()
     }
 
     fn change(&mut self, change: Change<'_>, answer: &Answer, events: &mut Events) {
@@ -73,7 +73,7 @@ impl Writer for MessageWriter {
             }),
             Change::Close => {
                 if let Block::Reasoning(_) = answer.block() {
-                    events.named(&delta(json!({ "type": "signature_delta", "signature": SIGNATURE })));
+                    events.named(delta(json!({ "type": "signature_delta", "signature": SIGNATURE })));
                 }
                 json!({ "type": "content_block_stop", "index": index() })
             }
@@ -81,11 +81,11 @@ impl Writer for MessageWriter {
             Change::Done => json!({ "type": "message_stop" }),
             Change::Failed(failure) => error(failure),
         };
-        events.named(&event);
+        events.named(event);
     }
 
     fn heartbeat(&mut self, events: &mut Events) {
-        events.named(&json!({ "type": "ping" }));
+        events.named(json!({ "type": "ping" }));
     }
 }
 
@@ -106,6 +106,7 @@ fn stop(answer: &Answer) -> Value {
         Reason::EndOfTurn => ("end_turn", None),
         Reason::StopString(text) => ("stop_sequence", Some(text)),
         Reason::Length => ("max_tokens", None),
+        Reason::Context => ("model_context_window_exceeded", None),
         Reason::ToolCalls => ("tool_use", None),
     };
     json!({ "stop_reason": reason, "stop_sequence": sequence })

@@ -2,48 +2,42 @@
 
 use serde_json::{Value, json};
 
-use super::tools::{Toolbox, name_for_model, wrap_input};
+use super::history::add_item;
+use super::tools::{Toolbox, name_for_model};
 use super::write::ResponseWriter;
-use crate::chat::{Message, Role, ToolCall};
+use crate::chat::{Message, Role, content_text};
 use crate::serve::error::Result;
-use crate::serve::protocol::fields::{Content, Fields};
-use crate::serve::protocol::openai;
-use crate::serve::protocol::options::{self, MAX_TOP_LOGPROBS, Media, append_paragraph, joined_text};
+use crate::serve::protocol::fields::Fields;
+use crate::serve::protocol::options::{self, MAX_TOP_LOGPROBS};
 use crate::serve::protocol::writer::{Identity, Writer};
+use crate::serve::protocol::{openai, reasoning};
 use crate::serve::query::{Input, Query, ToolUse};
 
 pub fn read(fields: &Fields<'_>, identity: Identity) -> Result<(Query, Box<dyn Writer>)> {
-    for key in ["previous_response_id", "conversation", "prompt", "background"] {
-        fields.refuse(key, "this server stores nothing, so send the whole history as `input`")?;
-    }
-    let (mut conversation, mut toolbox) = (options::conversation(fields)?, Toolbox::default());
-    let messages = &mut conversation.messages;
-    messages.extend(fields.text("instructions")?.map(|text| Message::new(Role::System, text)));
-    match fields.required("input", Fields::content)? {
-        Content::Text(text) => messages.push(Message::new(Role::User, text)),
-        Content::Parts(items) => items.iter().try_for_each(|item| add_item(item, messages))?,
-    }
+    let (mut conversation, mut toolbox) = (reasoning::conversation(fields)?, Toolbox::default());
     fields.objects("tools")?.iter().flatten().try_for_each(|tool| toolbox.add(tool, None))?;
-    conversation.tools = toolbox.tools;
-    if let Some(reasoning) = fields.object("reasoning")? {
-        conversation.effort = reasoning.text("effort")?.map(str::to_owned);
+    let instructions = fields.get("instructions").map(|content| content_text(content, "\n"));
+    conversation.messages.extend(instructions.map(|text| Message::new(Role::System, text)));
+    match fields.required("input", Fields::any)? {
+        Value::String(text) => conversation.messages.push(Message::new(Role::User, text)),
+        Value::Array(items) => {
+            for (item_fields, item) in fields.required("input", Fields::objects)?.iter().zip(items) {
+                add_item(item_fields, item, &mut conversation, &mut toolbox)?;
+            }
+        }
+        _ => return Err(fields.error("input", "must be a string or an array")),
     }
+    conversation.tools = toolbox.tools;
 
-    let format = fields.object("text")?.map(|text| text.object("format")).transpose()?.flatten();
+    let tool_use = ToolUse { strict: toolbox.strict, ..openai::tool_use(fields, name_for_model)? };
     let top_logprobs = fields.count("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
     let includes_logprobs =
         fields.list("include")?.into_iter().flatten().any(|of| of == "message.output_text.logprobs");
     let query = Query {
-        tool_use: ToolUse {
-            choice: openai::tool_choice(fields, name_for_model)?,
-            single_call: fields.flag("parallel_tool_calls")? == Some(false),
-            strict: toolbox.strict,
-        },
-        schema: format.as_ref().map_or(Ok(None), openai::format_schema)?,
-        stop: options::stop_strings(fields, "stop")?,
+        ignored: options::skip_hosted_tools(fields, &toolbox.hosted, &conversation, &tool_use)?,
+        tool_use,
         logprobs: (includes_logprobs || top_logprobs > 0).then_some(top_logprobs),
-        ignored: toolbox.ignored,
-        ..options::query(fields, Input::Conversation(conversation), &["max_output_tokens"])?
+        ..options::query(fields, Input::Conversation(conversation), 1)?
     };
     Ok((query, Box::new(ResponseWriter::new(identity, repeated_settings(fields), toolbox.declared))))
 }
@@ -68,51 +62,4 @@ fn repeated_settings(fields: &Fields<'_>) -> Value {
         }
     }
     settings
-}
-
-fn add_item(item: &Fields<'_>, messages: &mut Vec<Message>) -> Result<()> {
-    match item.text("type")?.unwrap_or("message") {
-        "message" => {
-            item.required("content", Fields::content)?;
-            let text = joined_text(item, "content", Media::Refuse)?;
-            match item.required("role", Fields::text)? {
-                "assistant" => append_paragraph(&mut assistant_turn(messages).content, &text),
-                "user" => messages.push(Message::new(Role::User, text)),
-                "system" => messages.push(Message::new(Role::System, text)),
-                "developer" => messages.push(Message::new(Role::Developer, text)),
-                other => return Err(item.unsupported("role", other)),
-            }
-        }
-        "reasoning" => {
-            let text = joined_text(item, "content", Media::Refuse)?;
-            if !text.is_empty() {
-                append_paragraph(assistant_turn(messages).reasoning.get_or_insert_default(), &text);
-            }
-        }
-        kind @ ("function_call" | "custom_tool_call") => {
-            let arguments = match kind {
-                "function_call" => item.required("arguments", Fields::text)?.to_owned(),
-                _ => wrap_input(item.required("input", Fields::text)?),
-            };
-            let call = ToolCall::new(item.required("call_id", Fields::text)?, name_for_model(item)?, arguments);
-            assistant_turn(messages).tool_calls.push(call);
-        }
-        "function_call_output" | "custom_tool_call_output" => {
-            let mut message = Message::new(Role::Tool, joined_text(item, "output", Media::Stub)?);
-            message.tool_call_id = Some(item.required("call_id", Fields::text)?.to_owned());
-            messages.push(message);
-        }
-        // A history that began with another provider may tell of its searches, but holds none of their results.
-        "web_search_call" => {}
-        other => return Err(item.unsupported("type", other)),
-    }
-    Ok(())
-}
-
-/// The reasoning, text and calls of one turn are separate items here, and one message to a template.
-fn assistant_turn(messages: &mut Vec<Message>) -> &mut Message {
-    if messages.last().is_none_or(|last| last.role != Role::Assistant) {
-        messages.push(Message::new(Role::Assistant, ""));
-    }
-    messages.last_mut().expect("there is a message now")
 }

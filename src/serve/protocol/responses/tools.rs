@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::chat::Tool;
 use crate::serve::error::Result;
 use crate::serve::protocol::fields::Fields;
-use crate::serve::protocol::options::{append_paragraph, skipped_tool};
+use crate::serve::protocol::options::append_paragraph;
 
 /// The one parameter of a wrapped custom tool.
 const INPUT: &str = "input";
@@ -22,16 +22,26 @@ pub struct Declared {
 }
 
 #[derive(Default)]
-pub struct Toolbox {
+pub struct Toolbox<'a> {
     pub tools: Vec<Tool>,
     /// By the name that the model sees.
     pub declared: HashMap<String, Declared>,
-    pub strict: bool,
-    pub ignored: Vec<String>,
+    /// The names of the strict tools.
+    pub strict: Vec<String>,
+    /// The types of the tools that only a provider could run.
+    pub hosted: Vec<&'a str>,
 }
 
-impl Toolbox {
-    pub fn add(&mut self, tool: &Fields<'_>, namespace: Option<&str>) -> Result<()> {
+impl<'a> Toolbox<'a> {
+    /// Adds the `tools` of an item, and returns those that were not known yet.
+    pub fn add_new(&mut self, item: &Fields<'a>) -> Result<&[Tool]> {
+        let known = self.tools.len();
+        item.objects("tools")?.iter().flatten().try_for_each(|tool| self.add(tool, None))?;
+        Ok(&self.tools[known..])
+    }
+
+    /// Of two tools with one name, the first counts.
+    pub fn add(&mut self, tool: &Fields<'a>, namespace: Option<&str>) -> Result<()> {
         let is_custom = match tool.kind()? {
             "function" => false,
             "custom" => true,
@@ -46,17 +56,20 @@ impl Toolbox {
                     .try_for_each(|inner| self.add(inner, Some(name)));
             }
             other => {
-                self.ignored.push(skipped_tool(other));
+                self.hosted.push(other);
                 return Ok(());
             }
         };
         let name = tool.required("name", Fields::text)?;
         let flat = flat_name(namespace, name);
+        if self.declared.contains_key(&flat) {
+            return Ok(());
+        }
         self.tools.push(match is_custom {
             true => wrap_custom(&flat, tool)?,
             false => Tool::new(&flat, tool.text("description")?, tool.schema("parameters")?),
         });
-        self.strict |= tool.flag("strict")? == Some(true);
+        self.strict.extend((tool.flag("strict")? == Some(true)).then(|| flat.clone()));
         let declared = Declared { name: name.to_owned(), namespace: namespace.map(str::to_owned), is_custom };
         self.declared.insert(flat, declared);
         Ok(())
@@ -66,11 +79,11 @@ impl Toolbox {
 /// The name is repeated for each tool in the namespace, so a long one would multiply the request's size.
 const MAX_NAMESPACE_BYTES: usize = 256;
 
-fn flat_name(namespace: Option<&str>, name: &str) -> String {
+pub fn flat_name(namespace: Option<&str>, name: &str) -> String {
     namespace.map_or_else(|| name.to_owned(), |namespace| format!("{}__{name}", namespace.trim_end_matches('_')))
 }
 
-/// The name under which the model knows the tool of a call or of a `tool_choice`.
+/// The name under which the model knows the tool of a `tool_choice`.
 pub fn name_for_model(reference: &Fields<'_>) -> Result<String> {
     Ok(flat_name(reference.text("namespace")?, reference.required("name", Fields::text)?))
 }

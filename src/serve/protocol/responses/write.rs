@@ -1,13 +1,15 @@
 //! Writes a response, whole or as events.
 
+use std::cell::Cell;
 use std::collections::HashMap;
-use std::ops::Range;
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::tools::{Declared, unwrap_input};
 use crate::chat::ToolCall;
-use crate::serve::answer::{Answer, Block, Change, Choice, Reason};
+use crate::serve::answer::{Answer, Block, Change, Choice};
+use crate::serve::protocol::lazy::{Each, With, to_text};
 use crate::serve::protocol::openai::logprob_entries;
 use crate::serve::protocol::writer::{Events, Identity, Writer, merged};
 
@@ -16,14 +18,14 @@ pub struct ResponseWriter {
     /// The fields of the request that a response repeats.
     settings: Value,
     declared: HashMap<String, Declared>,
-    sequence_number: usize,
+    sequence_number: Cell<usize>,
     /// How many tokens' log-probabilities lie before the next delta.
     scored_sent: usize,
 }
 
 impl ResponseWriter {
     pub fn new(identity: Identity, settings: Value, declared: HashMap<String, Declared>) -> Self {
-        Self { identity, settings, declared, sequence_number: 0, scored_sent: 0 }
+        Self { identity, settings, declared, sequence_number: Cell::new(0), scored_sent: 0 }
     }
 
     fn empty_response(&self, status: &str) -> Value {
@@ -56,26 +58,34 @@ impl ResponseWriter {
         format!("{}{index:02x}", self.identity.id(prefix))
     }
 
-    fn logprobs(&self, choice: &Choice, tokens: Range<usize>) -> Value {
-        logprob_entries(&choice.scored[tokens], &self.identity.tokenizer)
+    /// The log-probabilities of a block of text.
+    fn logprobs(&self, choice: &Choice, index: usize) -> Option<impl Serialize> {
+        let scored = &choice.scored[choice.scored_spans[index].clone()];
+        matches!(choice.blocks[index], Block::Text(_)).then(|| logprob_entries(scored, &self.identity.tokenizer))
     }
 
-    fn text_part(&self, choice: &Choice, index: usize, text: &str) -> Value {
-        let logprobs = self.logprobs(choice, choice.scored_spans[index].clone());
-        json!({ "type": "output_text", "text": text, "annotations": [], "logprobs": logprobs })
+    /// The one part of an item's content. A call has none.
+    fn part(&self, choice: &Choice, index: usize) -> Option<impl Serialize> {
+        let part = match &choice.blocks[index] {
+            Block::Reasoning(text) => json!({ "type": "reasoning_text", "text": text }),
+            Block::Text(text) => json!({ "type": "output_text", "text": text, "annotations": [] }),
+            Block::Call { .. } => return None,
+        };
+        Some(With(part, "logprobs", self.logprobs(choice, index)))
     }
 
-    fn item(&self, choice: &Choice, index: usize) -> Value {
+    /// An item without its part.
+    fn bare_item(&self, choice: &Choice, index: usize, status: &str) -> Value {
         let item = match &choice.blocks[index] {
-            Block::Reasoning(text) => {
-                json!({ "type": "reasoning", "summary": [], "content": [{ "type": "reasoning_text", "text": text }] })
-            }
-            Block::Text(text) => {
-                json!({ "type": "message", "role": "assistant", "content": [self.text_part(choice, index, text)] })
-            }
+            Block::Reasoning(_) => json!({ "type": "reasoning", "summary": [], "content": [] }),
+            Block::Text(_) => json!({ "type": "message", "role": "assistant", "content": [] }),
             Block::Call { call, .. } => self.call_item(call),
         };
-        merged(json!({ "id": self.item_id(choice, index), "status": "completed" }), item)
+        merged(json!({ "id": self.item_id(choice, index), "status": status }), item)
+    }
+
+    fn item(&self, choice: &Choice, index: usize) -> impl Serialize {
+        With(self.bare_item(choice, index, "completed"), "content", self.part(choice, index).map(|part| [part]))
     }
 
     fn call_item(&self, call: &ToolCall) -> Value {
@@ -91,85 +101,9 @@ impl ResponseWriter {
         item
     }
 
-    fn send(&mut self, kind: &str, fields: Value, events: &mut Events) {
-        let head = json!({ "type": format!("response.{kind}"), "sequence_number": self.sequence_number });
-        self.sequence_number += 1;
-        events.named(&merged(head, fields));
-    }
-
-    /// Sends an event about the content of the last item.
-    fn send_content(&mut self, kind: &str, fields: Value, choice: &Choice, events: &mut Events) {
-        let index = choice.blocks.len() - 1;
-        let mut place = json!({ "item_id": self.item_id(choice, index), "output_index": index });
-        if !matches!(choice.blocks[index], Block::Call { .. }) {
-            place["content_index"] = 0.into();
-        }
-        self.send(kind, merged(place, fields), events);
-    }
-
-    fn open(&mut self, choice: &Choice, events: &mut Events) {
-        let index = choice.blocks.len() - 1;
-        let mut item = merged(self.item(choice, index), json!({ "status": "in_progress" }));
-        let part = item.get_mut("content").and_then(Value::as_array_mut).and_then(Vec::pop);
-        self.send("output_item.added", json!({ "output_index": index, "item": item }), events);
-        if let Block::Text(_) = choice.blocks[index] {
-            self.send_content("content_part.added", json!({ "part": part }), choice, events);
-        }
-        self.scored_sent = choice.scored_spans[index].start;
-    }
-
-    fn delta(&mut self, text: &str, answer: &Answer, events: &mut Events) {
-        let choice = answer.choice();
-        let (kind, fields) = match answer.block() {
-            Block::Reasoning(_) => ("reasoning_text.delta", json!({ "delta": text })),
-            Block::Text(_) => {
-                let unsent = std::mem::replace(&mut self.scored_sent, choice.scored.len())..choice.scored.len();
-                ("output_text.delta", json!({ "delta": text, "logprobs": self.logprobs(choice, unsent) }))
-            }
-            // Its input is known only once the JSON around it is whole.
-            Block::Call { call, .. } if self.is_custom(call) => return,
-            Block::Call { .. } => ("function_call_arguments.delta", json!({ "delta": text })),
-        };
-        self.send_content(kind, fields, choice, events);
-    }
-
-    fn close(&mut self, choice: &Choice, events: &mut Events) {
-        let index = choice.blocks.len() - 1;
-        let item = self.item(choice, index);
-        let part = &item["content"][0];
-        let closing = match &choice.blocks[index] {
-            Block::Reasoning(text) => vec![("reasoning_text.done", json!({ "text": text }))],
-            Block::Text(text) => vec![
-                ("output_text.done", json!({ "text": text, "logprobs": part["logprobs"] })),
-                ("content_part.done", json!({ "part": part })),
-            ],
-            // Codex runs any call that is done, whatever its status.
-            Block::Call { whole: false, .. } => return,
-            Block::Call { call, .. } if self.is_custom(call) => vec![
-                ("custom_tool_call_input.delta", json!({ "delta": item["input"] })),
-                ("custom_tool_call_input.done", json!({ "input": item["input"] })),
-            ],
-            Block::Call { call, .. } => {
-                vec![("function_call_arguments.done", json!({ "name": item["name"], "arguments": call.arguments }))]
-            }
-        };
-        for (kind, fields) in closing {
-            self.send_content(kind, fields, choice, events);
-        }
-        self.send("output_item.done", json!({ "output_index": index, "item": item }), events);
-    }
-}
-
-fn status(answer: &Answer) -> &'static str {
-    if answer.choice().ending.reason == Reason::Length { "incomplete" } else { "completed" }
-}
-
-impl Writer for ResponseWriter {
-    fn whole(&self, answer: &Answer) -> Value {
+    fn response(&self, answer: &Answer) -> impl Serialize {
         let (choice, usage, mut response) = (answer.choice(), answer.usage(), self.empty_response(status(answer)));
-        let whole_items = (0..choice.blocks.len()).filter(|&index| !choice.blocks[index].is_cut());
-        response["output"] = whole_items.map(|index| self.item(choice, index)).collect();
-        if choice.ending.reason == Reason::Length {
+        if choice.ending.reason.is_cut() {
             response["incomplete_details"] = json!({ "reason": "max_output_tokens" });
         }
         response["usage"] = json!({
@@ -180,11 +114,94 @@ impl Writer for ResponseWriter {
             "total_tokens": usage.prompt + usage.generated,
         });
         response["draftree"] = choice.ending.stats.clone();
-        response
+        let whole_items = (0..choice.blocks.len()).filter(|&index| !choice.blocks[index].is_cut());
+        With(response, "output", Some(Each(whole_items.map(|index| self.item(choice, index)))))
+    }
+
+    /// The fields that every event has.
+    fn event(&self, kind: &str) -> Value {
+        let number = self.sequence_number.replace(self.sequence_number.get() + 1);
+        json!({ "type": format!("response.{kind}"), "sequence_number": number })
+    }
+
+    /// The same for an event about the last item, with further `fields`.
+    fn item_event(&self, kind: &str, fields: Value, choice: &Choice) -> Value {
+        let (index, mut event) = (choice.blocks.len() - 1, self.event(kind));
+        event["output_index"] = index.into();
+        if !kind.starts_with("output_item") {
+            event["item_id"] = self.item_id(choice, index).into();
+            if !matches!(choice.blocks[index], Block::Call { .. }) {
+                event["content_index"] = 0.into();
+            }
+        }
+        merged(event, fields)
+    }
+
+    fn send_response(&self, kind: &str, response: impl Serialize, events: &mut Events) {
+        events.named_with(&With(self.event(kind), "response", Some(response)));
+    }
+
+    fn open(&mut self, choice: &Choice, events: &mut Events) {
+        let index = choice.blocks.len() - 1;
+        let item = json!({ "item": self.bare_item(choice, index, "in_progress") });
+        events.named(self.item_event("output_item.added", item, choice));
+        if let part @ Some(_) = self.part(choice, index) {
+            events.named_with(&With(self.item_event("content_part.added", json!({}), choice), "part", part));
+        }
+        self.scored_sent = choice.scored_spans[index].start;
+    }
+
+    fn delta(&mut self, text: &str, answer: &Answer, events: &mut Events) {
+        let choice = answer.choice();
+        let unsent = &choice.scored[std::mem::replace(&mut self.scored_sent, choice.scored.len())..];
+        let (kind, logprobs) = match answer.block() {
+            Block::Reasoning(_) => ("reasoning_text.delta", None),
+            Block::Text(_) => ("output_text.delta", Some(logprob_entries(unsent, &self.identity.tokenizer))),
+            // Its input is known only once the JSON around it is whole.
+            Block::Call { call, .. } if self.is_custom(call) => return,
+            Block::Call { .. } => ("function_call_arguments.delta", None),
+        };
+        events.named_with(&With(self.item_event(kind, json!({ "delta": text }), choice), "logprobs", logprobs));
+    }
+
+    fn close(&self, choice: &Choice, events: &mut Events) {
+        let (index, event) = (choice.blocks.len() - 1, |kind, fields| self.item_event(kind, fields, choice));
+        match &choice.blocks[index] {
+            Block::Reasoning(text) => events.named(event("reasoning_text.done", json!({ "text": text }))),
+            Block::Text(text) => {
+                let done = event("output_text.done", json!({ "text": text }));
+                events.named_with(&With(done, "logprobs", self.logprobs(choice, index)));
+            }
+            // Codex runs any call that is done, whatever its status.
+            Block::Call { whole: false, .. } => return,
+            Block::Call { call, .. } if self.is_custom(call) => {
+                let input = unwrap_input(&call.arguments);
+                events.named(event("custom_tool_call_input.delta", json!({ "delta": input })));
+                events.named(event("custom_tool_call_input.done", json!({ "input": input })));
+            }
+            Block::Call { call, .. } => {
+                let done = json!({ "name": self.call_item(call)["name"], "arguments": call.arguments });
+                events.named(event("function_call_arguments.done", done));
+            }
+        }
+        if let part @ Some(_) = self.part(choice, index) {
+            events.named_with(&With(event("content_part.done", json!({})), "part", part));
+        }
+        events.named_with(&With(event("output_item.done", json!({})), "item", Some(self.item(choice, index))));
+    }
+}
+
+fn status(answer: &Answer) -> &'static str {
+    if answer.choice().ending.reason.is_cut() { "incomplete" } else { "completed" }
+}
+
+impl Writer for ResponseWriter {
+    fn whole(&self, answer: &Answer) -> String {
+        to_text(&self.response(answer))
     }
 
     fn start(&mut self, events: &mut Events) {
-        self.send("created", json!({ "response": self.empty_response("in_progress") }), events);
+        self.send_response("created", self.empty_response("in_progress"), events);
         self.heartbeat(events);
     }
 
@@ -194,17 +211,17 @@ impl Writer for ResponseWriter {
             Change::Open => self.open(answer.choice(), events),
             Change::Delta(text) => self.delta(text, answer, events),
             Change::Close => self.close(answer.choice(), events),
-            Change::Done => self.send(status(answer), json!({ "response": self.whole(answer) }), events),
+            Change::Done => self.send_response(status(answer), self.response(answer), events),
             Change::Failed(error) => {
                 let mut response = self.empty_response("failed");
                 response["error"] = json!({ "code": error.code, "message": error.message });
-                self.send("failed", json!({ "response": response }), events);
+                self.send_response("failed", response, events);
             }
         }
     }
 
     /// Codex does not count a comment as a sign of life.
     fn heartbeat(&mut self, events: &mut Events) {
-        self.send("in_progress", json!({ "response": self.empty_response("in_progress") }), events);
+        self.send_response("in_progress", self.empty_response("in_progress"), events);
     }
 }
