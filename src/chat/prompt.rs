@@ -12,6 +12,7 @@ use super::begun::Begun;
 use super::blocks::LEFT_OUT;
 use super::conversation::{Conversation, Message, Role, Tool, ToolCall};
 use super::normalise::normalise;
+use super::preset::Preset;
 use super::surrogates::mend_surrogates;
 use super::template::{Template, from_json, may_pass, to_json};
 use super::traits::{CallFormat, Traits};
@@ -30,6 +31,7 @@ pub struct Chat {
     source: Option<String>,
     /// Whether the user has replaced the file's template.
     replaced: bool,
+    preset: Preset,
     /// Compiled at first use, so that raw prompts run whatever is wrong with it.
     compiled: OnceLock<Result<(Template, Traits), String>>,
 }
@@ -83,7 +85,12 @@ impl Chat {
         let own = gguf.get::<&str>("tokenizer.chat_template")?.filter(|source| !source.trim().is_empty());
         let name = gguf.path().file_name().unwrap_or_default().display().to_string();
         let source = replacement.or(own).map(str::to_owned);
-        Ok(Self { tokenizer, name, source, replaced: replacement.is_some(), compiled: OnceLock::new() })
+        let (preset, compiled) = Default::default();
+        Ok(Self { tokenizer, name, source, replaced: replacement.is_some(), preset, compiled })
+    }
+
+    pub fn with_preset(self, preset: Preset) -> Self {
+        Self { preset, ..self }
     }
 
     pub fn tokenizer(&self) -> &Arc<Tokenizer> {
@@ -99,6 +106,7 @@ impl Chat {
         if conversation.messages.is_empty() {
             refuse!("there are no messages");
         }
+        let conversation = &*self.preset.apply(conversation);
         let Some((template, traits)) = self.template()? else { return Ok(self.without_template(conversation)) };
         let mut messages = conversation.messages.clone();
         let begun = conversation.continue_last.then(|| Begun::take(&mut messages)).flatten();

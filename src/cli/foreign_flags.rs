@@ -42,6 +42,7 @@ const FOREIGN: &[(&[&str], &str, &str)] = &[
     (&["-cnv", "--conversation", "-i", "--interactive"], "model", "use `draftree chat`"),
     (&["-j", "-jf", "--json-schema-file", "--format"], "json-schema", "write --json-schema FILE"),
     (&["--chat-template-file"], "chat-template", "write --chat-template FILE"),
+    (&["--lora", "--lora-scaled"], "model", "merge the adapter into its base with llama.cpp's llama-export-lora"),
     (&["--jinja"], "model", "leave it out: the model's own template is always used"),
     (&["-fa", "--flash-attn"], "model", "leave it out: attention always works in tiles"),
 ];

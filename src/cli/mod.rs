@@ -59,6 +59,9 @@ enum Command {
     Grade(grade::Arguments),
     /// List the known models, with their sizes, what is cached and what fits
     Models(models::Arguments),
+    /// List the models on this machine, as `models --cached` does
+    #[command(alias = "ls")]
+    List(models::ListArguments),
     /// Download a model and its draft, or check the cached ones
     Pull(pull::Arguments),
     /// Remove a model's downloads and imports, and say what that freed
@@ -81,6 +84,7 @@ fn dispatch(command: Command, terminal: &Arc<Terminal>) -> Result<()> {
         Command::Grade(arguments) => grade::run(&arguments, terminal),
         Command::Doctor(arguments) => doctor::run(&arguments, terminal),
         Command::Models(arguments) => models::run(&arguments, terminal),
+        Command::List(arguments) => models::list_cached(&arguments, terminal),
         Command::Rm(arguments) => rm::run(&arguments, terminal),
         Command::Completions { shell } => print_completions(shell),
         Command::Pull(arguments) => pull::run(&arguments, terminal),

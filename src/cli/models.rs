@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use indicatif::DecimalBytes;
+use serde::Serialize;
 use serde_json::json;
 
 use super::terminal::{output_width, printable};
@@ -20,15 +21,36 @@ pub struct Arguments {
     /// List all that is cached, with its size on disk, in place of the known models
     #[arg(long)]
     cached: bool,
-    /// With --cached, print one JSON document
-    #[arg(long, requires = "cached")]
+    #[command(flatten)]
+    format: ListArguments,
+}
+
+/// The arguments of `draftree list`, which is Ollama's name for `models --cached`.
+#[derive(clap::Args)]
+pub struct ListArguments {
+    /// Print one JSON document
+    #[arg(long)]
     json: bool,
 }
 
 /// A device's name and all its memory.
 type Room = (String, u64);
 
-/// An entry of the catalog, as its cells show it.
+/// An entry of the catalog together with its draft. What is not known is `None`.
+#[derive(Serialize)]
+struct Offer<'a> {
+    name: &'a str,
+    draft_only: bool,
+    draft: Option<&'a str>,
+    bytes: Option<u64>,
+    download_bytes: Option<u64>,
+    cached: bool,
+    /// The devices that could hold it whole.
+    fits: Option<Vec<&'a str>>,
+    note: &'a str,
+}
+
+/// An offer, as its cells show it.
 struct Listed {
     name: String,
     draft_only: bool,
@@ -41,11 +63,16 @@ struct Listed {
 
 pub fn run(arguments: &Arguments, terminal: &Terminal) -> Result<()> {
     if arguments.cached {
-        return list_cached(arguments.json, terminal);
+        return list_cached(&arguments.format, terminal);
     }
     let (catalog, rooms, width) = (Catalog::load()?, rooms(), output_width());
-    let mut entries: Vec<_> = catalog.entries().iter().map(|entry| Listed::new(entry, &catalog, &rooms)).collect();
-    entries.sort_by_key(|entry| entry.draft_only);
+    let mut offers: Vec<_> = catalog.entries().iter().map(|entry| Offer::new(entry, &catalog, &rooms)).collect();
+    offers.sort_by_key(|offer| offer.draft_only);
+    if arguments.format.json {
+        let devices = Vec::from_iter(rooms.iter().map(|(name, bytes)| json!({"name": name, "memory_bytes": bytes})));
+        return Ok(print_json(&json!({"models": offers, "devices": devices, "headroom_bytes": HEADROOM_BYTES}))?);
+    }
+    let entries: Vec<_> = offers.iter().map(Listed::new).collect();
     let wide = wide_table(&entries);
     writeln!(io::stdout(), "{}", if layout::fits(&wide, width) { wide } else { narrow_tables(&entries, width) })?;
 
@@ -91,10 +118,10 @@ fn narrow_tables(entries: &[Listed], width: usize) -> String {
     tables.map(|table| layout::table_with_prose(table, |column| matches!(column, 1 | 2), width)).join("\n\n")
 }
 
-fn list_cached(json: bool, terminal: &Terminal) -> Result<()> {
+pub fn list_cached(arguments: &ListArguments, terminal: &Terminal) -> Result<()> {
     let items = hub::inventory()?;
     let total = hub::bytes_on_disk(items.iter().flat_map(|item| &item.files));
-    if json {
+    if arguments.json {
         return Ok(print_json(&json!({"cached": serde_json::to_value(&items)?, "total_bytes": total}))?);
     }
     if items.is_empty() {
@@ -120,8 +147,8 @@ fn cell(text: &str) -> String {
     printable(&text.replace(['\n', '\t'], " "))
 }
 
-impl Listed {
-    fn new(entry: &Entry, catalog: &Catalog, rooms: &[Room]) -> Self {
+impl<'a> Offer<'a> {
+    fn new(entry: &'a Entry, catalog: &Catalog, rooms: &'a [Room]) -> Self {
         let mut pair = vec![entry.presence()];
         if let Some(partner) = &entry.partner {
             pair.push(match catalog.get(partner) {
@@ -132,27 +159,42 @@ impl Listed {
         let total =
             |field: fn(&Presence) -> Option<u64>| pair.iter().try_fold(0, |sum, part| field(part)?.checked_add(sum));
         let bytes = total(|part| part.bytes);
-        let cached = pair.iter().all(|part| part.ready);
-        let (draft, fits) = match &entry.partner {
-            _ if entry.draft_only => ("(is a draft)", "-".to_owned()),
-            partner => (partner.as_deref().unwrap_or("-"), bytes.map_or("?".to_owned(), |bytes| fits(bytes, rooms))),
-        };
         Self {
-            name: entry.name.clone(),
+            name: &entry.name,
             draft_only: entry.draft_only,
-            draft: draft.to_owned(),
-            size: gigabytes(bytes),
-            download: if cached { "cached".to_owned() } else { gigabytes(total(|part| part.download_bytes)) },
-            fits,
-            note: entry.note.clone(),
+            draft: entry.partner.as_deref(),
+            bytes,
+            download_bytes: total(|part| part.download_bytes),
+            cached: pair.iter().all(|part| part.ready),
+            fits: bytes.filter(|_| !entry.draft_only).map(|bytes| fits(bytes, rooms)),
+            note: &entry.note,
         }
     }
 }
 
-fn fits(bytes: u64, rooms: &[Room]) -> String {
+impl Listed {
+    fn new(offer: &Offer<'_>) -> Self {
+        let fits = match offer.fits.as_deref() {
+            _ if offer.draft_only => "-".to_owned(),
+            None => "?".to_owned(),
+            Some([]) => "no".to_owned(),
+            Some(devices) => devices.join(", "),
+        };
+        Self {
+            name: offer.name.to_owned(),
+            draft_only: offer.draft_only,
+            draft: if offer.draft_only { "(is a draft)" } else { offer.draft.unwrap_or("-") }.to_owned(),
+            size: gigabytes(offer.bytes),
+            download: if offer.cached { "cached".to_owned() } else { gigabytes(offer.download_bytes) },
+            fits,
+            note: offer.note.to_owned(),
+        }
+    }
+}
+
+fn fits(bytes: u64, rooms: &[Room]) -> Vec<&str> {
     let large_enough = rooms.iter().filter(|(_, room)| bytes <= room.saturating_sub(HEADROOM_BYTES));
-    let names: Vec<_> = large_enough.map(|(name, _)| name.as_str()).collect();
-    if names.is_empty() { "no".to_owned() } else { names.join(", ") }
+    large_enough.map(|(name, _)| name.as_str()).collect()
 }
 
 fn rooms() -> Vec<Room> {

@@ -10,7 +10,7 @@ use crate::hub;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A name that `draftree models` lists, hf:owner/repo:Q4_K_M, hf:owner/repo/file.gguf, or hf:owner/repo for a checkpoint
+    /// A name that `draftree models` lists, hf:owner/repo:Q4_K_M, hf:owner/repo/file.gguf, or a checkpoint's folder or hf:owner/repo
     #[arg(value_name = "NAME")]
     model: String,
 

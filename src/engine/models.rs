@@ -9,7 +9,7 @@ use crate::chat::Chat;
 use crate::constraint::GrammarCompiler;
 use crate::draft::Draft;
 use crate::format::Gguf;
-use crate::hub::LocatedPair;
+use crate::hub::{self, LocatedPair};
 use crate::model::{Model, Source, is_target_architecture};
 use crate::support::setting::{CTX, DRAFT, KV_TYPE, MODEL};
 use crate::support::{Monitor, refuse};
@@ -27,6 +27,7 @@ impl Models {
     pub fn read(files: &LocatedPair, setup: &Setup, monitor: &dyn Monitor) -> Result<Self> {
         let target_file = Gguf::open(&files.model)?;
         let draft_file = files.draft.as_deref().map(Gguf::open).transpose()?;
+        [&target_file].into_iter().chain(&draft_file).try_for_each(hub::refuse_adapter)?;
         refuse_draft_as_target(&target_file, draft_file.as_ref())?;
         let target = Model::read(&Source::new(&target_file, &[]))?;
         target.notice.iter().for_each(|notice| monitor.notice(notice));
@@ -36,13 +37,17 @@ impl Models {
             _ if setup.is_plain() => None,
             (None, Some("ngram")) => Some(Draft::Ngram),
             (None, Some(_)) => Some(Draft::own_head(&target, &target_file, overrides)?),
-            (None, None) => Some(Draft::built_in(&target, &target_file, overrides, monitor)?),
+            (None, None) => {
+                hub::fitting_drafts(&setup.model, &target).iter().for_each(|notice| monitor.notice(notice));
+                Some(Draft::built_in(&target, &target_file, overrides, monitor)?)
+            }
         };
         if matches!(&draft, Some(Draft::Model(model)) if model.pass_bytes() > target.pass_bytes()) {
             monitor.notice("the draft is larger than the target, so it can only slow it down: are they swapped?");
         }
         let tokenizer = Arc::new(Tokenizer::from_gguf(&target_file, monitor)?);
-        let chat = Arc::new(Chat::new(&target_file, tokenizer.clone(), setup.chat_template.as_deref())?);
+        let chat = Chat::new(&target_file, tokenizer.clone(), setup.chat_template.as_deref())?;
+        let chat = Arc::new(chat.with_preset(hub::look_up(&setup.model)?.modelfile.unwrap_or_default().preset));
         let grammars = Arc::new(GrammarCompiler::new(Arc::clone(&tokenizer), target.vocabulary()));
         let models = Self { tokenizer, chat, grammars, target, draft };
         let kv_type = setup.cache_type;

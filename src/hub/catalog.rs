@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::address::{Repository, is_plain_name};
 use super::entry::Entry;
+use super::fit::TargetShape;
 use super::sampling::RecommendedSampling;
 use super::source::Source;
 use crate::format::quoted;
@@ -34,9 +35,14 @@ impl Catalog {
         Some(dirs::config()?.join("models.toml"))
     }
 
-    pub fn load() -> Result<Self> {
+    pub fn built_in() -> Result<Self> {
         let mut catalog = Self(Vec::new());
         catalog.add(BUILT_IN, Path::new("")).context("the built-in models.toml")?;
+        Ok(catalog)
+    }
+
+    pub fn load() -> Result<Self> {
+        let mut catalog = Self::built_in()?;
         let is_absent = |error: Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory);
         if let Some(path) = Self::user_file().filter(|path| !path.metadata().is_err_and(is_absent)) {
             let added = catalog.add(&plain_text::read(&path, MOST_BYTES)?, path.parent().unwrap_or(&path));
@@ -108,6 +114,8 @@ struct Record {
     note: String,
     draft: Option<String>,
     sampling: Option<String>,
+    #[serde(default)]
+    fits: Vec<TargetShape>,
     sources: Vec<toml::Value>,
 }
 
@@ -126,7 +134,7 @@ impl Record {
         base: &Path,
         tables: &BTreeMap<String, RecommendedSampling>,
     ) -> Result<Entry> {
-        let Self { name, note, draft, sampling, sources } = self;
+        let Self { name, note, draft, sampling, fits, sources } = self;
         ensure!(is_name(&name), "a name has only letters, digits, `.`, `-` and `_`, and does not end in .gguf");
         ensure!(!RESERVED.contains(&&*name.to_lowercase()), "that name has a meaning of its own to {DRAFT}");
         ensure!(!sources.is_empty(), "it has no sources");
@@ -140,7 +148,7 @@ impl Record {
             tables.get(&name).copied().with_context(|| format!("this file has no sampling table {}", quoted(&name)))
         };
         let sampling = sampling.map(table).transpose()?.unwrap_or_default();
-        Ok(Entry { name, note, draft_only, partner, sampling, sources })
+        Ok(Entry { name, note, draft_only, partner, sampling, modelfile: None, fits, sources })
     }
 }
 

@@ -1,7 +1,7 @@
 //! The hub names a file's bytes by their hash: SHA-256 for a large file, and git's blob id for a small one.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Seek};
 
 use anyhow::Result;
 use sha1::Sha1;
@@ -38,6 +38,22 @@ impl Blob {
     }
 }
 
+/// Hands over a file in chunks, from its position to its end, and returns its length.
+pub fn read_rest(mut file: &File, name: &str, monitor: &dyn Monitor, mut take: impl FnMut(&[u8])) -> Result<u64> {
+    let (task, total) = (format!("checking {name}"), file.metadata()?.len());
+    let mut buffer = vec![0; 1 << 20];
+    let mut done = file.stream_position()?;
+    while done < total {
+        monitor.check()?;
+        let chunk = &mut buffer[..(total - done).min(1 << 20) as usize];
+        file.read_exact(chunk)?;
+        take(chunk);
+        done += chunk.len() as u64;
+        monitor.progress(&task, done, total);
+    }
+    Ok(total)
+}
+
 #[derive(Clone)]
 pub enum Hasher {
     Large(Sha256),
@@ -53,19 +69,8 @@ impl Hasher {
     }
 
     /// Takes in a file that was just opened, and returns its length.
-    pub fn absorb(&mut self, mut file: &File, name: &str, monitor: &dyn Monitor) -> Result<u64> {
-        let (task, total) = (format!("checking {name}"), file.metadata()?.len());
-        let mut buffer = vec![0; 1 << 20];
-        let mut done = 0;
-        while done < total {
-            monitor.check()?;
-            let chunk = &mut buffer[..(total - done).min(1 << 20) as usize];
-            file.read_exact(chunk)?;
-            self.update(chunk);
-            done += chunk.len() as u64;
-            monitor.progress(&task, done, total);
-        }
-        Ok(total)
+    pub fn absorb(&mut self, file: &File, name: &str, monitor: &dyn Monitor) -> Result<u64> {
+        read_rest(file, name, monitor, |chunk| self.update(chunk))
     }
 
     pub fn matches(&self, blob: &Blob) -> bool {

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::fit::TargetShape;
+use super::modelfile::Modelfile;
 use super::sampling::RecommendedSampling;
 use super::source::{Download, Source};
 use crate::support::{Interrupted, Monitor, Refusal};
@@ -20,6 +22,10 @@ pub struct Entry {
     /// The name or address of its draft.
     pub partner: Option<String>,
     pub sampling: RecommendedSampling,
+    /// Only one of Ollama's models has this.
+    pub modelfile: Option<Modelfile>,
+    /// The targets that it can draft for.
+    pub(super) fits: Vec<TargetShape>,
     /// In order of preference, each with the size of its download if that is known. Never empty.
     pub(super) sources: Vec<(Source, Option<u64>)>,
 }
@@ -43,6 +49,8 @@ impl Entry {
             draft_only: false,
             partner: None,
             sampling: RecommendedSampling::default(),
+            modelfile: None,
+            fits: Vec::new(),
             sources: vec![(source, None)],
         }
     }

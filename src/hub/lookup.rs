@@ -27,7 +27,15 @@ pub fn look_up(text: &str) -> Result<Entry> {
         return Ok(entry.clone());
     }
     let source = match Source::parse(text, Path::new(""))? {
-        Source::Local(path) if !path.exists() => other_source(text, &path)?,
+        Source::Local(path) if !path.exists() => match OllamaModel::find(text) {
+            Some(model) => return entry_of_ollama(text, &model),
+            None => other_source(text, &path)?,
+        },
+        // A checkpoint's weights are nothing without the files beside them.
+        Source::Local(path) if path.extension().is_some_and(|ending| ending == "safetensors") => {
+            let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+            refuse!("{text} is a file of a safetensors checkpoint; name its folder, {}/", folder.display())
+        }
         source => source,
     };
     Ok(Entry::unlisted(text, source))
@@ -44,11 +52,15 @@ pub fn look_up_draft(text: &str) -> Result<Entry> {
     Ok(entry)
 }
 
+fn entry_of_ollama(text: &str, model: &OllamaModel) -> Result<Entry> {
+    let (weights, modelfile, sampling) = model.open()?;
+    let mut entry = Entry::unlisted(text, Source::Ollama(weights));
+    (entry.modelfile, entry.sampling.default) = (Some(modelfile), sampling);
+    Ok(entry)
+}
+
 /// The source of a word that is no file. A mistyped draft is refused here, before its target's long download.
 fn other_source(text: &str, path: &Path) -> Result<Source> {
-    if let Some(model) = OllamaModel::find(text) {
-        return Ok(Source::Ollama(model.weights()?));
-    }
     if let Some(rest) = HUB_HOSTS.iter().find_map(|host| text.strip_prefix(host)) {
         let address = format!("{}{rest}", address::PREFIX);
         let tagged = Quantisation::parse(&address).or_else(|| Quantisation::parse(&format!("{address}:latest")));

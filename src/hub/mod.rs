@@ -5,13 +5,16 @@ mod cache;
 mod catalog;
 mod checksum;
 mod client;
+mod conversion;
 mod download;
 mod entry;
 mod fetch;
+mod fit;
 mod http;
 mod import;
 mod inventory;
 mod lookup;
+mod modelfile;
 mod ollama;
 mod quantisation;
 mod removal;
@@ -24,8 +27,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 pub use self::catalog::Catalog;
+pub use self::conversion::refuse_adapter;
 pub use self::entry::{Entry, Presence};
 pub use self::fetch::fetch;
+pub use self::fit::fitting_drafts;
 #[cfg(any(fuzzing, test))]
 pub use self::import::convert;
 pub use self::import::import_if_checkpoint;
@@ -56,18 +61,17 @@ pub fn is_built_in_draft(name: &str) -> bool {
 }
 
 /// Finds a target alone, downloading it if need be. `model` is a name in `models.toml`, a path, an `hf:` address,
-/// or the name of a model that Ollama has downloaded.
+/// or the name of a model that Ollama has downloaded. A checkpoint's folder is imported.
 pub fn locate(model: &str, monitor: &dyn Monitor) -> Result<PathBuf> {
-    look_up_target(model)?.obtain(monitor)
+    import_if_checkpoint(look_up_target(model)?.obtain(monitor)?, monitor)
 }
 
 /// Finds a target and a draft as [`locate`] does. With no `draft`, takes the model's partner if it has one.
-/// A draft that is a checkpoint's folder is imported.
 pub fn locate_pair(model: &str, draft: Option<&str>, monitor: &dyn Monitor) -> Result<LocatedPair> {
     let model = look_up_target(model)?;
     let draft = draft.or(model.partner.as_deref()).map(look_up_draft).transpose()?;
     Ok(LocatedPair {
-        model: model.obtain(monitor)?,
+        model: import_if_checkpoint(model.obtain(monitor)?, monitor)?,
         draft: draft.as_ref().map(|draft| import_if_checkpoint(draft.obtain(monitor)?, monitor)).transpose()?,
         draft_name: draft.map(|draft| draft.name),
     })

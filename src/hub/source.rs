@@ -130,7 +130,8 @@ impl Source {
     /// Removes cached files that are damaged, so that they are obtained again. Never touches the user's own files.
     pub fn discard_damaged(&self, monitor: &dyn Monitor) -> Result<()> {
         match self {
-            Self::Local(_) | Self::Ollama(_) => Ok(()),
+            Self::Ollama(_) => Ok(()),
+            Self::Local(folder) => import::discard_damaged_of_folder(folder, monitor),
             Self::Hub(HubGguf { repository, files }) => Cache::of(repository)?.discard_damaged(files, monitor),
             Self::Quantisation(quantisation) => {
                 quantisation.best_cached().map_or(Ok(()), |model| Self::Hub(model).discard_damaged(monitor))

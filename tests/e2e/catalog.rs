@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use serde_json::json;
+
 use crate::harness::{DFLASH, Finish, Sandbox, TARGET};
 
 const USER_FILE: &str = "config/draftree/models.toml";
@@ -28,7 +30,12 @@ fn listed(sandbox: &Sandbox, name: &str) -> Vec<String> {
 fn the_built_in_pairs_are_listed_with_their_sizes() {
     let sandbox = Sandbox::new();
     assert_eq!(listed(&sandbox, "smollm2-1.7b")[1..6], ["smollm2-135m", "1.20", "GB", "1.32", "GB"]);
-    assert!(listed(&sandbox, "qwen3.6-27b").join(" ").contains("never run"));
+    let document = sandbox.command().arg("models").json();
+    let (first, last) = (&document["models"][0], document["models"].as_array().unwrap().last().unwrap());
+    let facts = ["name", "draft", "download_bytes", "cached", "draft_only"].map(|field| &first[field]);
+    assert_eq!(json!(facts), json!(["smollm2-1.7b", "smollm2-135m", 1_055_609_536 + 269_060_552, false, false]));
+    assert!(first["fits"].as_array().unwrap().contains(&json!("cpu")) && last["draft_only"] == true);
+    assert_eq!(sandbox.command().arg("list").json(), sandbox.command().args(["models", "--cached"]).json());
     sandbox.command().args(["pull", "smollm2"]).finish().expect_refusal(&["smollm2 is neither", "smollm2-360m"]);
     sandbox.command().args(["pull", "https://hub.test/a.gguf"]).finish().expect_refusal(&["hf:owner/repo/file.gguf"]);
     sandbox.command().args(["pull", "smollm2-1.7b", "-d", "typo.gguf"]).finish().expect_refusal(&["typo.gguf"]);
@@ -44,7 +51,7 @@ fn each_size_of_card_has_a_pair_that_fits_it() {
         for row in rows {
             let gigabytes: f64 = row.split_whitespace().find_map(|word| word.parse().ok()).unwrap();
             // Cards are sold by the GiB.
-            assert!(gigabytes + 1.5 <= card * 1.0737 && row.contains("never run"), "{row}");
+            assert!(gigabytes + 1.5 <= card * 1.0737, "{row}");
         }
     }
 }

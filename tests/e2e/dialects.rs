@@ -204,7 +204,7 @@ fn a_checkpoint_that_is_wrong_is_refused_with_the_cause() {
     let refused =
         |folder: PathBuf, causes: &[&str]| sandbox.run(TARGET, folder).arg("hi").finish().expect_refusal(causes);
     refused(checkpoint(&sandbox, &tensors, json!({"architectures": ["Qwen3DSparkModel"]})), &["DSpark"]);
-    refused(checkpoint(&sandbox, &tensors, json!({"architectures": ["LlamaForCausalLM"]})), &["LlamaForCausalLM"]);
+    refused(checkpoint(&sandbox, &tensors, json!({"architectures": ["DFlash9DraftModel"]})), &["DFlash9DraftModel"]);
     refused(checkpoint(&sandbox, &tensors, json!({"hidden_size": -1})), &["config.json", "hidden_size"]);
     refused(checkpoint(&sandbox, &tensors, json!({"note": vec![0; 1 << 20]})), &["config.json", "1 MiB"]);
     refused(checkpoint(&sandbox, &[Tensor::f32("novel", &[1], &[0.0])], json!({})), &["novel", "no place"]);

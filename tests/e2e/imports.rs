@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::Cursor;
+use std::path::PathBuf;
 
 use gguf_rs::{ByteOrder, GGUFContainer, GGUFModel};
 use half::{bf16, f16};
@@ -37,14 +38,14 @@ const TENSORS: [(&str, &str, &[usize]); 12] = [
     ("lm_head", "output", &[8, WIDTH]),
 ];
 
-struct Checkpoint {
-    config: Value,
-    tokenizer: Value,
+pub struct Checkpoint {
+    pub config: Value,
+    pub tokenizer: Value,
     tensors: BTreeMap<String, (&'static [usize], Vec<bf16>)>,
 }
 
 impl Checkpoint {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let mut random = StdRng::seed_from_u64(3);
         let tensors = TENSORS.map(|(name, _, shape)| {
             let values = (0..shape.iter().product()).map(|_| bf16::from_f32(random.random_range(-1.0..1.0)));
@@ -76,18 +77,29 @@ impl Checkpoint {
         safetensors::serialize(views, None).unwrap()
     }
 
+    fn files(&self) -> [(&str, Vec<u8>); 4] {
+        let settings = json!({"eos_token": {"content": "<end>"}, "pad_token": "b", "chat_template": TEMPLATE});
+        [
+            ("model.safetensors", self.weights()),
+            ("config.json", self.config.to_string().into()),
+            ("tokenizer.json", self.tokenizer.to_string().into()),
+            ("tokenizer_config.json", settings.to_string().into()),
+        ]
+    }
+
     /// A hub that has this checkpoint as both models of the default pair, and refuses the official GGUF file.
-    fn publish(&self) -> Hub {
+    pub fn publish(&self) -> Hub {
         let hub = Hub::start();
         hub.state().refusals.insert(OFFICIAL, 403);
         for repository in [LARGE, SMALL] {
-            let settings = json!({"eos_token": {"content": "<end>"}, "pad_token": "b", "chat_template": TEMPLATE});
-            hub.publish(&format!("{repository}/model.safetensors"), self.weights());
-            hub.publish(&format!("{repository}/config.json"), self.config.to_string());
-            hub.publish(&format!("{repository}/tokenizer.json"), self.tokenizer.to_string());
-            hub.publish(&format!("{repository}/tokenizer_config.json"), settings.to_string());
+            self.files().into_iter().for_each(|(name, bytes)| hub.publish(&format!("{repository}/{name}"), bytes));
         }
         hub
+    }
+
+    pub fn save(&self, sandbox: &Sandbox, folder: &str) -> PathBuf {
+        self.files().into_iter().for_each(|(name, bytes)| drop(sandbox.write(&format!("{folder}/{name}"), bytes)));
+        sandbox.path(folder)
     }
 }
 

@@ -19,6 +19,8 @@ mod keys;
 mod layers;
 mod library;
 mod lookup;
+mod ollama;
+mod own_models;
 mod patch;
 mod placements;
 mod prompts;

@@ -1,4 +1,4 @@
-//! Models by their quantisation, Ollama's models, `models --cached`, `rm`, and a dry run with nothing cached.
+//! Models by their quantisation, `models --cached`, `rm`, and a dry run with nothing cached.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -87,41 +87,6 @@ fn a_tag_picks_the_file_of_that_quantisation() {
     }
     hub.pull(&sandbox, "hf:owner/other:Q4_K_M").finish().expect_refusal(&["hf:owner/other:Q4_K_M", "HTTP 404"]);
     draftree(&sandbox, "pull hf:owner/repo:BF16").expect_refusal(&["not cached"]);
-}
-
-/// Returns the path of the weights.
-fn add_to_ollama(sandbox: &Sandbox, manifest: &str, weights: &[u8]) -> PathBuf {
-    let layer = |kind, bytes| json!({"mediaType": format!("application/vnd.ollama.image.{kind}"), "digest": format!("sha256:{}", sha256(bytes))});
-    let layers = [layer("template", b"{{ .Prompt }}"), layer("model", weights)];
-    sandbox.write(&format!("ollama/manifests/{manifest}"), json!({"schemaVersion": 2, "layers": layers}).to_string());
-    sandbox.write(&format!("ollama/blobs/sha256-{}", sha256(weights)), weights)
-}
-
-#[test]
-fn a_model_of_ollama_runs_by_its_name_and_is_never_removed() {
-    let sandbox = Sandbox::new();
-    let weights = add_to_ollama(&sandbox, "registry.ollama.ai/library/tiny/1b", &fs::read(TARGET).unwrap());
-    let tokens = |model| sandbox.run(model, "none").args(["-n", "4", "-t", "1", "Hello"]).json()["tokens"].clone();
-    assert_eq!(tokens("tiny:1b"), tokens(TARGET));
-    for (manifest, name) in [
-        ("registry.ollama.ai/library/other/latest", "other"),
-        ("registry.ollama.ai/someone/model/q8_0", "Someone/Model:Q8_0"),
-        ("hf.co/owner/repo/Q4_K_M", "hf.co/owner/repo:Q4_K_M"),
-    ] {
-        add_to_ollama(&sandbox, manifest, name.as_bytes());
-        assert_eq!(pulled(draftree(&sandbox, &format!("pull {name}"))), [name]);
-    }
-    draftree(&sandbox, "pull tiny:2b").expect_refusal(&["Ollama has not downloaded it", "Did you mean tiny:1b"]);
-    draftree(&sandbox, "rm tiny:1b").expect_refusal(&["ollama rm"]);
-    sandbox.command().arg("rm").arg(&weights).finish().expect_refusal(&["never removes"]);
-    assert!(draftree(&sandbox, "models --cached").expect_code(0).stdout.contains("tiny:1b"));
-
-    fs::remove_file(weights).unwrap();
-    draftree(&sandbox, "pull tiny:1b").expect_refusal(&["Ollama's tiny:1b", "cannot open"]);
-    for (manifest, cause) in [("{", "damaged"), ("{\"layers\": null}", "no GGUF weights")] {
-        sandbox.write("ollama/manifests/registry.ollama.ai/library/tiny/1b", manifest);
-        draftree(&sandbox, "pull tiny:1b").expect_refusal(&[cause]);
-    }
 }
 
 #[test]

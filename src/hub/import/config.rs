@@ -4,9 +4,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::files::{CONFIG, Metadata, read_json};
+use super::refusal::Unsupported;
 use crate::format::{Value, quoted};
+use crate::model::is_target_architecture;
 
 /// Each has the same name as an architecture in GGUF.
 const MODEL_TYPES: [&str; 3] = ["llama", "smollm3", "granitemoe"];
@@ -62,17 +65,23 @@ struct Rope {
 #[derive(Deserialize)]
 struct Kind {
     model_type: String,
+    quantization_config: Option<IgnoredAny>,
+}
+
+fn other_type(model_type: &str) -> Unsupported {
+    // GGUF's names have no underscores, and its `llama` stands for Mistral too.
+    let architecture = model_type.trim_end_matches("_text").replace('_', "").replace("mistral", "llama");
+    let runs = is_target_architecture(&architecture);
+    let doubt = if runs { "" } else { ". draftree may not run that architecture from a GGUF file either" };
+    let (name, types) = (quoted(model_type), MODEL_TYPES.join(", "));
+    Unsupported::model(format!("its model type is {name}, and only these can be imported: {types}{doubt}"))
 }
 
 impl Config {
     pub fn read(folder: &Path) -> Result<Self> {
-        let Kind { model_type } = read_json(folder, CONFIG)?;
-        ensure!(
-            MODEL_TYPES.contains(&&*model_type),
-            "its model type is {}, and only these can be imported: {}",
-            quoted(&model_type),
-            MODEL_TYPES.join(", ")
-        );
+        let Kind { model_type, quantization_config } = read_json(folder, CONFIG)?;
+        ensure!(MODEL_TYPES.contains(&&*model_type), other_type(&model_type));
+        ensure!(quantization_config.is_none(), Unsupported::model("its weights are quantised"));
         let mut config: Self = read_json(folder, CONFIG)?;
         config.granite = (model_type == "granitemoe").then(|| read_json(folder, CONFIG)).transpose()?;
         config.check().context(CONFIG)?;
@@ -81,7 +90,7 @@ impl Config {
 
     fn check(&self) -> Result<()> {
         let unscaled = self.rope_scaling.as_ref().is_none_or(|rope| rope.rope_type.as_deref() == Some("default"));
-        ensure!(unscaled, "scaled rotary positions cannot be imported");
+        ensure!(unscaled, Unsupported::model("scaled rotary positions cannot be imported"));
         ensure!(self.hidden_act.as_ref().is_none_or(|name| name == "silu"), "hidden_act is not silu");
         let in_range = |size: &u32| (1..=LARGEST_SIZE).contains(size);
         let widths = [self.vocab_size, self.hidden_size, self.intermediate_size];

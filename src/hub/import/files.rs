@@ -12,6 +12,8 @@ use crate::format::{Value, quoted};
 use crate::support::plain_text;
 
 pub const CONFIG: &str = "config.json";
+/// A LoRA adapter has this in place of a model's configuration.
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// Newer checkpoints keep their template here, and not in the tokenizer's configuration.

@@ -6,6 +6,8 @@ mod draft;
 mod files;
 mod folder;
 mod model;
+mod refusal;
+mod seal;
 mod store;
 mod vocabulary;
 mod weights;
@@ -17,13 +19,18 @@ use anyhow::{Context, Error, Result};
 
 use self::config::Config;
 use self::draft::DraftConfig;
-use self::files::{CONFIG, INDEX, Metadata, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, keyed, shards};
-pub use self::folder::{import_if_checkpoint, of_folder};
+use self::files::{
+    ADAPTER_CONFIG, CONFIG, INDEX, Metadata, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, keyed, shards,
+};
+pub use self::folder::{discard_damaged_of_folder, import_if_checkpoint, of_folder};
+use self::refusal::{Unsupported, refusal};
+use self::seal::Condition;
 use self::store::{FORMAT_VERSION, store};
 use self::weights::Safetensors;
 use super::address::Repository;
 use super::cache::Cache;
-use crate::format::{Gguf, Value};
+use super::conversion::Origin;
+use crate::format::Value;
 use crate::support::disk::Lock;
 use crate::support::{Monitor, Refusal, dirs};
 
@@ -79,16 +86,30 @@ pub fn path(Repository { owner, name, revision }: &Repository) -> Result<PathBuf
 /// Downloads and converts a checkpoint, unless that has been done.
 pub fn import(repository: &Repository, monitor: &dyn Monitor) -> Result<PathBuf> {
     let path = path(repository)?;
-    let _lock = Lock::acquire(&path.with_extension("lock"), &format!("importing {repository}"), monitor)?;
-    if path.is_file() {
-        return Ok(path);
+    let _lock = lock(repository, &path, monitor)?;
+    if !path.is_file() {
+        make(repository, &path, monitor)?;
     }
+    Ok(path)
+}
+
+fn lock(repository: &Repository, path: &Path, monitor: &dyn Monitor) -> Result<Lock> {
+    Lock::acquire(&path.with_extension("lock"), &format!("importing {repository}"), monitor)
+}
+
+/// Writes the import, in place of any that is there. The caller holds its lock.
+fn make(repository: &Repository, path: &Path, monitor: &dyn Monitor) -> Result<()> {
     let cache = Cache::of(repository)?;
-    let refusal = |cause| Refusal(format!("cannot import {repository}: {cause:#}"));
+    let refusal = |cause| refusal(Origin::Hub(repository), cause);
     // The import outlives the checkpoint, so damage to what was cached must not get into it.
     cache.discard_damaged(&[CONFIG, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, INDEX], monitor)?;
+    let is_adapter = || !dirs::offline() && cache.missing_bytes(&[ADAPTER_CONFIG.to_owned()], monitor).is_ok();
     // A model of the wrong kind is refused before its weights are downloaded.
-    let checkpoint = cache.fetch(&[CONFIG], monitor).and_then(|folder| Ok(Checkpoint::read(&folder).map_err(refusal)?));
+    let checkpoint = match cache.fetch(&[CONFIG], monitor) {
+        Ok(folder) => Checkpoint::read(&folder).map_err(|cause| refusal(cause).into()),
+        Err(error) if error.is::<Refusal>() && is_adapter() => Err(refusal(Unsupported::Adapter.into()).into()),
+        Err(error) => Err(error),
+    };
     let checkpoint = checkpoint.map_err(|error| with_gguf_advice(error, repository))?;
     let folder = fetch_optional_files(&cache, &checkpoint, monitor)?;
     cache.discard_damaged(&shards(&folder).map_err(refusal)?, monitor)?;
@@ -102,8 +123,7 @@ pub fn import(repository: &Repository, monitor: &dyn Monitor) -> Result<PathBuf>
     ]));
 
     monitor.notice(&format!("importing {repository} as a Q8_0 GGUF file, once: {}", path.display()));
-    store(&path, &metadata, &weights, &format!("importing {}", repository.name), monitor)?;
-    Ok(path)
+    store(path, &metadata, &weights, &format!("importing {}", repository.name), monitor)
 }
 
 /// Asks for the index and the template where they would be needed, and returns their folder.
@@ -139,14 +159,28 @@ pub fn convert(folder: &Path, to: &Path, monitor: &dyn Monitor) -> Result<()> {
     store(to, &metadata, &weights, "importing", monitor)
 }
 
-/// Removes an import that is cut short or has a damaged header.
+/// Removes an import that is damaged. One with no checksum is made again, if that needs no download.
 pub fn discard_damaged(repository: &Repository, monitor: &dyn Monitor) -> Result<()> {
     let path = path(repository)?;
-    if path.is_file()
-        && let Err(damage) = Gguf::open(&path)
-    {
-        monitor.notice(&format!("{damage}; it is discarded"));
-        fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+    if !path.is_file() {
+        return Ok(());
+    }
+    match seal::examine(&path, monitor)? {
+        Condition::Sound => {}
+        Condition::Damaged(damage) => {
+            monitor.notice(&format!("{damage}; it is discarded"));
+            fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+        }
+        Condition::Unsealed if is_downloaded(repository) => {
+            monitor.notice(&format!("{} has no checksum, so it is made again", path.display()));
+            let _lock = lock(repository, &path, monitor)?;
+            make(repository, &path, monitor)?;
+        }
+        Condition::Unsealed => monitor.notice(&format!(
+            "{} has no checksum and its checkpoint is gone, so its weights are not checked. \
+             To make it again, run `draftree rm {repository}` and pull it",
+            path.display()
+        )),
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::config::Config;
+use super::refusal::Unsupported;
 use super::weights::{Form, Planner};
 use crate::format::quoted;
 
@@ -20,7 +21,7 @@ pub fn claim_all(planner: &mut Planner, config: &Config) -> Result<()> {
     }
     // Old checkpoints store the rotary frequencies, which follow from the base.
     match planner.unclaimed().iter().find(|name| *name != "lm_head.weight" && !name.ends_with("rotary_emb.inv_freq")) {
-        Some(name) => bail!("tensor {} has no place in the import", quoted(name)),
+        Some(name) => bail!(Unsupported::model(format!("tensor {} has no place in the import", quoted(name)))),
         None => Ok(()),
     }
 }

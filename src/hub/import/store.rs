@@ -7,11 +7,12 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::files::Metadata;
+use super::seal;
 use super::weights::Safetensors;
 use crate::format::{GgufWriter, Value};
 use crate::support::{Monitor, disk};
 
-/// Raise this whenever the same checkpoint would give another file.
+/// Raise this whenever the same checkpoint would give other weights or settings.
 pub const FORMAT_VERSION: u32 = 1;
 
 /// The file appears whole or not at all. The caller holds its lock.
@@ -27,7 +28,8 @@ pub fn store(path: &Path, metadata: &Metadata, weights: &Safetensors, task: &str
 fn write(path: &Path, metadata: &Metadata, weights: &Safetensors, task: &str, monitor: &dyn Monitor) -> Result<()> {
     let file = File::create(path)?;
     disk::ensure_room(disk::create_parent(path)?, weights.bytes())?;
-    let metadata = [metadata, &[("draftree.import.version".to_owned(), Value::U32(FORMAT_VERSION))][..]].concat();
+    let version = ("draftree.import.version".to_owned(), Value::U32(FORMAT_VERSION));
+    let metadata = [&[seal::blank()], &metadata[..], &[version]].concat();
     let mut writer = GgufWriter::new(BufWriter::new(&file), &metadata, &weights.entries())?;
     let mut done = 0;
     weights.convert(|bytes| {
@@ -37,5 +39,5 @@ fn write(path: &Path, metadata: &Metadata, weights: &Safetensors, task: &str, mo
         writer.write(bytes)
     })?;
     writer.finish()?;
-    Ok(file.sync_all()?)
+    seal::seal(path, monitor)
 }

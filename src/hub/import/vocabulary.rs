@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::files::{Metadata, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, keyed, read_json, read_text};
+use super::refusal::Unsupported;
 use crate::format::{Value, quoted};
 
 const NORMAL: i32 = 1;
@@ -95,8 +96,8 @@ impl Tokenizer {
 
 pub fn metadata(folder: &Path, rows: usize) -> Result<Metadata> {
     let tokenizer: Tokenizer = read_json(folder, TOKENIZER)?;
-    let pre =
-        tokenizer.pre_tokenizer().context("only a tokenizer like SmolLM2's, SmolLM3's or GPT-2's can be imported")?;
+    let other_kind = || Unsupported::model("only a tokenizer like SmolLM2's, SmolLM3's or GPT-2's can be imported");
+    let pre = tokenizer.pre_tokenizer().ok_or_else(other_kind)?;
     let (tokens, types) = tokenizer.tokens(rows)?;
     let merges = tokenizer.model.merges.into_iter().map(|merge| match merge {
         Merge::Joined(text) => text,
