@@ -14,8 +14,8 @@ if [ ! -e "$built/libcuda.so" ]; then
     # For -include, g++ reads device.h.gch in place of a device.h in the same folder.
     flags=(-std=c++20 -O1 -mavx2 -mfma -mf16c -ffp-contract=off -w -fPIC -fno-gnu-unique)
     g++ "${flags[@]}" "$sources/device.h" -o "$built/device.h.gch"
-    g++ -std=c++20 -O2 -fPIC -shared -DMODULE_FLAGS="\"${flags[*]} -include '$built/device.h'\"" "$sources"/*.cpp \
-        -o "$built/libnvrtc.so.12"
+    g++ -std=c++20 -O2 -fPIC -shared -DMODULE_FLAGS="\"${flags[*]} -include '$built/device.h'\"" \
+        -DCARD_TABLE="\"$root/src/backend/cuda/cards.csv\"" "$sources"/*.cpp -o "$built/libnvrtc.so.12"
     ln -sf libnvrtc.so.12 "$built/libnvrtc-builtins.so.12.9"
     ln -sf libnvrtc.so.12 "$built/libcuda.so"
 fi

@@ -8,7 +8,8 @@
 #define OUT_OF_LINE __device__ __noinline__
 #define INLINE __device__ __forceinline__
 #define OFFSET_OF(Struct, field) __INTADDR__(&((Struct*)0)->field)
-#define DYNAMIC_SHARED(name) extern __shared__ __align__(1024) u8 name[]
+// Only wgmma's swizzle needs a kilobyte. Static shared memory is padded to this alignment, and a GeForce has none to spare.
+#define DYNAMIC_SHARED(name) extern __shared__ __align__(MMA_KIND == MMA_WARPGROUP ? 1024 : 128) u8 name[]
 
 // Only code for one exact architecture may move registers between warps. PTX for a later card does without.
 #if defined(__CUDA_ARCH_SPECIFIC__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)

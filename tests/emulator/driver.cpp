@@ -1,12 +1,17 @@
-// Stands in for libcuda: the few calls that draftree makes, on emulated cards of compute capability 9.0.
+// Stands in for libcuda: the few calls that draftree makes, on emulated cards.
 //
 // It is stricter than a driver. A handle or an address used under another card aborts the process. Work is put off until
 // the host or another stream waits for it, so a missing wait gives stale data every time. After an illegal address, every
 // call fails.
 //
-//   EMULATED_CARDS   each card's memory in MiB, such as 8192,200. By default one card of 8192.
+// It runs the modules that nvrtc.cpp builds. It also takes the real NVRTC's cubins, whose kernels compute nothing here but
+// have their true shared memory, registers and threads. Each launch is held to the card's limits, and each breach is a
+// line on standard error.
+//
+//   EMULATED_CARD    a name in src/backend/cuda/cards.csv. By default, a small card of compute capability 9.0.
+//   EMULATED_CARDS   each card's memory in MiB, such as 8192,200. By default one card, with the memory of its kind.
 //   EMULATED_PEERS   "no": the cards cannot write to each other. "lossy": they say that they can, and the data is lost.
-//   EMULATED_CAPABILITY, EMULATED_DRIVER   the cards' compute capability (90) and the driver's CUDA version (12090).
+//   EMULATED_CAPABILITY, EMULATED_DRIVER   another compute capability, such as 61, and the driver's CUDA version (12090).
 //   EMULATED_COUNTS  a file that gets the counts below at exit, as JSON.
 #include <dlfcn.h>
 #include <setjmp.h>
@@ -22,16 +27,18 @@
 #include <sstream>
 #include <vector>
 
+#include "card_model.h"
+#include "cubin.h"
 #include "machine.h"
 #include "status.h"
 
 namespace {
 constexpr int INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_READY = 600, ILLEGAL_ADDRESS = 700, PEER_ALREADY_ENABLED = 704;
+constexpr int NOT_SUPPORTED = 801;
 constexpr size_t PAGE = 4096;
-// Few, so that the shares of small matrices are long; and odd, so that they cut tiles.
-constexpr int MULTIPROCESSORS = 5;
+const CardModel model = CardModel::named(getenv("EMULATED_CARD"));
 
-std::string setting(const char* name, const char* otherwise) { return getenv(name) ? getenv(name) : otherwise; }
+std::string setting(const char* name, std::string otherwise) { return getenv(name) ? getenv(name) : otherwise; }
 
 // A card's address is also the handle of its context.
 struct Card {
@@ -42,7 +49,7 @@ struct Card {
 
 std::vector<Card> cards = [] {
   std::vector<Card> listed;
-  std::stringstream sizes(setting("EMULATED_CARDS", "8192"));
+  std::stringstream sizes(setting("EMULATED_CARDS", std::to_string(model.memory_gib << 10)));
   for (std::string size; getline(sizes, size, ',');) listed.push_back({stoull(size) << 20});
   return listed;
 }();
@@ -54,11 +61,13 @@ struct Counts {
   long peer_copies = 0, pinned_downloads = 0, host_waits = 0;
   // Memory, streams, events, modules and graphs that have not been given back.
   long held = 0;
+  // Launches of a real cubin's kernels that kept to the limits.
+  long checked_launches = 0;
 
   ~Counts() {
     std::ofstream(setting("EMULATED_COUNTS", "/dev/null"))
         << "{\"peer_copies\":" << peer_copies << ",\"pinned_downloads\":" << pinned_downloads
-        << ",\"host_waits\":" << host_waits << ",\"held\":" << held << "}\n";
+        << ",\"host_waits\":" << host_waits << ",\"held\":" << held << ",\"checked_launches\":" << checked_launches << "}\n";
   }
 } counts;
 
@@ -96,8 +105,13 @@ bool is_on(Card* card, const char* address, size_t bytes) {
   return allocation;
 }
 
-struct Module : Handle { void* library; };
-struct Function { Module* module; Kernel kernel; unsigned shared_limit = 48 << 10; };
+struct Module : Handle { void* library; std::optional<Cubin> cubin; };
+struct Function { Module* module; std::string name; Kernel kernel; KernelResources resources; unsigned shared_limit = 48 << 10; };
+
+int breach(const Function* function, const char* what, size_t asked, size_t limit) {
+  fprintf(stderr, "BREACH %s: %zu %s, where the limit is %zu\n", function->name.c_str(), asked, what, limit);
+  return INVALID_VALUE;
+}
 
 typedef std::function<void()> Work;
 struct Graph : Handle { std::vector<Work> launches; };
@@ -125,6 +139,21 @@ struct Stream : Handle {
 struct Event : Handle { Stream* stream = nullptr; size_t moment = 0; };
 struct LaunchConfig { Dim grid, block; unsigned shared_bytes; Stream* stream; };
 
+int check_limits(const Function* function, const LaunchConfig& config) {
+  const Dim& grid = config.grid;
+  // Registers are given to whole warps, eight to a thread at a time.
+  size_t threads = config.block.x, registers = (function->resources.registers + 7) / 8 * 8 * ((threads + 31) / 32 * 32);
+  const std::tuple<const char*, size_t, size_t> limits[] = {
+      {"bytes of dynamic shared memory", config.shared_bytes, function->shared_limit},
+      {"threads", threads, function->resources.most_threads},
+      {"registers", registers, 64 << 10},
+      {"blocks along y or z", std::max(grid.y, grid.z), 65535},
+      {"axes without a block", !grid.x + !grid.y + !grid.z, 0}};
+  for (auto [what, asked, limit] : limits)
+    if (asked > limit) return breach(function, what, asked, limit);
+  return SUCCESS;
+}
+
 void run_kernel(const Function* function, const LaunchConfig& config, std::vector<std::string> arguments) {
   static sigjmp_buf escape;
   std::vector<void*> pointers;
@@ -146,16 +175,18 @@ int cuInit() { return SUCCESS; }
 int cuDriverGetVersion(int* version) { return give(version, stoi(setting("EMULATED_DRIVER", "12090"))); }
 int cuDeviceGetCount(int* count) { return give(count, cards.size()); }
 int cuDeviceGet(int* device, int ordinal) { return give(device, ordinal); }
-int cuDeviceGetName(char* name) { return copy_out(name, "Emulated GPU"); }
+int cuDeviceGetName(char* name) { return copy_out(name, model.title); }
 int cuDeviceTotalMem_v2(size_t* bytes, int device) { return give(bytes, cards.at(device).memory); }
 int cuDeviceGetAttribute(int* value, int attribute) {
-  enum { MULTIPROCESSOR_COUNT = 16, L2_BYTES = 38, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97 };
-  int capability = stoi(setting("EMULATED_CAPABILITY", "90"));
+  enum { MULTIPROCESSOR_COUNT = 16, INTEGRATED = 18, L2_BYTES = 38, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97 };
+  int capability = stoi(setting("EMULATED_CAPABILITY", std::to_string(model.architecture)));
   const std::map<int, int> values{
-      {MULTIPROCESSOR_COUNT, MULTIPROCESSORS}, {L2_BYTES, 1 << 20}, {MAJOR, capability / 10}, {MINOR, capability % 10},
-      {SHARED_BYTES, 227 << 10}};
+      {MULTIPROCESSOR_COUNT, model.multiprocessors}, {INTEGRATED, model.integrated}, {L2_BYTES, model.l2_kib << 10},
+      {MAJOR, capability / 10}, {MINOR, capability % 10}, {SHARED_BYTES, model.shared_kib << 10}};
   return values.count(attribute) ? give(value, values.at(attribute)) : INVALID_VALUE;
 }
+// The real NVRTC asks, for a cache of its own.
+int cuGetExportTable() { return NOT_SUPPORTED; }
 int cuGetErrorString(int status, const char** text) {
   if (status == ILLEGAL_ADDRESS) return give(text, "an illegal memory access was encountered");
   return give(text, status == OUT_OF_MEMORY ? "out of memory" : "invalid argument");
@@ -195,6 +226,7 @@ int cuStreamWaitEvent(Stream* stream, Event* event) {
 }
 
 int cuModuleLoadData(Module** out, const char* image) {
+  if (Cubin::is_one(image)) return create(out, new Module{{}, nullptr, Cubin(image)});
   int file = memfd_create("module", 0);
   if (write(file, image + strlen(image) + 1, atol(image)) != atol(image)) return INVALID_VALUE;
   void* library = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
@@ -202,13 +234,25 @@ int cuModuleLoadData(Module** out, const char* image) {
 }
 int cuModuleUnload(Module* module) { return destroy(module); }
 int cuModuleGetFunction(Function** out, Module* module, const char* name) {
-  auto describe = (Kernel(*)())dlsym(own(module)->library, (std::string("kernel_") + name).c_str());
-  return describe ? give(out, new Function{module, describe()}) : INVALID_VALUE;
+  if (own(module)->cubin) {
+    auto resources = module->cubin->kernel(name, model.architecture);
+    if (resources && !resources->registers) fail("a cubin that does not give a kernel's registers");
+    return resources ? give(out, new Function{module, name, {}, *resources}) : INVALID_VALUE;
+  }
+  auto describe = (Kernel(*)())dlsym(module->library, (std::string("kernel_") + name).c_str());
+  return describe ? give(out, new Function{module, name, describe()}) : INVALID_VALUE;
+}
+int cuFuncGetAttribute(int* value, int attribute, Function* function) {
+  constexpr int STATIC_SHARED = 1;
+  own(function->module);
+  return attribute == STATIC_SHARED ? give(value, function->resources.static_shared_bytes) : INVALID_VALUE;
 }
 int cuFuncSetAttribute(Function* function, int attribute, int value) {
   constexpr int MAX_DYNAMIC_SHARED = 8;
   own(function->module);
-  return attribute != MAX_DYNAMIC_SHARED ? SUCCESS : value > 227 << 10 ? INVALID_VALUE : give(&function->shared_limit, value);
+  if (attribute != MAX_DYNAMIC_SHARED) return SUCCESS;
+  size_t all = function->resources.static_shared_bytes + value, limit = model.shared_kib << 10;
+  return all > limit ? breach(function, "bytes of shared memory", all, limit) : give(&function->shared_limit, value);
 }
 
 struct ArgumentBuffer { size_t pointer_key; char* bytes; size_t size_key, *size, end; };
@@ -216,6 +260,11 @@ struct ArgumentBuffer { size_t pointer_key; char* bytes; size_t size_key, *size,
 int cuLaunchKernelEx(const LaunchConfig* config, const Function* function, char** listed, const ArgumentBuffer* buffer) {
   Card* card = own(function->module)->card;
   if (listed || buffer->pointer_key != 1 || buffer->size_key != 2 || buffer->end) fail("arguments that are not one buffer");
+  if (int status = check_limits(function, *config)) return status;
+  if (function->module->cubin) {
+    if (*buffer->size != function->resources.argument_bytes) fail("other arguments than the cubin declares");
+    return counts.checked_launches++, SUCCESS;
+  }
   std::vector<std::string> copies;
   size_t at = 0;
   for (const ArgumentShape* shape = function->kernel.argument_shapes; shape->size; at += shape++->size) {
@@ -226,7 +275,6 @@ int cuLaunchKernelEx(const LaunchConfig* config, const Function* function, char*
     for (size_t word = 0; word < shape->size / 8; word++) is_on(card, ((char**)(buffer->bytes + at))[word], 1);
   }
   if (at != *buffer->size) fail("too many arguments");
-  if (config->shared_bytes > function->shared_limit || config->grid.x * config->grid.y * config->grid.z == 0) return INVALID_VALUE;
   Work launch = [function, config = *config, copies] { run_kernel(function, config, copies); };
   Graph* graph = own(config->stream)->capturing;
   return graph ? (graph->launches.push_back(launch), SUCCESS) : config->stream->add(launch);

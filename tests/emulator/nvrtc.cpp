@@ -8,7 +8,7 @@
 
 namespace {
 constexpr int COMPILATION_FAILED = 6;
-constexpr int ARCHITECTURES[] = {70, 75, 80, 86, 89, 90};
+constexpr int ARCHITECTURES[] = {70, 75, 80, 86, 89, 90, 120, 121};
 
 struct Program { std::string source, log, image; };
 

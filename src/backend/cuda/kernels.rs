@@ -3,21 +3,28 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::device::CudaDevice;
 use super::driver::{Function, Gpu};
 use super::launch::Launch;
 use super::sources::ModuleKind;
 
-/// For each module, its kernels in use, and the most dynamic shared memory that each is launched with.
+/// The most dynamic shared memory that any launch of one kernel uses, and that any asks for.
+#[derive(Clone, Copy, Default)]
+struct SharedBytes {
+    used: usize,
+    asked: usize,
+}
+
+/// The kernels in use, by module.
 #[derive(Default)]
-pub struct Needs(HashMap<ModuleKind, HashMap<&'static str, usize>>);
+pub struct Needs(HashMap<ModuleKind, HashMap<&'static str, SharedBytes>>);
 
 impl Needs {
     pub fn add(&mut self, launch: Launch) {
-        let shared_bytes = self.0.entry(launch.module).or_default().entry(launch.kernel).or_default();
-        *shared_bytes = launch.geometry.shared_bytes.max(*shared_bytes);
+        let SharedBytes { used, asked } = self.0.entry(launch.module).or_default().entry(launch.kernel).or_default();
+        (*used, *asked) = (launch.used_shared_bytes.max(*used), launch.geometry.shared_bytes.max(*asked));
     }
 
     /// Each module's name and text.
@@ -41,7 +48,17 @@ impl Kernels {
             // SAFETY: the image is the compiler's whole output, fresh or from a cache that has verified its checksum.
             let module = unsafe { gpu.load_module(&image) };
             let module = module.with_context(|| format!("cannot load the kernels of {kind:?}"))?;
-            let own = kernels.iter().map(|(&name, &shared_bytes)| Ok((name, module.function(name, shared_bytes)?)));
+            let own = kernels.iter().map(|(&name, shared)| {
+                let function = module.function(name, shared.asked);
+                let function = function.with_context(|| format!("cannot prepare the kernel {name}"))?;
+                // A roomy card refuses what the smallest card with these kernels would, so that any card shows the fault.
+                let (bytes, limit) = (function.static_shared_bytes + shared.used, device.variant.shared_bytes);
+                ensure!(
+                    bytes <= limit,
+                    "the kernel {name} takes {bytes} bytes of shared memory, where a card may have {limit}"
+                );
+                Ok((name, function))
+            });
             functions.insert(kind.clone(), own.collect::<Result<_>>()?);
         }
         Ok(Self { gpu: Rc::clone(gpu), early_launch: device.variant.early_launch, functions })

@@ -4,6 +4,7 @@ use bytemuck::Pod;
 
 use super::arguments::Frame;
 use super::driver::{Address, Geometry};
+use super::memory_map::Hardware;
 use super::sources::ModuleKind;
 
 /// One kernel launch, complete but for the compiled function.
@@ -12,11 +13,13 @@ pub struct Launch {
     pub module: ModuleKind,
     pub kernel: &'static str,
     pub geometry: Geometry,
+    /// The dynamic shared memory that the kernel uses. The geometry may ask for more, to keep blocks apart.
+    pub used_shared_bytes: usize,
     /// Laid out as the fields of a C struct, without padding at the end.
     pub arguments: Vec<u8>,
     /// For a profile: the operation's shape, and the bytes of weights or state that it reads.
     shape: String,
-    pub streamed_bytes: usize,
+    pub read_bytes: usize,
     /// Set on the matmuls of a layer of experts, which a cache must first bring.
     pub experts: Option<ExpertStage>,
 }
@@ -31,7 +34,8 @@ pub struct ExpertStage {
 impl Launch {
     pub fn new(module: ModuleKind, kernel: &'static str, grid: [usize; 3], threads: usize) -> Self {
         let geometry = Geometry { grid, threads, shared_bytes: 0 };
-        Self { module, kernel, geometry, arguments: Vec::new(), shape: String::new(), streamed_bytes: 0, experts: None }
+        let (used_shared_bytes, arguments, shape, read_bytes, experts) = Default::default();
+        Self { module, kernel, geometry, used_shared_bytes, arguments, shape, read_bytes, experts }
     }
 
     /// A kernel that only notes, at `stamp`, when the kernels before it ended.
@@ -39,8 +43,8 @@ impl Launch {
         Self::new(ModuleKind::Rows, "end_of_pass", [1, 1, 1], 32).with(Frame { pass: 0, stamp })
     }
 
-    pub fn described(self, shape: String, streamed_bytes: usize) -> Self {
-        Self { shape, streamed_bytes, ..self }
+    pub fn described(self, shape: String, read_bytes: usize) -> Self {
+        Self { shape, read_bytes, ..self }
     }
 
     pub fn label(&self) -> String {
@@ -48,7 +52,17 @@ impl Launch {
     }
 
     pub fn shared(mut self, bytes: usize) -> Self {
-        self.geometry.shared_bytes = bytes;
+        (self.geometry.shared_bytes, self.used_shared_bytes) = (bytes, bytes);
+        self
+    }
+
+    /// Asks for enough shared memory that each of so many blocks gets a multiprocessor to itself. Blocks that start
+    /// early would otherwise pair up on those that are free first.
+    pub fn spread(mut self, blocks: usize, hardware: Hardware) -> Self {
+        if hardware.variant.early_launch && (hardware.multiprocessors / 3..=hardware.multiprocessors).contains(&blocks)
+        {
+            self.geometry.shared_bytes = self.used_shared_bytes.max(hardware.shared_bytes / 2);
+        }
         self
     }
 

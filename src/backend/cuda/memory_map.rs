@@ -28,16 +28,6 @@ pub struct Hardware {
     pub shared_bytes: usize,
 }
 
-impl Hardware {
-    /// The shared memory to ask for, so that each of so many blocks gets a multiprocessor to itself. Blocks that start
-    /// early would otherwise pair up on those that are free first.
-    pub fn spreading(self, blocks: usize, shared_bytes: usize) -> usize {
-        let fills_card = (self.multiprocessors / 3..=self.multiprocessors).contains(&blocks);
-        let least = if self.variant.early_launch && fills_card { self.shared_bytes / 2 } else { 0 };
-        shared_bytes.max(least)
-    }
-}
-
 /// The line of the [`Footprint`](crate::backend::Footprint) that an allocation counts under.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {

@@ -43,7 +43,7 @@ impl Profile {
         bucket: usize,
         launches: &mut Vec<Launch>,
     ) -> Result<()> {
-        let entries = launches.iter().map(|launch| (launch.label(), launch.streamed_bytes, 0)).collect();
+        let entries = launches.iter().map(|launch| (launch.label(), launch.read_bytes, 0)).collect();
         launches.push(Launch::end_of_pass(0));
         let stamps = self.gpu.allocate(8 * launches.len())?;
         // Blocks write their stamps with an atomic minimum, so each stamp starts at the largest value.

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use super::LLAMA;
-use crate::harness::{Finish, Sandbox, on_gpu, skip};
+use crate::harness::{Finish, Sandbox, on_gpu, skip, variable};
 
 const VARIABLES: [&str; 4] = ["LD_PRELOAD", "LD_LIBRARY_PATH", "DRAFTREE_NVRTC", "DRAFTREE_CACHE"];
 
@@ -40,6 +40,17 @@ impl Emulator {
         command.envs(VARIABLES.iter().zip(&self.values));
         command.env("EMULATED_CARDS", cards).env("EMULATED_COUNTS", sandbox.path("counts.json"));
         command
+    }
+
+    /// A card of the table, with kernels from the real NVRTC. The driver holds their launches to its limits and runs none.
+    pub fn with_real_compiler(&self, sandbox: &Sandbox, card: &str) -> Option<Command> {
+        let Some(nvrtc) = variable("DRAFTREE_NVRTC") else {
+            skip("DRAFTREE_NVRTC does not name a real NVRTC");
+            return None;
+        };
+        let mut command = self.command(sandbox, "");
+        command.env_remove("EMULATED_CARDS").env("EMULATED_CARD", card).env("DRAFTREE_NVRTC", nvrtc);
+        Some(command)
     }
 
     pub fn run(&self, sandbox: &Sandbox, cards: &str, [model, draft]: [&str; 2], flags: &str) -> Command {

@@ -6,6 +6,7 @@ mod doctor;
 pub mod emulator;
 mod failures;
 mod first_run;
+mod limits;
 mod memory;
 mod obeyed;
 

@@ -22,6 +22,8 @@ pub struct Module {
 /// A kernel, which keeps its module loaded.
 pub struct Function {
     handle: sys::CUfunction,
+    /// The shared memory that the kernel declares, with the padding that aligns its dynamic shared memory.
+    pub static_shared_bytes: usize,
     _module: Rc<Module>,
 }
 
@@ -102,12 +104,13 @@ impl Gpu {
 impl Module {
     /// `shared_bytes` is the most dynamic shared memory that a launch will ask for.
     pub fn function(self: &Rc<Self>, name: &str, shared_bytes: usize) -> Result<Function> {
-        let (mut handle, name) = (null_mut(), CString::new(name)?);
+        let (mut handle, mut static_bytes, name) = (null_mut(), 0, CString::new(name)?);
         call_on!(self.release.gpu, cuModuleGetFunction(&mut handle, self.handle, name.as_ptr()))?;
+        call!(cuFuncGetAttribute(&mut static_bytes, FunctionAttribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle))?;
         let set = |attribute, value| call!(cuFuncSetAttribute(handle, attribute, value));
         set(FunctionAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes as i32)?;
         // Kernels can share a multiprocessor only if they agree on how much of its cache is shared memory.
         set(FunctionAttribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
-        Ok(Function { handle, _module: Rc::clone(self) })
+        Ok(Function { handle, static_shared_bytes: static_bytes as usize, _module: Rc::clone(self) })
     }
 }

@@ -52,7 +52,8 @@ impl Translator<'_> {
         let blocks = if has_spare_blocks { all } else { shares };
         let launch = self.placed.launch(module, "matmul", [blocks, 1, 1], variant.matmul_threads(rows));
         let launch = launch
-            .shared(hardware.spreading(shares, slots * slot_bytes + placed.tiling.codebook_bytes))
+            .shared(slots * slot_bytes + placed.tiling.codebook_bytes)
+            .spread(shares, hardware)
             .with(placed.weights)
             .with(self.operand)
             .with(self.product);

@@ -78,7 +78,7 @@ impl Translator<'_> {
         let outputs = self.scratch.take(Use::Mixed, 4 * self.rows * width);
         let launch = self.placed.launch(ModuleKind::DeltaChunks, "scan_chunks", [2, shape.value_heads, 1], 128);
         let launch =
-            launch.shared(hardware.spreading(2 * shape.value_heads, hardware.variant.scan_stages() * SCAN_STAGE_BYTES));
+            launch.shared(hardware.variant.scan_stages() * SCAN_STAGE_BYTES).spread(2 * shape.value_heads, hardware);
         self.launches.push(launch.with(layer).with(self.product).with(chunks).with(outputs));
 
         let (operand, (weight, epsilon)) = (self.new_operand(width, None), self.placed.norm(Some(delta_net.norm)));
