@@ -133,6 +133,13 @@ impl Sequence {
     pub fn slots(&self) -> usize {
         self.context + self.tree_nodes
     }
+
+    /// Fails if committing this path would read or write beyond the caches or the log.
+    pub fn check_path(&self, start: usize, path: &[usize]) -> Result<()> {
+        ensure!(path.is_sorted_by(|a, b| a < b), "a path must run down the tree");
+        ensure!(path.last().is_none_or(|&node| node < self.tree_nodes && start < self.context), "no such path");
+        Ok(())
+    }
 }
 
 /// The keys and values of one attention layer.

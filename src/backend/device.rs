@@ -100,6 +100,11 @@ pub trait DevicePlan {
         Ok(None)
     }
 
+    /// Compiles its kernels and has the driver check each launch, without allocating or running anything.
+    fn rehearse(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Allocates everything that the blueprint will ever need. Its sequences start empty.
     fn load(self: Box<Self>) -> Result<Box<dyn Backend>>;
 }

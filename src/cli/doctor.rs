@@ -27,6 +27,9 @@ pub struct Arguments {
     /// Check only the set of kernels with this name
     #[arg(long, hide = true)]
     kernels: Option<String>,
+    /// Check the GPU as this card of the table, such as rtx3060
+    #[arg(long, value_name = "NAME", hide = true)]
+    card: Option<String>,
     /// Compile every CUDA kernel for every architecture, which needs no GPU
     #[arg(long, hide = true, conflicts_with = "kernels")]
     compile_only: bool,
@@ -108,6 +111,7 @@ struct Doctor<'a> {
 
 impl Doctor<'_> {
     fn examine(&mut self, card: &Card, cards: &[Card]) -> Result<()> {
+        let card = &card.clone().standing_in_for(self.arguments.card.as_deref())?;
         let ((major, minor), driver) = (card.capability, card.driver_version);
         let memory = card.memory_bytes as f64 / f64::from(1 << 30);
         line(

@@ -65,6 +65,12 @@ pub struct ModelFlags {
     /// Force a set of kernels
     #[arg(long, value_name = "NAME", hide = true)]
     kernels: Option<String>,
+    /// Choose kernels, tile and plan as this card of the table would, such as rtx3060
+    #[arg(long, value_name = "NAME", hide = true)]
+    card: Option<String>,
+    /// With --dry-run, compile the plan's kernels and have the driver check each launch
+    #[arg(long, hide = true)]
+    rehearse: bool,
     /// Plan as if the machine had this much memory
     #[arg(long, value_name = "SIZE", value_parser = size, hide = true)]
     host_memory: Option<u64>,
@@ -118,6 +124,8 @@ impl ModelFlags {
                 defect: self.break_kernels,
             },
             kernels: self.kernels.clone(),
+            card: self.card.clone(),
+            rehearses: self.rehearse,
             host_memory: self.host_memory,
             prefill_rows: self.prefill_rows.map(|rows| usize::from(rows).next_power_of_two().min(MAX_PREFILL_ROWS)),
             scripted,

@@ -85,6 +85,10 @@ pub struct Setup {
     pub(crate) checks: Checks,
     /// Forces a set of kernels by name.
     pub(crate) kernels: Option<String>,
+    /// Makes each GPU stand in for the card of the table with this name.
+    pub(crate) card: Option<String>,
+    /// Makes a dry plan compile its kernels, and have the driver check each launch.
+    pub(crate) rehearses: bool,
     /// Stands in for the memory that the machine has.
     pub(crate) host_memory: Option<u64>,
     /// Replaces the usual size of a prompt's passes.
@@ -112,6 +116,8 @@ impl Default for Setup {
             expert_cache: None,
             checks: Checks::default(),
             kernels: None,
+            card: None,
+            rehearses: false,
             host_memory: None,
             prefill_rows: None,
             scripted: false,

@@ -7,6 +7,7 @@
 //! | `DRAFTREE_TEST_BINARY` | the binary to test, in place of the one that cargo built |
 //! | `DRAFTREE_TEST_DEVICE` | passed as `--device`; `cpu` by default |
 //! | `DRAFTREE_TEST_KERNELS` | passed as `--kernels`, to force a variant |
+//! | `DRAFTREE_TEST_CARD` | passed as `--card`, to make the GPU stand in for a card of the table |
 //! | `DRAFTREE_TEST_TINY` | a folder with the tiny drafts that are too large to be fixtures |
 //! | `DRAFTREE_TEST_REQUANTISED` | the tiny target in each type, as `scripts/fixtures/requantised.py` writes it |
 //! | `DRAFTREE_TEST_DERIVED` | a folder to write the derived models to, for `scripts/fixtures/derived.py` |
@@ -124,6 +125,9 @@ impl Sandbox {
         command.args(["run", "--device", &device(), "-m"]).arg(model).arg("-d").arg(draft);
         if let Some(kernels) = variable("DRAFTREE_TEST_KERNELS") {
             command.args(["--kernels", &kernels]);
+        }
+        if let Some(card) = variable("DRAFTREE_TEST_CARD") {
+            command.args(["--card", &card]);
         }
         command
     }

@@ -110,6 +110,10 @@ impl Tensor {
         self.shape[0] as usize / values * bytes
     }
 
+    fn byte_count(&self) -> usize {
+        self.shape[1..].iter().product::<u64>() as usize * self.row_bytes()
+    }
+
     pub fn copy_row(&mut self, from: usize, to: usize) {
         let row = self.row_bytes();
         self.bytes.copy_within(from * row..(from + 1) * row, to * row);
@@ -132,10 +136,9 @@ impl Patch {
         let metadata = (0..keys).map(|_| (reader.text(), reader.typed_value())).collect();
         let entries: Vec<_> = (0..tensors).map(|_| reader.tensor()).collect();
         let data = &file[reader.at.next_multiple_of(ALIGNMENT)..];
-        let tensors = entries.into_iter().map(|(tensor, offset)| {
-            let rows = tensor.shape[1..].iter().product::<u64>() as usize;
-            Tensor { bytes: data[offset..][..rows * tensor.row_bytes()].to_vec(), ..tensor }
-        });
+        let tensors = entries
+            .into_iter()
+            .map(|(tensor, offset)| Tensor { bytes: data[offset..][..tensor.byte_count()].to_vec(), ..tensor });
         Self { metadata, tensors: tensors.collect() }
     }
 
@@ -149,6 +152,13 @@ impl Patch {
     #[track_caller]
     pub fn remove(&mut self, key: &str) -> &mut Self {
         self.metadata.remove(self.metadata.iter().position(|(other, _)| other == key).expect("no such key"));
+        self
+    }
+
+    /// Removes every tensor, and each key that does not start with this.
+    pub fn keep_only(&mut self, prefix: &str) -> &mut Self {
+        self.metadata.retain(|(key, _)| key.starts_with(prefix));
+        self.tensors.clear();
         self
     }
 
@@ -200,7 +210,8 @@ impl Patch {
         (0..).zip(parts).map(save).collect()
     }
 
-    pub fn to_bytes(&self) -> Vec<u8> {
+    /// All of the file before its tensors' bytes, and the length of the whole. A tensor without bytes gets room for them.
+    pub fn header(&self) -> (Vec<u8>, usize) {
         let counts = [self.tensors.len(), self.metadata.len()].map(|count| (count as u64).encode());
         let mut file = [b"GGUF".to_vec(), 3_u32.encode(), counts.concat()].concat();
         for (key, value) in &self.metadata {
@@ -208,13 +219,20 @@ impl Patch {
             file.extend(value);
         }
         let mut offset = 0;
-        for Tensor { name, shape, kind, bytes } in &self.tensors {
+        for tensor @ Tensor { name, shape, kind, bytes } in &self.tensors {
             file.extend([name.as_str().encode(), (shape.len() as u32).encode()].concat());
             file.extend(shape.iter().flat_map(u64::encode).chain(kind.encode()).chain((offset as u64).encode()));
-            offset += bytes.len().next_multiple_of(ALIGNMENT);
+            offset += if bytes.is_empty() { tensor.byte_count() } else { bytes.len() }.next_multiple_of(ALIGNMENT);
         }
-        for bytes in [&[][..]].into_iter().chain(self.tensors.iter().map(|tensor| &tensor.bytes[..])) {
-            file.extend(bytes);
+        file.resize(file.len().next_multiple_of(ALIGNMENT), 0);
+        let length = file.len() + offset;
+        (file, length)
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let (mut file, _) = self.header();
+        for tensor in &self.tensors {
+            file.extend(&tensor.bytes);
             file.resize(file.len().next_multiple_of(ALIGNMENT), 0);
         }
         file

@@ -75,9 +75,7 @@ impl Backend for Machine {
     }
 
     fn commit(&mut self, sequence: SequenceId, start: usize, path: &[usize]) -> Result<()> {
-        let room = self.blueprint[sequence];
-        ensure!(path.is_sorted_by(|a, b| a < b), "a path must run down the tree");
-        ensure!(path.last().is_none_or(|&node| node < room.tree_nodes && start < room.context), "no such path");
+        self.blueprint[sequence].check_path(start, path)?;
         for cache in self.store.caches.iter_mut().filter(|cache| cache.shape.sequence == sequence) {
             cache.commit(start, path);
         }

@@ -18,6 +18,10 @@ const DRIVER_RESERVE: u64 = 192 << 20;
 /// Under WSL2 no allocation fails on a full card: Windows moves it to system memory, and each token takes many times longer.
 /// The desktop's share of the card also comes and goes.
 const WSL_RESERVE: u64 = 1 << 30;
+/// An integrated card shares its memory with this process and the rest of the system.
+const HOST_RESERVE: u64 = 2 << 30;
+/// About what a context takes on a GeForce, for a card that only stands in for one.
+const CONTEXT_BYTES: u64 = 384 << 20;
 
 /// Bounds the relative error of one matmul: about three times what rounding operands and weights to f16 gives on average.
 pub const ROUNDING: f64 = 1.5e-3;
@@ -38,9 +42,19 @@ pub struct CudaDevice {
 impl Card {
     /// The names of the sets of kernels that this card can run, its own first.
     pub fn variants(&self) -> Vec<&'static str> {
-        let own = Variant::for_architecture(self.architecture());
-        let others = VARIANTS.iter().rev().filter(|&variant| variant != own && variant.runs_on(self.architecture()));
-        std::iter::once(own).chain(others).map(|variant| variant.name).collect()
+        let own = self.own_variant();
+        let others =
+            VARIANTS.iter().rev().filter(|&variant| variant != own && variant.runs_on(self.shown_architecture()));
+        let runnable = std::iter::once(own).chain(others).filter(|variant| variant.runs_on(self.architecture()));
+        runnable.map(|variant| variant.name).collect()
+    }
+
+    fn own_variant(&self) -> &'static Variant {
+        Variant::for_architecture(self.shown_architecture())
+    }
+
+    fn shown_architecture(&self) -> u32 {
+        self.model.map_or(self.architecture(), |model| model.architecture)
     }
 }
 
@@ -48,7 +62,7 @@ impl CudaDevice {
     /// `variant` forces a set of kernels by name.
     pub fn open(card: &Card, variant: Option<&str>, checks: Checks, monitor: Arc<dyn Monitor>) -> Result<Self> {
         let names = card.variants();
-        let name = variant.unwrap_or(names[0]);
+        let name = variant.unwrap_or(card.own_variant().name);
         let Some(chosen) = VARIANTS.iter().find(|variant| variant.name == name && names.contains(&name)) else {
             refuse!("{} cannot run the kernels {name:?}; it can run {}", card.name, names.join(", "));
         };
@@ -72,7 +86,13 @@ impl CudaDevice {
 
     /// The bytes that blueprints may take.
     pub fn free_bytes(&self) -> Result<u64> {
-        Ok(self.connection.free_bytes()?.saturating_sub(if system::is_wsl() { WSL_RESERVE } else { DRIVER_RESERVE }))
+        // An integrated card's driver counts the page cache as used, although the system gives that up when asked.
+        if let Some(available) = system::free_bytes().filter(|_| self.card.is_integrated) {
+            return Ok(available.saturating_sub(HOST_RESERVE));
+        }
+        let most = self.card.model.map_or(u64::MAX, |model| model.memory_bytes - CONTEXT_BYTES);
+        let reserve = if system::is_wsl() { WSL_RESERVE } else { DRIVER_RESERVE };
+        Ok(self.connection.free_bytes()?.min(most).saturating_sub(reserve))
     }
 
     /// The version and path of the NVRTC that compiles for this card.

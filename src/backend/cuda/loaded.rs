@@ -201,6 +201,7 @@ impl Backend for Loaded {
     }
 
     fn commit(&mut self, sequence: SequenceId, start: usize, path: &[usize]) -> Result<()> {
+        self.blueprint[sequence].check_path(start, path)?;
         self.commits.add(sequence, start, path, self.drafting, &self.kernels)
     }
 

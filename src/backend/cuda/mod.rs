@@ -3,6 +3,7 @@
 mod arguments;
 mod attention;
 mod bands;
+mod card_model;
 mod commits;
 mod compile_all;
 mod compiler;

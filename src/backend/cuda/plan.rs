@@ -6,9 +6,12 @@ use anyhow::{Context, Result, bail};
 
 use super::device::CudaDevice;
 use super::driver::Gpu;
+use super::kernels::Kernels;
 use super::loaded::Loaded;
-use super::requirements::Requirements;
+use super::memory_map::{MemoryMap, Scratch};
+use super::requirements::{Requirements, each_launch};
 use super::self_test::SelfTest;
+use super::translate::Placed;
 use crate::backend::{
     Backend, Blueprint, Device, DevicePlan, ExpertShare, FaultInjector, Footprint, MAX_PREFILL_ROWS, MAX_ROWS,
 };
@@ -64,6 +67,16 @@ impl DevicePlan for CudaPlan {
             retry.unwrap_or_default()
         ));
         Ok(Some(Rc::new(device.fallback())))
+    }
+
+    fn rehearse(&self) -> Result<()> {
+        let Self { device, blueprint, requirements } = self;
+        let (gpu, hardware) = (Gpu::new(&device.connection, FaultInjector::default())?, device.hardware());
+        let (kernels, mut launches) = (Kernels::load(&requirements.needs, device, &gpu)?, Vec::new());
+        let map = &MemoryMap::new(blueprint, hardware, &mut Footprint::default())?;
+        each_launch(Placed { blueprint, map, hardware }, &mut Scratch::default(), |launch| launches.push(launch));
+        // The driver checks a launch when it is captured, and this graph of null addresses is never replayed.
+        gpu.capture(|| launches.iter().try_for_each(|launch| kernels.launch([launch]))).map(drop)
     }
 
     fn load(self: Box<Self>) -> Result<Box<dyn Backend>> {

@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::driver::{Address, Gpu, Memory};
 use super::experts::{landing_bytes, repacks};
 use super::kernels::Needs;
+use super::launch::Launch;
 use super::memory_map::{Allocator, Hardware, MemoryMap, Purpose, Scratch, Use};
 use super::translate::{Placed, buckets};
 use super::upload::batches;
@@ -40,28 +41,30 @@ impl Requirements {
     pub fn new(blueprint: &Blueprint, hardware: Hardware) -> Result<Self> {
         let (mut footprint, mut scratch, mut needs) = (Footprint::default(), Scratch::default(), Needs::default());
         let placed = Placed { blueprint, map: &MemoryMap::new(blueprint, hardware, &mut footprint)?, hardware };
-        for program in &blueprint.programs {
-            buckets(program)
-                .flat_map(|bucket| placed.translate(program, bucket, &mut scratch))
-                .for_each(|launch| needs.add(launch));
-            let steered =
-                placed.selector(program, &mut scratch).map(|selector| selector.steered(Default::default(), 1));
-            steered.into_iter().flatten().for_each(|launch| needs.add(launch));
-        }
-        for (caches, states) in (0..blueprint.sequences.len()).map(|sequence| placed.commit(SequenceId(sequence))) {
-            caches.into_iter().chain(states).for_each(|launch| needs.add(launch));
-        }
-        for batch in batches(placed, 0) {
-            scratch.take(Use::Product, batch.bytes());
-            needs.add(batch.launch);
-        }
-        for layer in &placed.map.experts.layers {
-            scratch.take(Use::Product, landing_bytes(layer));
-            let layouts = layer.shared.iter().map(|(layout, _)| layout).chain([&layer.routed]);
-            layouts.flat_map(|layout| repacks(layout, 1, 0, 0, 0)).for_each(|launch| needs.add(launch));
-        }
+        each_launch(placed, &mut scratch, |launch| needs.add(launch));
         scratch.place(&mut footprint)?;
         Ok(Self { footprint, scratch, needs, experts: placed.map.experts.share() })
+    }
+}
+
+/// Visits a launch of each kind that loading and running a blueprint can make, and sizes the scratch memory for them.
+pub fn each_launch(placed: Placed<'_>, scratch: &mut Scratch, mut visit: impl FnMut(Launch)) {
+    for program in &placed.blueprint.programs {
+        buckets(program).flat_map(|bucket| placed.translate(program, bucket, scratch)).for_each(&mut visit);
+        let steered = placed.selector(program, scratch).map(|selector| selector.steered(Default::default(), 1));
+        steered.into_iter().flatten().for_each(&mut visit);
+    }
+    for (caches, states) in (0..placed.blueprint.sequences.len()).map(|sequence| placed.commit(SequenceId(sequence))) {
+        caches.into_iter().chain(states).for_each(&mut visit);
+    }
+    for batch in batches(placed, 0) {
+        scratch.take(Use::Product, batch.bytes());
+        visit(batch.launch);
+    }
+    for layer in &placed.map.experts.layers {
+        scratch.take(Use::Product, landing_bytes(layer));
+        let layouts = layer.shared.iter().map(|(layout, _)| layout).chain([&layer.routed]);
+        layouts.flat_map(|layout| repacks(layout, 1, 0, 0, 0)).for_each(&mut visit);
     }
 }
 

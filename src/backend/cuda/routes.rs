@@ -1,13 +1,22 @@
 //! A tree's routes through a recurrent layer, as `kernels/delta_tree.cu` reads them.
 
+use std::ops::RangeInclusive;
+
 use super::memory_map::Hardware;
 use crate::backend::{Blueprint, CONV_TAPS, Op, Program, ProgramKind};
-use crate::tree::{Step, Tree, parallel_routes};
+use crate::tree::{MAX_NODES, Step, Tree, parallel_routes};
 
 const HISTORY: usize = CONV_TAPS - 1;
 const MOST_ROUTES: usize = 4;
-/// Room for the routes of any tree. The longest are those of many short branches at the end of a side branch.
-pub const ROUTE_BYTES: usize = 64 << 10;
+/// The visits that a batch has room for. The fewest are those of the smallest bucket.
+const BATCH_VISITS: RangeInclusive<usize> = 8..=48;
+/// Each node is output once, after steps through no more than its ancestors, of which node n has at most n.
+const MOST_STEPS: usize = MAX_NODES * (MAX_NODES + 1) / 2;
+/// A step adds at most [`CONV_TAPS`] visits, so a full batch of v visits and a heading serves at least ⌊v / 4⌋ steps. That
+/// is the most words for a step at v = 11.
+const MOST_STEP_WORDS: usize = 6;
+/// Room for the routes of any tree: the full batches, and the last one of each route.
+pub const ROUTE_BYTES: usize = 4 * (MOST_STEPS * MOST_STEP_WORDS + MOST_ROUTES * (1 + *BATCH_VISITS.end()));
 /// The size of `Batch` in `kernels/delta/batch.cuh` without its places, and the size of each of those.
 const BATCH_BYTES: usize = 11264;
 const PLACE_BYTES: usize = 3616;
@@ -32,7 +41,11 @@ impl Routing {
         // A block fills a multiprocessor, so more routes than this would run one after another.
         let routes = (hardware.multiprocessors / heads).clamp(1, MOST_ROUTES);
         let room = (hardware.variant.shared_bytes - BATCH_BYTES) / PLACE_BYTES;
-        Some(Self { routes, batch_visits: room.min(bucket).min(48), has_spare: bucket > 8 })
+        Some(Self {
+            routes,
+            batch_visits: room.min(bucket).clamp(*BATCH_VISITS.start(), *BATCH_VISITS.end()),
+            has_spare: bucket > 8,
+        })
     }
 
     pub fn shared_bytes(self) -> usize {
@@ -93,7 +106,11 @@ fn add_visit(visits: &mut Vec<u32>, tree: &Tree, step: Step) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tree::MAX_NODES;
+
+    #[test]
+    fn no_size_of_batch_takes_more_words_for_a_step_than_the_bound() {
+        assert_eq!(BATCH_VISITS.map(|visits| (1 + visits).div_ceil(visits / CONV_TAPS)).max(), Some(MOST_STEP_WORDS));
+    }
 
     /// Two chains from the root, each of which ends in branches of two nodes.
     #[test]

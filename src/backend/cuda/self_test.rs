@@ -56,6 +56,8 @@ impl std::error::Error for Stalled {}
 #[derive(Serialize, Deserialize)]
 struct Order {
     ordinal: usize,
+    /// The card of the table that it stands in for.
+    model: Option<String>,
     variant: String,
     defect: Option<Defect>,
     scope: Scope,
@@ -86,7 +88,8 @@ impl<'a> SelfTest<'a> {
         let mut parts: Vec<&str> = sources.iter().map(|(_, text)| &text[..]).chain([&setting[..]]).collect();
         parts.sort_unstable();
         let key = Key::new("check", &parts);
-        let order = Order { ordinal: card.ordinal, variant: variant.name.into(), defect, scope: Scope::of(blueprint) };
+        let (model, scope) = (card.model.map(|model| model.name.into()), Scope::of(blueprint));
+        let order = Order { ordinal: card.ordinal, model, variant: variant.name.into(), defect, scope };
         Ok(Self { device, order, compiler, sources, key })
     }
 
@@ -164,12 +167,13 @@ impl<'a> SelfTest<'a> {
 
 /// The other process's side: checks what `order` says, and returns the line to print.
 pub fn answer(order: &str, monitor: &Arc<dyn Monitor>) -> Result<String> {
-    let Order { ordinal, variant, defect, scope } = serde_json::from_str(order)?;
+    let Order { ordinal, model, variant, defect, scope } = serde_json::from_str(order)?;
     if defect == Some(Defect::Stall) {
         thread::sleep(PATIENCE);
     }
     let open = || {
         let card = cards()?.into_iter().find(|card| card.ordinal == ordinal).context("the card is gone")?;
+        let card = card.standing_in_for(model.as_deref())?;
         CudaDevice::open(&card, Some(&variant), Checks { defect, ..Checks::POISONED }, monitor.clone())
     };
     Ok(serde_json::to_string(&carry_out(&scope, open, monitor)?)?)

@@ -21,7 +21,13 @@ pub fn open(names: &[DeviceName], setup: &Setup, threads: usize, monitor: &Arc<d
     } else {
         named_cards(names)?
     };
-    let open = |card| CudaDevice::open(card, setup.kernels.as_deref(), setup.checks.clone(), Arc::clone(monitor));
+    if setup.card.is_some() && cards.is_empty() {
+        refuse!("--card needs a GPU to stand in for that card, and none is in use");
+    }
+    let open = |card: &Card| {
+        let card = card.clone().standing_in_for(setup.card.as_deref())?;
+        CudaDevice::open(&card, setup.kernels.as_deref(), setup.checks.clone(), Arc::clone(monitor))
+    };
     // Each takes a good part of a second.
     let devices: Vec<Result<CudaDevice>> = thread::scope(|scope| {
         let threads = Vec::from_iter(cards.iter().map(|card| scope.spawn(move || open(card))));

@@ -75,7 +75,12 @@ impl Planner<'_> {
 
     /// The same, taking each card's own kernels on trust, so that nothing is compiled or run.
     pub fn dry_plan(&mut self, context: usize) -> Result<Plan> {
-        self.settle(context, |_, _| Ok(false))
+        let plan = self.settle(context, |_, _| Ok(false))?;
+        let mut device_plans = plan.design.iter().flat_map(|design| &design.device_plans);
+        if self.setup.rehearses {
+            device_plans.try_for_each(|device_plan| device_plan.rehearse())?;
+        }
+        Ok(plan)
     }
 
     fn settle(&mut self, context: usize, must_replan: fn(&mut Self, &Plan) -> Result<bool>) -> Result<Plan> {

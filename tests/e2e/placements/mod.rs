@@ -9,6 +9,7 @@ mod first_run;
 mod limits;
 mod memory;
 mod obeyed;
+mod shapes;
 
 use std::path::PathBuf;
 use std::process::Command;

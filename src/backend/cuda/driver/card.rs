@@ -8,6 +8,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use super::absence::Absence;
 use super::library;
 use super::status::call;
+use crate::backend::cuda::card_model::CardModel;
 
 const OLDEST_DRIVER: u32 = 12_000;
 const OLDEST_ARCHITECTURE: u32 = 70;
@@ -25,6 +26,10 @@ pub struct Card {
     pub(in crate::backend::cuda) l2_bytes: usize,
     /// The most shared memory that a block may take.
     pub(in crate::backend::cuda) shared_bytes: usize,
+    /// Whether its memory is the host's.
+    pub(in crate::backend::cuda) is_integrated: bool,
+    /// The card of the table that it stands in for, whose limits have replaced its own.
+    pub(in crate::backend::cuda) model: Option<CardModel>,
     pub(super) handle: sys::CUdevice,
 }
 
@@ -32,6 +37,21 @@ impl Card {
     /// The compute capability without its dot.
     pub fn architecture(&self) -> u32 {
         self.capability.0 * 10 + self.capability.1
+    }
+
+    /// This card, made to choose its kernels, tile and plan as the card of the table with that name would.
+    pub fn standing_in_for(self, name: Option<&str>) -> Result<Self> {
+        let Some(model) = name.map(CardModel::named).transpose()? else { return Ok(self) };
+        Ok(Self {
+            name: format!("{} standing in for the {}", self.name, model.title),
+            memory_bytes: self.memory_bytes.min(model.memory_bytes),
+            multiprocessors: model.multiprocessors,
+            l2_bytes: model.l2_bytes,
+            shared_bytes: self.shared_bytes.min(model.shared_bytes),
+            is_integrated: model.is_integrated,
+            model: Some(model),
+            ..self
+        })
     }
 
     /// Whether the driver offers peer copies to another card.
@@ -60,6 +80,8 @@ impl Card {
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+            is_integrated: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
+            model: None,
             handle,
         })
     }
