@@ -143,9 +143,9 @@ INLINE void merge(Frame pass, Reach reach, Partials partials, int head_size, Pro
   int segments = min(reach.last_seen(pass, row) / STRETCH + 1, reach.segments);
   pass.wait_for_inputs();
 
-  float4 result = zero4();
+  float4 result = zero4(), gate = make_float4(1, 1, 1, 1);
   if (column < operand.width) {
-    float4 gate = gated ? sigmoid4(product.at4<BATCH>(row, (2 * head + 1) * head_size + at)) : make_float4(1, 1, 1, 1);
+    if (gated) gate = sigmoid4(product.at4<BATCH>(row, (2 * head + 1) * head_size + at));
     float highest = NO_SCORE, weight = 0;
     for (int first = 0; first < segments; first += BATCH) {
       float2 scores[BATCH];
@@ -162,9 +162,14 @@ INLINE void merge(Frame pass, Reach reach, Partials partials, int head_size, Pro
         highest = peak, weight = fmaf(scores[i].y, share, weight * shrink), result = fma4(sums[i], share, result * shrink);
       }
     }
-    result = result * (1 / weight) * gate;
+    result = result * (1 / weight);
   }
-  operand.store(row, column / CHUNK, result);
+  if constexpr (IS_ROTATED) {
+    float values[4] = {result.x, result.y, result.z, result.w};
+    rotate(values, head_size);
+    result = make_float4(values[0], values[1], values[2], values[3]);
+  }
+  operand.store(row, column / CHUNK, result * gate);
 }
 
 // Limited by latency, so it loads many segments at once.

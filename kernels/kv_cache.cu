@@ -64,8 +64,11 @@ KERNEL(256, 3) store_heads(Frame pass, Product product, HeadForm form, int heads
 #pragma unroll
     for (int i = 0; i < 8; i++) values[i] = fmaf(shared[turns[i].partner], turns[i].sine, values[i] * turns[i].cosine);
   }
+  if constexpr (IS_ROTATED) rotate(values, form.size);
   CachedHead cached = cache.head(kv_index % cache.kv_heads);
-  if (!is_query) store_vector(cached.key_at(pass->start + pass->first_node + row) + is_value * cached.to_values(), values);
+  u8* vector = cached.vector_at(is_value, cached.slot_of(pass->start + pass->first_node + row));
+  if (KEY_BITS != VALUE_BITS && is_value) store_vector<VALUE_BITS>(vector, values);
+  else if (!is_query) store_vector<KEY_BITS>(vector, values);
   else if (lane * 8 < WIDTH) queries[((u64)row * heads + head) * (WIDTH / 8) + lane] = pack_eight(values);
 }
 
@@ -75,9 +78,9 @@ KERNEL(256, 3) store_heads(Frame pass, Product product, HeadForm form, int heads
 KERNEL(64, 1) commit_cache(Frame pass, Cache cache) {
   let_next_kernel_start();
   pass.wait_for_inputs();
-  if (lane_index() * 16 >= VECTOR_BYTES) return;
+  if (lane_index() * 16 >= (warp_index() == KEYS ? KEY_BYTES : VALUE_BYTES)) return;
   CachedHead head = cache.head(blockIdx.x);
-  auto own_piece = [&](int node) { return (uint4*)(head.key_at(pass->start + node) + warp_index() * head.to_values()) + lane_index(); };
+  auto own_piece = [&](int node) { return (uint4*)head.vector_at(warp_index(), head.slot_of(pass->start + node)) + lane_index(); };
   for (int depth = 1; depth < pass->step_count; depth++) {
     int node = pass->steps()[depth] & 255;
     if (node != depth) *own_piece(depth) = *own_piece(node);

@@ -17,10 +17,11 @@ struct Gathered {
 
   static INLINE int own_key(int round) { return (round * AT_ONCE + opaque(threadIdx.x) / 8) % TILE; }
 
-  INLINE void load(const u8* first, const int (&slots)[ROUNDS]) {
+  template <int SIDE>
+  INLINE void load(const CachedHead& head, const int (&slots)[ROUNDS]) {
 #pragma unroll
     for (int i = 0; i < ROUNDS * PANELS; i++)
-      pieces[i / PANELS][i % PANELS] = load_eight(first + (u64)slots[i / PANELS] * VECTOR_BYTES, i % PANELS * PANEL_WIDTH + threadIdx.x % 8 * 8);
+      pieces[i / PANELS][i % PANELS] = load_eight<BITS_OF<SIDE>>(head.vector_at(SIDE, slots[i / PANELS]), i % PANELS * PANEL_WIDTH + threadIdx.x % 8 * 8);
   }
 
   INLINE void store(u8* tile) const {
@@ -49,14 +50,14 @@ struct Tail {
     u8* vectors = memory + TAIL_QUERY_BYTES;
     int panel = uniform_warp(), results[2];
     Gathered own_keys, own_values;
-    own_keys.load(cached.keys, slots);
+    own_keys.load<KEYS>(cached, slots);
     // Each half of the block brings every other panel of the queries.
     uint4 own_queries[(PANELS + 1) / 2];
     int thread = opaque(threadIdx.x), query = thread / 8 % 16, piece = thread % 8;
     queries += (row * partials.heads + first_head + min(query, count - 1)) * (WIDTH / 8) + piece;
 #pragma unroll
     for (int i = 0; i < PANELS; i += 2) own_queries[i / 2] = queries[8 * min(i + thread / 128, PANELS - 1)];
-    own_values.load(cached.keys + cached.to_values(), slots);
+    own_values.load<VALUES>(cached, slots);
 
     own_keys.store(vectors);
 #pragma unroll

@@ -1,26 +1,33 @@
-// The cache of one attention layer: [kv head][keys, values][slot]. The host defines KV_BITS (16, 8 or 4), and WIDTH, which
-// is the head size rounded up to 64 and padded with zeros.
-#include "common/base.cuh"
+// The cache of one attention layer: [kv head][keys, values][slot]. The host defines KEY_BITS and VALUE_BITS (16, 8 or 4),
+// IS_ROTATED, and WIDTH, which is the head size rounded up to 64 and padded with zeros.
+#include "common/rotation.cuh"
 
 // A vector is f16, or unsigned quants followed by one f16 scale for each 32 of them. Eight q4_0 quants share a word, with
 // the even ones in its low half, so that one mask brings out a pair.
-constexpr int QUANT_BYTES = WIDTH * KV_BITS / 8, VECTOR_BYTES = QUANT_BYTES + (KV_BITS < 16 ? 16 : 0);
+template <int BITS> constexpr int QUANT_BYTES = WIDTH * BITS / 8;
+template <int BITS> constexpr int VECTOR_BYTES = QUANT_BYTES<BITS> + (BITS < 16 ? 16 : 0);
+constexpr int KEY_BYTES = VECTOR_BYTES<KEY_BITS>, VALUE_BYTES = VECTOR_BYTES<VALUE_BITS>;
+
+// A head's two *sides*, for code that is written once for both.
+constexpr int KEYS = 0, VALUES = 1;
+template <int SIDE> constexpr int BITS_OF = SIDE == KEYS ? KEY_BITS : VALUE_BITS;
 
 struct CachedHead {
   u8* keys;
   int slots;
 
-  // A cache that keeps only a window is a ring of whole tiles.
-  INLINE u8* key_at(u32 slot) const { return keys + (u64)(slot % slots) * VECTOR_BYTES; }
-  // The bytes from a key to its value.
-  INLINE u64 to_values() const { return (u64)slots * VECTOR_BYTES; }
+  // A cache that keeps only a window is a ring of whole tiles, so a position has to be wrapped to give its slot.
+  INLINE u32 slot_of(u32 position) const { return position % slots; }
+  INLINE u8* vector_at(int side, u32 slot) const {
+    return side == KEYS ? keys + (u64)slot * KEY_BYTES : keys + (u64)slots * KEY_BYTES + (u64)slot * VALUE_BYTES;
+  }
 };
 
 struct Cache {
   u8* data;
   int kv_heads, slots;
 
-  INLINE CachedHead head(int kv_head) const { return {data + (u64)kv_head * slots * 2 * VECTOR_BYTES, slots}; }
+  INLINE CachedHead head(int kv_head) const { return {data + (u64)kv_head * slots * (KEY_BYTES + VALUE_BYTES), slots}; }
 };
 MIRRORED(Cache);
 
@@ -28,18 +35,20 @@ INLINE uint4 pack_eight(const float (&v)[8]) {
   return make_uint4(pack_halves(v[0], v[1]), pack_halves(v[2], v[3]), pack_halves(v[4], v[5]), pack_halves(v[6], v[7]));
 }
 
-// By a whole warp, eight values a lane.
+// A whole warp stores one vector, eight values a lane.
+template <int BITS>
 INLINE void store_vector(u8* vector, const float (&values)[8]) {
   int lane = lane_index();
-#if KV_BITS == 16
-  if (lane * 8 < WIDTH) ((uint4*)vector)[lane] = pack_eight(values);
-#else
+  if constexpr (BITS == 16) {
+    if (lane * 8 < WIDTH) ((uint4*)vector)[lane] = pack_eight(values);
+    return;
+  }
   float above = 0, below = 0, unless_finite = 0;
 #pragma unroll
   for (int i = 0; i < 8; i++) above = fmaxf(above, values[i]), below = fmaxf(below, -values[i]), unless_finite += values[i] * 0;
   above = across_lanes<1, 4>(above, Highest()), below = across_lanes<1, 4>(below, Highest());
   // Sixteen levels are too few to leave one unused, so q4_0's scale has the sign that puts the largest value at -8.
-  float scale = KV_BITS == 8 ? fmaxf(above, below) / 127 : above > below ? above / -8 : below / 8;
+  float scale = BITS == 8 ? fmaxf(above, below) / 127 : above > below ? above / -8 : below / 8;
   // Rounding to quants would hide a NaN, so the scale carries it.
   scale += across_lanes<1, 4>(unless_finite, Sum());
   float inverse = fabsf(scale) > 0 ? 1 / scale : 0;
@@ -47,21 +56,21 @@ INLINE void store_vector(u8* vector, const float (&values)[8]) {
 #pragma unroll
   for (int i = 0; i < 8; i++) {
     int quant = __float2int_rn(values[i] * inverse);
-    if (KV_BITS == 8) words[i / 4] |= (u32)(u8)(quant + 128) << i % 4 * 8;
+    if (BITS == 8) words[i / 4] |= (u32)(u8)(quant + 128) << i % 4 * 8;
     else words[0] |= (min(quant, 7) + 8 & 15u) << (i / 2 * 4 + i % 2 * 16);
   }
-  if (lane * 8 < WIDTH && KV_BITS == 8) ((uint2*)vector)[lane] = make_uint2(words[0], words[1]);
-  if (lane * 8 < WIDTH && KV_BITS == 4) ((u32*)vector)[lane] = words[0];
-  if (lane % 4 == 0) ((u16*)(vector + QUANT_BYTES))[lane / 4] = pack_halves(scale, 0);
-#endif
+  if (lane * 8 < WIDTH && BITS == 8) ((uint2*)vector)[lane] = make_uint2(words[0], words[1]);
+  if (lane * 8 < WIDTH && BITS == 4) ((u32*)vector)[lane] = words[0];
+  if (lane % 4 == 0) ((u16*)(vector + QUANT_BYTES<BITS>))[lane / 4] = pack_halves(scale, 0);
 }
 
 // Eight quants as halves. Setting the exponent of 1024 above a quant makes it a half, from which the rest is subtracted
 // exactly. `scale` is in both halves of its word, and q4_0 has no `second` word.
+template <int BITS>
 INLINE uint4 expand_eight(u32 first, u32 second, u32 scale) {
   constexpr u32 ONE = 0x3c003c00, SIXTEENTH = 0x2c002c00, MINUS_1152 = 0xe480e480, MINUS_1032 = 0xe408e408, MINUS_72 = 0xd480d480;
   auto scaled = [&](u32 pair, u32 factor, u32 offset) { return halves_mul(halves_fma(pair, factor, offset), scale); };
-  if constexpr (KV_BITS == 8) {
+  if constexpr (BITS == 8) {
     auto pair = [&](u32 word, u32 selector) { return scaled(__byte_perm(word, 0x64646464, selector), ONE, MINUS_1152); };
     return make_uint4(pair(first, 0x4140), pair(first, 0x4342), pair(second, 0x4140), pair(second, 0x4342));
   } else {
@@ -72,8 +81,9 @@ INLINE uint4 expand_eight(u32 first, u32 second, u32 scale) {
 }
 
 // Eight values, as halves.
+template <int BITS>
 INLINE uint4 load_eight(const u8* vector, int first) {
-  if constexpr (KV_BITS == 16) return *(const uint4*)(vector + 2 * first);
-  uint2 quants = KV_BITS == 8 ? *(const uint2*)(vector + first) : make_uint2(*(const u32*)(vector + first / 2), 0);
-  return expand_eight(quants.x, quants.y, both_halves(((const u16*)(vector + QUANT_BYTES))[first / 32], 0));
+  if constexpr (BITS == 16) return *(const uint4*)(vector + 2 * first);
+  uint2 quants = BITS == 8 ? *(const uint2*)(vector + first) : make_uint2(*(const u32*)(vector + first / 2), 0);
+  return expand_eight<BITS>(quants.x, quants.y, both_halves(((const u16*)(vector + QUANT_BYTES<BITS>))[first / 32], 0));
 }

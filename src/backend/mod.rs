@@ -19,6 +19,7 @@ mod steering;
 
 pub use blueprint::*;
 pub use cache_type::CacheType;
+pub(crate) use cache_type::Precision;
 pub use checks::{Checks, Defect, FaultInjector};
 pub use device::*;
 pub use experts::*;

@@ -42,9 +42,8 @@ pub struct ModelFlags {
     /// The draft's device; auto is that of the target's output matrix
     #[arg(long, value_name = "DEVICE", default_value = "auto", help_heading = "Devices")]
     draft_device: DeviceName,
-    /// Precision of cached keys and values
-    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = kv_type(), ignore_case = true)]
-    #[arg(help_heading = "Devices")]
+    /// Precision of cached keys and values: f16, q8_0 or q4_0, or one for each, as in q8_0,q4_0
+    #[arg(long, value_name = "K[,V]", default_value = "f16", help_heading = "Devices")]
     kv_type: CacheType,
     /// CPU threads [default: the cores we may use]
     #[arg(short, long, value_name = "N", help_heading = "Devices")]
@@ -236,11 +235,6 @@ fn template_source(path: &str) -> Result<String> {
 fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
     Ok((key.trim().to_owned(), value.to_owned()))
-}
-
-fn kv_type() -> impl TypedValueParser<Value = CacheType> {
-    let named = |name: String| CacheType::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(&name));
-    PossibleValuesParser::new(CacheType::ALL.map(CacheType::name)).map(move |name| named(name).unwrap_or_default())
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {

@@ -62,7 +62,7 @@ impl Engine {
             "hardware": pair.hardware(),
             "split": self.plan.split,
             "draft_site": pair.placement.draft_site.0,
-            "kv_type": pair.setup.cache_type.name(),
+            "kv_type": pair.setup.cache_type.to_string(),
             "max_nodes": self.shape(Budget::Auto, false)?.budget,
             "profile": pair.setup.checks.profile,
         });

@@ -52,7 +52,7 @@ impl Models {
         let models = Self { tokenizer, chat, grammars, target, draft };
         let kv_type = setup.cache_type;
         if let Some(size) = models.head_unfit_for_blocks().filter(|_| kv_type.is_quantized()) {
-            refuse!("{KV_TYPE} {} needs heads whose size is a multiple of 32, but these are of {size}", kv_type.name());
+            refuse!("{KV_TYPE} {kv_type} needs heads whose size is a multiple of 32, but these are of {size}");
         }
         Ok(models)
     }

@@ -9,7 +9,7 @@ use super::prompts::two_cuttings;
 use super::random;
 use crate::backend::{
     Attention, Backend, BufferId, CONV_TAPS, CacheType, DELTA_HEAD, DeltaNet, DeltaState, Keys, KvCache, MAX_ROWS, Op,
-    Pairing, Pass, ProgramId, ProgramKind, Rope, Rows, Sequence, SequenceId,
+    Pairing, Pass, Precision, ProgramId, ProgramKind, Rope, Rows, Sequence, SequenceId,
 };
 use crate::format::TensorType::F16;
 use crate::tree::{MAX_NODES, Tree};
@@ -39,6 +39,8 @@ pub fn add_checks(bench: &mut Bench) {
         (2, 2, 256, 32, Halves, true, Kv::Q8_0, 3),
         (6, 2, 64, 32, Adjacent, false, Kv::Q8_0, 190),
         (3, 1, 128, 32, Halves, true, Kv::Q4_0, 250),
+        (4, 1, 256, 32, Halves, true, Kv::Q8_0_Q4_0, 125),
+        (3, 1, 96, 48, Halves, false, Kv { keys: Precision::F16, values: Precision::Q4_0 }, 70),
         (18, 1, 192, 64, Halves, false, Kv::F16, 30),
         (2, 1, 40, 20, Adjacent, false, Kv::F16, 2300),
     ] {
@@ -77,12 +79,12 @@ fn attention(bench: &mut Bench, shape: &Heads) {
     let inputs = ((shape.heads << u8::from(shape.like_qwen)) + 2 * shape.kv_heads) * shape.size;
     let layer = Layer::new(bench, sequence, mixer, inputs, shape.heads * shape.size);
     let name =
-        format!("attention, {}/{} heads of {}, {:?} cache", shape.heads, shape.kv_heads, shape.size, shape.kv_type);
+        format!("attention, {}/{} heads of {}, {} cache", shape.heads, shape.kv_heads, shape.size, shape.kv_type);
     // A value near the edge between two quants can round either way.
-    let slack = match shape.kv_type {
-        CacheType::F16 => 4.0,
-        CacheType::Q8_0 => 10.0,
-        CacheType::Q4_0 => 100.0,
+    let slack = match shape.kv_type.keys.max(shape.kv_type.values) {
+        Precision::F16 => 4.0,
+        Precision::Q8_0 => 10.0,
+        Precision::Q4_0 => 100.0,
     };
     let prompt = shape.prompt;
     bench.add(name, slack, move |backend| layer.observe(backend, prompt));

@@ -32,7 +32,8 @@ impl AttentionShape {
         let (vector_bytes, shared_bytes) = (2 * head.width, variant.shared_bytes - STATIC_BYTES);
         if variant.mma == Mma::Warpgroup {
             let (tile, unit) = (64, 4 * WARP_PLACES);
-            let staging_bytes = if head.kv_type.is_quantized() { 2 * tile * head.vector_bytes() } else { 0 };
+            let stages_quants = head.kv_type.keys.bits().max(head.kv_type.values.bits()) < 16;
+            let staging_bytes = if stages_quants { tile * head.slot_bytes() } else { 0 };
             return Self { tile, consumer_warps: 8, unit, vector_bytes, shared_bytes, staging_bytes };
         }
         // Only warpgroups can take registers from the producers, so wide heads leave room for fewer warps.
@@ -82,16 +83,16 @@ impl AttentionBlock {
 mod tests {
     use super::super::variant::VARIANTS;
     use super::*;
-    use crate::backend::CacheType::{F16, Q8_0};
-    use crate::backend::MAX_HEAD;
+    use crate::backend::{CacheType, MAX_HEAD};
 
     #[test]
     fn every_head_and_tree_fits_every_cards_shared_memory() {
         for (variant, width) in
             VARIANTS.iter().flat_map(|variant| (64..=MAX_HEAD).step_by(64).map(move |width| (variant, width)))
         {
-            for (queries, kv_type) in
-                [1, 48, 192, 8192].into_iter().flat_map(|queries| [(queries, F16), (queries, Q8_0)])
+            for (queries, kv_type) in [1, 48, 192, 8192]
+                .into_iter()
+                .flat_map(|queries| [(queries, CacheType::F16), (queries, CacheType::Q8_0)])
             {
                 let shape = AttentionShape::new(variant, HeadLayout { width, kv_type });
                 let block = shape.block(queries);

@@ -73,9 +73,8 @@ fn every_module(variant: &Variant) -> Vec<ModuleKind> {
     let row_counts = (bucket(1).ilog2()..=variant.slab_rows.ilog2()).rev().map(|power| 1 << power);
     let types = |rows| if rows >= variant.slab_rows.min(64) { all_types() } else { vec![TensorType::Q4_K] };
     let mut modules: Vec<_> = row_counts.map(|rows| ModuleKind::Matmul { rows, types: types(rows) }).collect();
-    for (size, kv_type) in
-        [(MAX_HEAD, CacheType::F16), (MAX_HEAD, CacheType::Q8_0), (128, CacheType::F16), (128, CacheType::Q4_0)]
-    {
+    let widest = [CacheType::F16, CacheType::Q8_0, CacheType::Q8_0_Q4_0].map(|kv_type| (MAX_HEAD, kv_type));
+    for (size, kv_type) in widest.into_iter().chain([(128, CacheType::F16), (128, CacheType::Q4_0)]) {
         let head = HeadLayout::new(size, kv_type);
         modules.extend([ModuleKind::Attention(head), ModuleKind::KvCache(head)]);
     }

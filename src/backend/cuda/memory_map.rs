@@ -142,7 +142,7 @@ impl MemoryMap {
             let (cache, sequence) = (alike[0], blueprint[alike[0].sequence]);
             let head = HeadLayout::new(cache.head_size, sequence.kv_type);
             let slots = cache.slots(&sequence);
-            let bytes = cache.kv_heads * slots * 2 * head.vector_bytes();
+            let bytes = cache.kv_heads * slots * head.slot_bytes();
             let data = allocator.allocate(Purpose::Caches, alike.len() * bytes)?;
             let first = Cache { data, kv_heads: cache.kv_heads as u32, slots: slots as u32 };
             self.caches.extend((0..alike.len()).map(|layer| Cache { data: data + (layer * bytes) as u64, ..first }));

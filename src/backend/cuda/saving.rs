@@ -21,16 +21,20 @@ const PIECE_BYTES: usize = 256 << 10;
 pub fn pieces(map: &MemoryMap, sequence: SequenceId, part: Part, blocks: usize) -> Vec<PitchedRows> {
     let mut pieces = Vec::new();
     for group in map.cache_groups.iter().filter(|group| group.sequence == sequence) {
-        let (slot_bytes, heads) = (group.head.vector_bytes(), 2 * group.layers * group.first.kv_heads as usize);
-        let (width, pitch) = (blocks * PREFILL_GRID * slot_bytes, group.first.slots as usize * slot_bytes);
+        let (slots, heads) = (group.first.slots as usize, group.layers * group.first.kv_heads as usize);
+        let ([key_bytes, value_bytes], pitch) = (group.head.vector_bytes(), slots * group.head.slot_bytes());
         match part {
             Part::Block(index) if !group.has_window => {
-                pieces.extend((0..heads).step_by(STAGING_BYTES / width).map(|head| PitchedRows {
-                    address: group.first.data + (head * pitch + index * PREFILL_GRID * slot_bytes) as u64,
-                    width,
-                    pitch,
-                    count: (heads - head).min(STAGING_BYTES / width),
-                }));
+                for (side_start, vector_bytes) in [(0, key_bytes), (slots * key_bytes, value_bytes)] {
+                    let first = side_start + index * PREFILL_GRID * vector_bytes;
+                    let width = blocks * PREFILL_GRID * vector_bytes;
+                    pieces.extend((0..heads).step_by(STAGING_BYTES / width).map(|head| PitchedRows {
+                        address: group.first.data + (first + head * pitch) as u64,
+                        width,
+                        pitch,
+                        count: (heads - head).min(STAGING_BYTES / width),
+                    }));
+                }
             }
             Part::State if group.has_window => pieces.extend(contiguous(group.first.data, heads * pitch)),
             _ => {}

@@ -44,6 +44,7 @@ const FILES: &[(&str, &str)] = &files![
     "common/ptx.cuh",
     "common/registers.cuh",
     "common/ring.cuh",
+    "common/rotation.cuh",
     "common/routing.cuh",
     "delta/batch.cuh",
     "delta/share.cuh",
@@ -77,9 +78,15 @@ impl HeadLayout {
         Self { width: head_size.next_multiple_of(64), kv_type }
     }
 
-    /// Mirrors `VECTOR_BYTES` in `kernels/common/kv_cache.cuh`.
-    pub fn vector_bytes(self) -> usize {
-        self.width * self.kv_type.bits() / 8 + if self.kv_type.is_quantized() { 16 } else { 0 }
+    /// The bytes of a key and of a value. Mirrors `VECTOR_BYTES` in `kernels/common/kv_cache.cuh`.
+    pub fn vector_bytes(self) -> [usize; 2] {
+        let bits = [self.kv_type.keys.bits(), self.kv_type.values.bits()];
+        bits.map(|bits| self.width * bits / 8 + if bits < 16 { 16 } else { 0 })
+    }
+
+    /// The bytes of a key and its value together.
+    pub fn slot_bytes(self) -> usize {
+        self.vector_bytes().iter().sum()
     }
 }
 
@@ -104,8 +111,14 @@ pub enum ModuleKind {
 impl ModuleKind {
     /// A name for messages, and the whole text to compile.
     pub fn source(&self, variant: &Variant) -> (String, String) {
-        let head =
-            |layout: &HeadLayout| vec![format!("WIDTH {}", layout.width), format!("KV_BITS {}", layout.kv_type.bits())];
+        let head = |&HeadLayout { width, kv_type }: &HeadLayout| {
+            vec![
+                format!("WIDTH {width}"),
+                format!("KEY_BITS {}", kv_type.keys.bits()),
+                format!("VALUE_BITS {}", kv_type.values.bits()),
+                format!("IS_ROTATED {}", kv_type.is_rotated()),
+            ]
+        };
         let matmul = |rows: usize, types: &[TensorType]| {
             let case =
                 |&kind: &TensorType| format!("X({}, {kind:?}, {:?})", kind as u32, kind.codebook()).replace("..", ", ");

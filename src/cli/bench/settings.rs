@@ -42,7 +42,7 @@ pub fn describe(
         "threads": entries.iter().any(|entry| !entry.name.is_gpu()).then_some(placement.threads),
         "max_memory": setup.max_memory,
         "expert_cache": setup.expert_cache,
-        "kv_type": setup.cache_type.name(),
+        "kv_type": setup.cache_type.to_string(),
         "ctx": arguments.models.ctx,
     });
     let work = json!({

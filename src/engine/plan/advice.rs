@@ -19,10 +19,9 @@ impl Planner<'_> {
         if let Some(context) = largest(2..demand.context, |context| fits(Demand { context, ..demand }))? {
             ways.push(format!("{CTX} {context}"));
         }
-        let can_narrow = self.models.head_unfit_for_blocks().is_none();
-        for kv_type in CacheType::ALL.into_iter().filter(|kind| can_narrow && kind.bits() < demand.kv_type.bits()) {
+        for kv_type in self.smaller_cache_types(demand) {
             if fits(Demand { kv_type, ..demand })? {
-                ways.push(format!("{KV_TYPE} {}", kv_type.name()));
+                ways.push(format!("{KV_TYPE} {kv_type}"));
                 break;
             }
         }
@@ -47,6 +46,14 @@ impl Planner<'_> {
             advice += &format!(". {DEVICE} auto puts what a GPU cannot hold on other GPUs or the CPU");
         }
         Ok(advice)
+    }
+
+    /// The cache types that are worth offering in place of a demand's, the best first. The mixed type takes a quarter less
+    /// than `q8_0`, and errs far less than `q4_0`.
+    pub(super) fn smaller_cache_types(&self, demand: Demand) -> impl Iterator<Item = CacheType> {
+        let can_narrow = self.models.head_unfit_for_blocks().is_none();
+        let is_smaller = move |kind: &CacheType| can_narrow && kind.pair_bits() < demand.kv_type.pair_bits();
+        [CacheType::Q8_0_Q4_0, CacheType::Q4_0].into_iter().filter(is_smaller)
     }
 
     /// The size of the target's file, were all its tensors to shrink alike until every site fits.

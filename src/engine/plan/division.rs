@@ -77,7 +77,7 @@ pub fn weight_bytes(layer: &Layer) -> u64 {
 /// It errs on the low side, so that a split which may just fit is priced.
 fn estimate(layer: &Layer, Demand { context, budget, kv_type, expert_cache, .. }: Demand) -> u64 {
     let memory = match &layer.mixer {
-        Mixer::Attention(attention) => 2 * context * attention.kv_heads * attention.head_size * kv_type.bits() / 8,
+        Mixer::Attention(attention) => context * attention.kv_heads * attention.head_size * kv_type.pair_bits() / 8,
         Mixer::DeltaNet(delta) => 4 * delta.value_heads * DELTA_HEAD * (DELTA_HEAD + 2 * budget),
     };
     let cached = layer.feed_forward.experts().filter(|_| expert_cache != ExpertCache::All);

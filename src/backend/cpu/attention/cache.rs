@@ -12,10 +12,11 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use super::rotation::rotate;
 use crate::backend::cpu::math;
 use crate::backend::cpu::memory::{Account, Allocator, Array};
 use crate::backend::cpu::simd::{LANES, Simd};
-use crate::backend::{CacheType, KvCache, MAX_HEAD, PREFILL_GRID, Part, Sequence};
+use crate::backend::{CacheType, KvCache, MAX_HEAD, PREFILL_GRID, Part, Precision, Sequence};
 
 pub const TILE: usize = 64;
 /// Values to a scale.
@@ -80,33 +81,37 @@ impl TileFormat {
         quants.cells() + halves.cells() * size_of::<f16>()
     }
 
+    /// The plane of quants, and that of halves.
     fn planes(self) -> (Plane, Plane) {
-        let numbers = Plane { key_rows: self.head_size, value_width: self.value_width() };
-        let blocks = self.head_size.div_ceil(BLOCK);
-        match self.kv_type {
-            CacheType::F16 => (Plane { key_rows: 0, value_width: 0 }, numbers),
-            CacheType::Q8_0 => (numbers, Plane { key_rows: blocks, value_width: blocks }),
-            CacheType::Q4_0 => (
-                Plane { key_rows: numbers.key_rows / 2, value_width: numbers.value_width / 2 },
-                Plane { key_rows: blocks, value_width: blocks },
-            ),
-        }
+        let cells = |precision, numbers: usize| match precision {
+            Precision::F16 => (0, numbers),
+            Precision::Q8_0 | Precision::Q4_0 => (numbers * precision.bits() / 8, self.head_size.div_ceil(BLOCK)),
+        };
+        let (keys, values) = (cells(self.kv_type.keys, self.head_size), cells(self.kv_type.values, self.value_width()));
+        (Plane { key_rows: keys.0, value_width: values.0 }, Plane { key_rows: keys.1, value_width: values.1 })
     }
 
     #[inline(always)]
     pub fn encode(self, key: &[f32], value: &[f32]) -> Entry {
         let mut entry = Entry::ZERO;
-        let sides = [(key, self.head_size), (value, self.value_width())];
-        for (((numbers, width), halves), quants) in sides.into_iter().zip(&mut entry.halves).zip(&mut entry.quants) {
-            if self.kv_type == CacheType::F16 {
+        let sides = [(key, self.kv_type.keys, self.head_size), (value, self.kv_type.values, self.value_width())];
+        for (((given, precision, width), halves), quants) in
+            sides.into_iter().zip(&mut entry.halves).zip(&mut entry.quants)
+        {
+            let numbers = &mut [0.0; MAX_HEAD][..given.len()];
+            numbers.copy_from_slice(given);
+            if self.kv_type.is_rotated() {
+                rotate(numbers);
+            }
+            if precision == Precision::F16 {
                 halves[..numbers.len()].convert_from_f32_slice(numbers);
                 continue;
             }
-            let quantize = if self.kv_type == CacheType::Q8_0 { math::quantize } else { quantize_to_nibbles };
+            let quantize = if precision == Precision::Q8_0 { math::quantize } else { quantize_to_nibbles };
             for ((block, quants), scale) in numbers.chunks(BLOCK).zip(quants.chunks_mut(BLOCK)).zip(halves) {
                 *scale = f16::from_f32(quantize(block, quants));
             }
-            if self.kv_type == CacheType::Q4_0 {
+            if precision == Precision::Q4_0 {
                 let (lows, highs) = quants[..width].split_at_mut(width / 2);
                 lows.iter_mut().zip(highs).for_each(|(low, high)| *low = *low & 15 | *high << 4);
             }
@@ -131,51 +136,101 @@ impl TileFormat {
     /// Expands a quantised tile to [`cells`](Self::cells) numbers, and asks for the memory `lookahead` bytes on.
     #[inline(always)]
     pub fn expand<S: Simd>(self, simd: S, tile: &[u8], lookahead: usize, numbers: &mut [f32]) {
-        let (quants, halves) = tile.split_at(self.planes().0.cells());
-        if self.kv_type == CacheType::Q8_0 {
-            return self.scale(simd, cast_slice(quants), halves, lookahead, numbers);
+        let (quant_plane, half_plane) = self.planes();
+        let (quants, halves) = tile.split_at(quant_plane.cells());
+        let (key_quants, value_quants) = cast_slice::<u8, i8>(quants).split_at(quant_plane.key_rows * TILE);
+        let (key_halves, value_halves) = cast_slice::<u8, f16>(halves).split_at(half_plane.key_rows * TILE);
+        let (keys, values) = numbers[..self.cells()].split_at_mut(self.head_size * TILE);
+        let mut scales = [0.0; MAX_HEAD / BLOCK * TILE];
+        match self.kv_type.keys {
+            Precision::F16 => widen(simd, key_halves, keys),
+            precision => {
+                widen(simd, key_halves, &mut scales);
+                let pairs = key_quants.len();
+                with_bytes(
+                    simd,
+                    precision,
+                    (key_quants, pairs),
+                    lookahead,
+                    #[inline(always)]
+                    |quants, lookahead| scale_keys(simd, quants, &scales, lookahead, keys),
+                );
+            }
         }
-        let mut bytes = [0; 2 * MAX_HEAD * TILE];
-        let (key_pairs, value_pairs) = cast_slice::<u8, i8>(quants).split_at(self.head_size / 2 * TILE);
-        let (keys, values) = bytes.split_at_mut(self.head_size * TILE);
-        split_nibbles(key_pairs, keys);
-        for (pairs, value) in
-            value_pairs.chunks_exact(self.value_width() / 2).zip(values.chunks_exact_mut(self.value_width()))
-        {
-            simd.prefetch(pairs.as_ptr().wrapping_add(lookahead).cast());
-            split_nibbles(pairs, value);
+        match self.kv_type.values {
+            Precision::F16 => widen(simd, value_halves, values),
+            precision => {
+                widen(simd, value_halves, &mut scales);
+                let (width, pairs) = (self.value_width(), quant_plane.value_width);
+                with_bytes(
+                    simd,
+                    precision,
+                    (value_quants, pairs),
+                    lookahead,
+                    #[inline(always)]
+                    |quants, lookahead| scale_values(simd, (quants, width), &scales, lookahead, values),
+                );
+            }
         }
-        self.scale(simd, &bytes[..self.cells()], halves, 0, numbers);
     }
+}
 
-    /// Multiplies a tile's quants, one to a byte, by their scales.
-    #[inline(always)]
-    fn scale<S: Simd>(self, simd: S, quants: &[i8], halves: &[u8], lookahead: usize, numbers: &mut [f32]) {
-        let (key_quants, value_quants) = quants.split_at(self.head_size * TILE);
-        let (keys, values) = numbers.split_at_mut(self.head_size * TILE);
-        let mut scales = [[0.0; LANES]; 2 * MAX_HEAD / BLOCK * TILE / LANES];
-        for (scales, halves) in scales.iter_mut().zip(cast_slice(halves).as_chunks().0) {
-            *scales = simd.unload(simd.load_f16(halves));
+#[inline(always)]
+fn widen<S: Simd>(simd: S, halves: &[f16], numbers: &mut [f32]) {
+    for (vector, halves) in numbers.as_chunks_mut().0.iter_mut().zip(halves.as_chunks().0) {
+        *vector = simd.unload(simd.load_f16(halves));
+    }
+}
+
+/// Hands `scale` the quants, one to a byte, and the lookahead that is left for it to use. In q4_0, each run of so many
+/// `pairs` has its first half in the low nibbles.
+#[inline(always)]
+fn with_bytes<S: Simd>(
+    simd: S,
+    precision: Precision,
+    (quants, pairs): (&[i8], usize),
+    lookahead: usize,
+    scale: impl FnOnce(&[i8], usize),
+) {
+    if precision == Precision::Q8_0 {
+        return scale(quants, lookahead);
+    }
+    let mut bytes = [0; MAX_HEAD * TILE];
+    for (pairs, run) in quants.chunks_exact(pairs).zip(bytes.chunks_exact_mut(2 * pairs)) {
+        simd.prefetch(pairs.as_ptr().wrapping_add(lookahead).cast());
+        split_nibbles(pairs, run);
+    }
+    scale(&bytes, 0);
+}
+
+#[inline(always)]
+fn scale_keys<S: Simd>(simd: S, quants: &[i8], scales: &[f32], lookahead: usize, keys: &mut [f32]) {
+    let rows = keys.as_chunks_mut::<TILE>().0.iter_mut().zip(quants.as_chunks::<TILE>().0);
+    for (dimension, (row, quants)) in rows.enumerate() {
+        let scales = &scales.as_chunks::<TILE>().0[dimension / BLOCK];
+        simd.prefetch(quants.as_ptr().wrapping_add(lookahead).cast());
+        for ((vector, quants), scales) in
+            row.as_chunks_mut().0.iter_mut().zip(quants.as_chunks().0).zip(scales.as_chunks().0)
+        {
+            *vector = simd.unload(simd.mul(simd.load(scales), simd.load_i8(quants)));
         }
-        let blocks = self.head_size.div_ceil(BLOCK);
-        let (key_scales, value_scales) = scales.as_flattened().split_at(blocks * TILE);
-        let key_rows = keys.as_chunks_mut::<TILE>().0.iter_mut().zip(key_quants.as_chunks::<TILE>().0);
-        for (dimension, (row, quants)) in key_rows.enumerate() {
-            let scales = &key_scales.as_chunks::<TILE>().0[dimension / BLOCK];
+    }
+}
+
+#[inline(always)]
+fn scale_values<S: Simd>(
+    simd: S,
+    (quants, width): (&[i8], usize),
+    scales: &[f32],
+    lookahead: usize,
+    values: &mut [f32],
+) {
+    let rows = values.chunks_exact_mut(width).zip(quants.chunks_exact(width));
+    for ((row, quants), scales) in rows.zip(scales.chunks_exact(width.div_ceil(BLOCK))) {
+        let vectors = row.as_chunks_mut::<LANES>().0.iter_mut().zip(quants.as_chunks::<LANES>().0);
+        for (at, (vector, quants)) in vectors.enumerate() {
             simd.prefetch(quants.as_ptr().wrapping_add(lookahead).cast());
-            for ((vector, quants), scales) in
-                row.as_chunks_mut().0.iter_mut().zip(quants.as_chunks().0).zip(scales.as_chunks().0)
-            {
-                *vector = simd.unload(simd.mul(simd.load(scales), simd.load_i8(quants)));
-            }
-        }
-        let value_rows = values.chunks_exact_mut(self.value_width()).zip(value_quants.chunks_exact(self.value_width()));
-        for ((row, quants), scales) in value_rows.zip(value_scales.chunks_exact(blocks)) {
-            let vectors = row.as_chunks_mut::<LANES>().0.iter_mut().zip(quants.as_chunks::<LANES>().0);
-            for (at, (vector, quants)) in vectors.enumerate() {
-                simd.prefetch(quants.as_ptr().wrapping_add(lookahead).cast());
-                *vector = simd.unload(simd.mul(simd.splat(scales[at / (BLOCK / LANES)]), simd.load_i8(quants)));
-            }
+            *vector = simd.unload(simd.mul(simd.splat(scales[at / (BLOCK / LANES)]), simd.load_i8(quants)));
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod cache;
 mod rope;
+mod rotation;
 mod softmax;
 mod sweep;
 
@@ -13,6 +14,7 @@ use anyhow::Result;
 pub use self::cache::Cache;
 use self::cache::TileFormat;
 use self::rope::Turns;
+use self::rotation::rotate;
 pub use self::sweep::Sight;
 use self::sweep::{BAND, SEGMENT, STRIPES, Scratch, Sweep};
 use super::context::Context;
@@ -123,6 +125,7 @@ impl Work {
         product: &Table,
     ) -> Result<()> {
         let (rows, size, sharing) = (context.pass.row_count(), shape.head_size, layer.heads / shape.kv_heads);
+        let is_rotated = context.blueprint[shape.sequence].kv_type.is_rotated();
         let stride = if layer.gated { 2 * size } else { size };
         let queries = &mut self.queries[..rows * layer.heads * size];
         Ok(context.pool.run_chunks(queries, rows * sharing * size, |task, queries| {
@@ -131,6 +134,9 @@ impl Work {
                 query.copy_from_slice(&product.row(row)[head * stride..][..size]);
                 place(simd, context.blueprint, &self.turns, row, layer.query_norm, &layer.keys.rope, query);
                 math::scale(query, 1.0 / (size as f32).sqrt());
+                if is_rotated {
+                    rotate(query);
+                }
             })
         })?)
     }
@@ -199,6 +205,9 @@ impl Slab {
             let first = sweep * self.sweep_width() + (row % BAND * self.sharing + head % self.sharing) * width;
             let stripes = (0..self.stripes).map(|stripe| &partials[first + stripe * self.sweep_width()..][..width]);
             softmax::merge(simd, stripes, result);
+            if self.format.kv_type.is_rotated() {
+                rotate(result);
+            }
             if let Some(gates) = gates {
                 for (value, &gate) in result.iter_mut().zip(&gates[(2 * head + 1) * size..]) {
                     *value *= math::sigmoid(simd, gate);

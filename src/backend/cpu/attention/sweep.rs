@@ -13,7 +13,7 @@ use super::softmax::{self, Queries};
 use crate::backend::cpu::context::Context;
 use crate::backend::cpu::memory::{Account, Allocator, Array};
 use crate::backend::cpu::simd::dispatch;
-use crate::backend::{Attention, CacheType, Pass, Rows};
+use crate::backend::{Attention, Pass, Rows};
 use crate::tree::Mask;
 
 /// Positions are dealt to stripes in segments, and each stripe has a running softmax of its own, so that threads can
@@ -139,15 +139,14 @@ impl Sweep<'_> {
     fn absorb(&self, tile: &[u8], next: &[u8], queries: Queries<'_>, expanded: &mut [f32]) {
         let (format, variant) = (self.cache.format, self.context.variant);
         let lookahead = next.as_ptr().addr().wrapping_sub(tile.as_ptr().addr());
-        match format.kv_type {
-            CacheType::F16 => {
-                let tile: &[f16] = bytemuck::cast_slice(tile);
-                dispatch!(variant, |simd| softmax::absorb(simd, format, tile, lookahead, queries))
-            }
-            CacheType::Q8_0 | CacheType::Q4_0 => dispatch!(variant, |simd| {
+        if format.kv_type.is_quantized() {
+            dispatch!(variant, |simd| {
                 format.expand(simd, tile, lookahead, expanded);
                 softmax::absorb(simd, format, expanded, 0, queries)
-            }),
+            })
+        } else {
+            let tile: &[f16] = bytemuck::cast_slice(tile);
+            dispatch!(variant, |simd| softmax::absorb(simd, format, tile, lookahead, queries))
         }
     }
 }

@@ -64,7 +64,15 @@ fn attention_follows_its_definition() {
             |own: usize| (own + 1).saturating_sub(window.unwrap_or(length))..if causal { own + 1 } else { length };
         let expected: Vec<f32> =
             (length - 100..length).flat_map(|own| attend_plainly(&tokens, own, seen(own))).collect();
-        for (kv_type, tolerance) in [(CacheType::F16, 0.001), (CacheType::Q8_0, 0.015), (CacheType::Q4_0, 0.25)] {
+        for (kv_type, tolerance) in [
+            ("f16", 0.001),
+            ("q8_0", 0.015),
+            ("q4_0", 0.25),
+            ("q8_0,q4_0", 0.15),
+            ("f16,q8_0", 0.015),
+            ("q4_0,f16", 0.25),
+        ] {
+            let kv_type: CacheType = kv_type.parse().unwrap();
             for variant in CpuDevice::variants() {
                 let mut backend = device(variant, 2).load(blueprint(head_size, kv_type, window, causal)).unwrap();
                 for (index, chunk) in tokens.chunks(100).enumerate() {
