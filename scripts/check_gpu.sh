@@ -1,14 +1,15 @@
 #!/usr/bin/env bash
 # The checks that CI cannot run: doctor, the end-to-end tests on cuda:0, the tests of exactness on the kernels of older
-# cards, and compute-sanitizer. Needs no cargo.
+# cards and as cards of the table, and compute-sanitizer. Needs no cargo.
 #
-# usage: scripts/check_gpu.sh FOLDER [doctor] [tests] [variants] [sanitizer]
+# usage: scripts/check_gpu.sh FOLDER [doctor] [tests] [variants] [cards] [sanitizer]
 #
 # FOLDER is what scripts/bundle_gpu_checks.sh wrote. Set DRAFTREE_TEST_27B to the folder that scripts/synthetic_27b.py
 # wrote, and DRAFTREE_TEST_SMOLLM2 to smollm2-135m or its GGUF, to include the tests of those models.
-# DRAFTREE_TEST_TINY adds the drafts that tests/fixtures has no room for. DRAFTREE_TEST_VARIANTS lists the kernels to test.
+# DRAFTREE_TEST_TINY adds the drafts that tests/fixtures has no room for. DRAFTREE_TEST_VARIANTS lists the kernels to test,
+# and DRAFTREE_TEST_CARDS the cards of the table that the GPU stands in for.
 set -uo pipefail
-folder=$(realpath "${1:?usage: $0 FOLDER [doctor] [tests] [variants] [sanitizer]}")
+folder=$(realpath "${1:?usage: $0 FOLDER [doctor] [tests] [variants] [cards] [sanitizer]}")
 shift
 cd "$(dirname "$0")/.." || exit
 
@@ -30,10 +31,20 @@ check_variants() {
     return "$status"
 }
 
+check_cards() {
+    local card status=0
+    for card in ${DRAFTREE_TEST_CARDS:-v100 rtx2060 rtx3060 rtx4090 rtx5090}; do
+        echo "-- $card ($SECONDS s in)"
+        "$folder/draftree" doctor --card "$card" | sed -n '/^cuda:/,$p' || status=1
+        DRAFTREE_TEST_CARD=$card check_tests exact:: quantised:: any_share_streamed --skip 27b || status=1
+    done
+    return "$status"
+}
+
 sanitize() {
     compute-sanitizer --tool "$1" --error-exitcode 1 --print-limit 10 "$folder/draftree" run --device cuda:0 \
         -m tests/fixtures/target-q4_k_m.gguf -d "$2" --kv-type "$3" --budget 22 -n 10 --raw -q \
-        --temperature 0.7 --top-k 20 --top-p 0.95 --seed 1 'def fibonacci(n):' 2>&1 | grep -o '=====.*' | sed "s|^|$1 ${2##*/} |"
+        --temperature 0.7 --top-k 20 --top-p 0.95 --seed 1 "${@:4}" 'def fibonacci(n):' 2>&1 | grep -o '=====.*' | sed "s|^|$1 ${2##*/} |"
 }
 
 check_sanitizer() {
@@ -41,7 +52,7 @@ check_sanitizer() {
     for tool in memcheck initcheck synccheck racecheck; do
         sanitize "$tool" tests/fixtures/dflash-q8_0.gguf f16 &
         jobs+=("$!")
-        sanitize "$tool" mtp q8_0 &
+        sanitize "$tool" mtp q8_0,q4_0 --resident-weights 1MiB --host-memory 3MiB &
         jobs+=("$!")
     done
     for job in "${jobs[@]}"; do
@@ -50,7 +61,7 @@ check_sanitizer() {
     return "$status"
 }
 
-(($#)) || set -- doctor tests variants sanitizer
+(($#)) || set -- doctor tests variants cards sanitizer
 failed=()
 for part in "$@"; do
     printf '\n== %s (%d s in)\n' "$part" "$SECONDS"
@@ -58,6 +69,7 @@ for part in "$@"; do
         doctor) check_doctor ;;
         tests) check_tests ;;
         variants) check_variants ;;
+        cards) check_cards ;;
         sanitizer) check_sanitizer ;;
         *) false ;;
     esac || failed+=("$part")

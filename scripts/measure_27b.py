@@ -4,8 +4,8 @@
 usage: measure_27b.py DRAFTREE MODEL_DIR [--only SECTION ...] [--runs N] [--tokens N] [-- FLAGS FOR EVERY RUN]
 
 A step is decode_ms / steps; each figure is the median of the runs. The weights are random, so these are costs and
-say nothing about acceptance. The sections `mixes` and `drafts` need `synthetic_27b.py --files all`, and run only when
---only names them.
+say nothing about acceptance. The sections `mixes` and `drafts` need `synthetic_27b.py --files all`, and they and
+`streamed` run only when --only names them.
 """
 
 import json
@@ -15,7 +15,17 @@ import tempfile
 import threading
 from dataclasses import replace
 
-from synthetic.bench import Bench, Figures, main, prefill_speed, prompt, share_of_plain_speed, step_ms, step_time
+from synthetic.bench import (
+    Bench,
+    Document,
+    Figures,
+    main,
+    prefill_speed,
+    prompt,
+    share_of_plain_speed,
+    step_ms,
+    step_time,
+)
 
 SAMPLED = ["--temperature", "0.7", "--seed", "1", "--top-p", "0.95"]
 # Twelve levels of two nodes, the rest of the budget hung below them, and seven tokens kept.
@@ -82,10 +92,29 @@ def drafts(bench: Bench) -> Figures:
 
 def long_context(bench: Bench) -> Figures:
     """One run each, as the prompt takes so long."""
-    for kind in ("f16", "q8_0", "q4_0"):
+    for kind in ("f16", "q8_0", "q8_0,q4_0", "q4_0"):
         documents = replace(bench, runs=1).batch(120_000, ["--budget", "31", "--kv-type", kind], {"": []})[""]
         yield f"Step, budget 31, after 120k, `{kind}`", step_time(documents)
         yield f"Prefill of 120k, `{kind}`", prefill_speed(documents)
+
+
+def streamed(bench: Bench) -> Figures:
+    """A card that holds only part of the model. Each figure comes with what is uploaded, and its time on slower buses."""
+
+    def uploads(documents: list[Document]) -> str:
+        site = documents[0]["memory"][0]
+        size, share = site["streamed_bytes"], site["peak_bytes"] / site["planned_bytes"]
+        projections = ", ".join(f"{size / rate / 1e6:.0f} ms at {rate} GB/s" for rate in (25, 12))
+        return f"streams {size / 1e9:.2f} GB (a projection: {projections}); the peak is {share:.2%} of the plan"
+
+    bench, long_prompt = replace(bench, tokens=12), ["-n", "1", "-p", prompt(4096)]
+    for limit, budget in (("11GiB", "127"), ("11GiB", "255"), ("7GiB", "127"), ("15GiB", "127")):
+        flags = ["--max-memory", limit, "--ctx", "4200", "--budget", budget]
+        step, prompts = bench.batch(32, flags, {"step": [], "prefill": long_prompt}).values()
+        yield f"Step, budget {budget}, in {limit}", f"{step_time(step)}; {uploads(step)}"
+        yield "Prefill of 4,096 there", prefill_speed(prompts)
+    plain = replace(bench, draft="none").batch(32, ["--max-memory", "11GiB", "--ctx", "4200"], {"": []})[""]
+    yield "Plain token, no draft, in 11GiB", f"{step_time(plain)}; {uploads(plain)}"
 
 
 def prefill(bench: Bench) -> Figures:
@@ -130,5 +159,9 @@ def memory(bench: Bench) -> Figures:
 
 if __name__ == "__main__":
     main(
-        __doc__, "27b", [steps, harder_steps, forced, prefill, long_context, auto, launch, memory], [mixes, drafts], []
+        __doc__,
+        "27b",
+        [steps, harder_steps, forced, prefill, long_context, auto, launch, memory],
+        [mixes, drafts, streamed],
+        [],
     )

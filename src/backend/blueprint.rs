@@ -32,6 +32,7 @@ macro_rules! blueprint {
         pub struct Blueprint {
             $(pub $list: Vec<$item>,)*
             pub expert_cache: ExpertCache,
+            pub streaming: Streaming,
         }
 
         $(
@@ -90,6 +91,15 @@ impl Blueprint {
         }
         Ok(())
     }
+}
+
+/// The matrices that a card may leave in host memory and upload in each pass. The CPU holds all of its own.
+#[derive(Clone, Copy, Default)]
+pub struct Streaming {
+    /// So many of the blueprint's first matrices may stream. A program that uses one uses all, once each and in order.
+    pub matrices: usize,
+    /// The most bytes of them that stay on the card.
+    pub resident_bytes: u64,
 }
 
 /// Tensors that take the same input, stacked: the product's columns are the rows of each part in turn.

@@ -17,9 +17,11 @@ pub struct Checks {
     pub profile: bool,
     /// Pass rows between GPUs through the host, as cards with no path between them must.
     pub no_peer_copies: bool,
-    /// Refuse to pin host memory for experts.
+    /// Refuse to pin host memory for experts and streamed weights.
     pub no_pinning: bool,
-    /// Stands in for the host memory that is free, and is used up as experts are pinned.
+    /// Upload each pinned, streamed matrix so many more times, which stands in for a slower bus.
+    pub upload_repeats: usize,
+    /// Stands in for the host memory that is free, and is used up as weights are pinned.
     pub host_memory: Option<Arc<AtomicU64>>,
     /// The allocation that finds no memory.
     pub allocation: FaultInjector,
@@ -37,6 +39,7 @@ impl Checks {
         profile: false,
         no_peer_copies: false,
         no_pinning: false,
+        upload_repeats: 0,
         host_memory: None,
         fail_measurement: false,
         allocation: FaultInjector(None),

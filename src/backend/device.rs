@@ -21,6 +21,8 @@ pub struct Footprint {
     /// Recurrent state, and the log that lets it follow any path of a tree.
     pub state: u64,
     pub work: u64,
+    /// The weights that wait in host memory and are uploaded in each pass. They are no part of the total.
+    pub streamed: u64,
 }
 
 impl Footprint {
@@ -36,6 +38,7 @@ impl std::iter::Sum for Footprint {
             caches: sum.caches + one.caches,
             state: sum.state + one.state,
             work: sum.work + one.work,
+            streamed: sum.streamed + one.streamed,
         })
     }
 }

@@ -79,7 +79,13 @@ pub struct ModelFlags {
     /// Pass rows between GPUs through pinned host memory
     #[arg(long, hide = true)]
     no_peer_copies: bool,
-    /// Refuse to pin host memory for experts
+    /// Stream all but at most this much of the layers' dense matrices, even if they would fit
+    #[arg(long, value_name = "SIZE", value_parser = size_or_zero, hide = true)]
+    resident_weights: Option<u64>,
+    /// Upload each streamed matrix so many more times, as if the bus were slower
+    #[arg(long, value_name = "N", default_value_t = 0, hide = true)]
+    upload_repeats: usize,
+    /// Refuse to pin host memory for experts and streamed weights
     #[arg(long, hide = true)]
     no_pinning: bool,
     /// Make the Nth allocation of any kind find no memory
@@ -116,6 +122,7 @@ impl ModelFlags {
                 profile: self.profile,
                 no_peer_copies: self.no_peer_copies,
                 no_pinning: self.no_pinning,
+                upload_repeats: self.upload_repeats,
                 host_memory: self.host_memory.map(|bytes| Arc::new(bytes.into())),
                 allocation: FaultInjector::at(self.fail_allocation),
                 fail_measurement: self.fail_measurement,
@@ -125,6 +132,7 @@ impl ModelFlags {
             kernels: self.kernels.clone(),
             card: self.card.clone(),
             rehearses: self.rehearse,
+            resident_weights: self.resident_weights,
             host_memory: self.host_memory,
             prefill_rows: self.prefill_rows.map(|rows| usize::from(rows).next_power_of_two().min(MAX_PREFILL_ROWS)),
             scripted,

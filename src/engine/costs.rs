@@ -72,6 +72,9 @@ impl Engine {
         if !shares.is_empty() {
             identity["expert_shares"] = shares.into();
         }
+        if let Some(share) = self.plan.streamed_share() {
+            identity["streamed_share"] = ((16.0 * share).round() as u64).into();
+        }
         TuningFile::locate(identity)
     }
 

@@ -17,7 +17,7 @@ const MAX_THREADS: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum DeviceName {
-    /// For a target, one GPU if the pair fits, else several, else the CPU for the rest. For a draft, the device of the output matrix.
+    /// For a target, one GPU if the pair fits, else several, else the GPUs with weights streamed from host memory. For a draft, the device of the output matrix.
     #[default]
     Auto,
     Cpu,
@@ -91,6 +91,8 @@ pub struct Setup {
     pub(crate) rehearses: bool,
     /// Stands in for the memory that the machine has.
     pub(crate) host_memory: Option<u64>,
+    /// Makes each card stream all but at most so many bytes of its layers' dense matrices, even if they would fit.
+    pub(crate) resident_weights: Option<u64>,
     /// Replaces the usual size of a prompt's passes.
     pub(crate) prefill_rows: Option<usize>,
     /// Keeps room for trees even with no draft, for a script.
@@ -119,6 +121,7 @@ impl Default for Setup {
             card: None,
             rehearses: false,
             host_memory: None,
+            resident_weights: None,
             prefill_rows: None,
             scripted: false,
             self_test_command: Vec::new(),

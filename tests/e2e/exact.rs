@@ -90,6 +90,25 @@ fn a_q8_0_cache_gives_plain_bits_with_each_draft() {
 }
 
 #[test]
+fn keys_and_values_of_any_types_give_plain_bits_and_stay_near_f16() {
+    let sandbox = Sandbox::new();
+    check_budgets(&sandbox, DFLASH, "--kv-type q8_0,q4_0", &[1, 31, 64]);
+    check_budgets(&sandbox, "mtp", "--kv-type f16,q8_0", &[8]);
+    let run = |kind| {
+        let flags = "-n 1 --raw --logprobs 8 --ctx 2000";
+        command(&sandbox, "none", flags).args([&counting(200), "--kv-type", kind]).json()
+    };
+    let [wide, mixed, narrow] = ["f16", "Q8_0, q4_0", "q4_0"].map(run);
+    assert_eq!(mixed["settings"]["kv_type"], "q8_0,q4_0");
+    let size = |document: &serde_json::Value| document["memory"][0]["caches_bytes"].as_u64();
+    assert!(size(&narrow) < size(&mixed) && size(&mixed) < size(&run("q8_0")));
+    for document in [&mixed, &narrow] {
+        let [own, exact] = [document, &wide].map(|document| logprobs(&document["logprobs"]).remove(0));
+        assert!(own != exact && own.iter().zip(&exact).all(|(own, exact)| (own.1 - exact.1).abs() < 0.5), "{own:?}");
+    }
+}
+
+#[test]
 fn dense_targets_give_plain_bits() {
     let sandbox = Sandbox::new();
     for architecture in ["llama", "qwen2", "qwen3"] {

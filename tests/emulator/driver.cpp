@@ -11,6 +11,7 @@
 //   EMULATED_CARD    a name in src/backend/cuda/cards.csv. By default, a small card of compute capability 9.0.
 //   EMULATED_CARDS   each card's memory in MiB, such as 8192,200. By default one card, with the memory of its kind.
 //   EMULATED_PEERS   "no": the cards cannot write to each other. "lossy": they say that they can, and the data is lost.
+//   EMULATED_UPLOADS "early": a copy from pinned memory runs as soon as its stream may, which shows one that runs too soon.
 //   EMULATED_CAPABILITY, EMULATED_DRIVER   another compute capability, such as 61, and the driver's CUDA version (12090).
 //   EMULATED_COUNTS  a file that gets the counts below at exit, as JSON.
 #include <dlfcn.h>
@@ -323,7 +324,11 @@ int cuMemsetD8Async(char* to, unsigned char value, size_t bytes, Stream* stream)
 // Pinned memory is read when the copy runs, and other memory at once.
 int cuMemcpyHtoDAsync_v2(char* to, const char* from, size_t bytes, Stream* stream) {
   if (!is_on(own(stream)->card, to, bytes)) return INVALID_VALUE;
-  if (pinned_memory.holding(from, bytes)) return stream->add(copying(to, from, bytes));
+  if (pinned_memory.holding(from, bytes)) {
+    stream->add(copying(to, from, bytes));
+    if (setting("EMULATED_UPLOADS", "") == "early") stream->run_until(stream->asked());
+    return lasting_error;
+  }
   return stream->add([to, held = std::string(from, bytes)] { copy_out(to, held); });
 }
 int cuMemcpyDtoHAsync_v2(char* to, char* from, size_t bytes, Stream* stream) {

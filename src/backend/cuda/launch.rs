@@ -18,10 +18,12 @@ pub struct Launch {
     /// Laid out as the fields of a C struct, without padding at the end.
     pub arguments: Vec<u8>,
     /// For a profile: the operation's shape, and the bytes of weights or state that it reads.
-    shape: String,
+    pub shape: String,
     pub read_bytes: usize,
     /// Set on the matmuls of a layer of experts, which a cache must first bring.
     pub experts: Option<ExpertStage>,
+    /// Set on the matmul of a streamed matrix, to that matrix's turn in the ring.
+    pub turn: Option<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,8 +36,8 @@ pub struct ExpertStage {
 impl Launch {
     pub fn new(module: ModuleKind, kernel: &'static str, grid: [usize; 3], threads: usize) -> Self {
         let geometry = Geometry { grid, threads, shared_bytes: 0 };
-        let (used_shared_bytes, arguments, shape, read_bytes, experts) = Default::default();
-        Self { module, kernel, geometry, used_shared_bytes, arguments, shape, read_bytes, experts }
+        let (used_shared_bytes, arguments, shape, read_bytes, experts, turn) = Default::default();
+        Self { module, kernel, geometry, used_shared_bytes, arguments, shape, read_bytes, experts, turn }
     }
 
     /// A kernel that only notes, at `stamp`, when the kernels before it ended.

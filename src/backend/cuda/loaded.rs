@@ -24,6 +24,7 @@ use super::routes::Routing;
 use super::routine::Routine;
 use super::saving::{Saver, pieces};
 use super::selector::Selector;
+use super::streaming::{Streamer, streamed};
 use super::translate::{Placed, bucket, buckets};
 use super::upload::upload;
 use crate::backend::{
@@ -77,6 +78,8 @@ impl Loaded {
         let placed = Placed { blueprint: &blueprint, map: &map, hardware };
         let (landing, landing_bytes) = scratch.region(Use::Product);
         upload(placed, landing, &gpu, &kernels, &*monitor)?;
+        // Every pass uploads all of these and only some experts, so they are the first to be pinned.
+        let streamer = Streamer::load(placed, &kernels, &checks, &monitor)?.map(|own| Rc::new(RefCell::new(own)));
         let pinned = experts::load(placed, landing, &kernels, &checks, &*monitor)?;
         let pager = Pager::new(placed, pinned, &gpu, &*monitor)?.map(|pager| Rc::new(RefCell::new(pager)));
         if landing_bytes > 0 {
@@ -91,6 +94,9 @@ impl Loaded {
                     profile.watch(ProgramId(index), program.kind, bucket, &mut launches)?;
                 }
                 let mut prepare = |launches: Vec<Launch>| -> Box<dyn Routine> {
+                    if let Some(streamer) = streamer.as_ref().filter(|_| launches.iter().any(|it| it.turn.is_some())) {
+                        return streamed(launches, streamer);
+                    }
                     let wanted = capturing && program.kind != ProgramKind::Prefill;
                     match wanted.then(|| gpu.capture(|| kernels.launch(&launches))) {
                         Some(Ok(graph)) => return Box::new(graph),

@@ -13,9 +13,11 @@ use super::driver::Address;
 use super::experts::PlacedExperts;
 use super::pass::PASS_BYTES;
 use super::sources::HeadLayout;
+use super::streaming::Ring;
 use super::tiling::{Shape, Tiling, stored_type};
+use super::upload::largest_batch;
 use super::variant::Variant;
-use crate::backend::{Blueprint, CONV_TAPS, DELTA_HEAD, DeltaState, SequenceId};
+use crate::backend::{Blueprint, CONV_TAPS, DELTA_HEAD, DeltaState, MatrixId, SequenceId};
 use crate::format::{CODEBOOKS, TensorType};
 
 /// What the memory map and the launches depend on.
@@ -35,6 +37,11 @@ pub enum Purpose {
     Caches,
     State,
     Work,
+}
+
+/// The bytes that an allocation takes.
+pub fn aligned(bytes: usize) -> usize {
+    bytes.max(1).next_multiple_of(256)
 }
 
 pub trait Allocator {
@@ -70,6 +77,9 @@ pub struct StateGroup {
 pub struct MemoryMap {
     pub pass: Address,
     pub matrices: Vec<PlacedMatrix>,
+    pub ring: Ring,
+    /// Where a streamed matrix lands before it is repacked into the ring. Null if no matrix streams.
+    pub ring_landing: Address,
     pub experts: PlacedExperts,
     /// The types that the matmul must decode.
     pub stored_types: Vec<TensorType>,
@@ -123,7 +133,7 @@ impl MemoryMap {
             }
             let (tiling, spans, bands, strips) = known[&shape].clone();
             let weights = Weights {
-                records: allocator.allocate(Purpose::Weights, tiling.record_bytes)?,
+                records: 0,
                 row_scales: allocator.allocate(Purpose::Weights, 4 * tiling.scale_count)?,
                 spans,
                 spans_per_block: tiling.spans_per_block() as u32,
@@ -134,6 +144,26 @@ impl MemoryMap {
         }
         self.stored_types.sort_unstable();
         self.stored_types.dedup();
+        self.place_records(blueprint, allocator)
+    }
+
+    /// Gives each matrix's records a place of their own, or else one in the ring.
+    fn place_records(&mut self, blueprint: &Blueprint, allocator: &mut dyn Allocator) -> Result<()> {
+        let (streamable, room) = (blueprint.streaming.matrices, blueprint.streaming.resident_bytes);
+        let sizes = Vec::from_iter(self.matrices.iter().map(|matrix| aligned(matrix.tiling.record_bytes)));
+        let landing = aligned(blueprint.matrices[..streamable].iter().map(largest_batch).max().unwrap_or(0));
+        self.ring = Ring::new(&sizes[..streamable], usize::try_from(room).unwrap_or(usize::MAX), landing);
+        let mut ring = 0;
+        if !self.ring.turns.is_empty() {
+            ring = allocator.allocate(Purpose::Weights, self.ring.bytes)?;
+            self.ring_landing = allocator.allocate(Purpose::Work, landing)?;
+        }
+        for (index, (matrix, bytes)) in self.matrices.iter_mut().zip(sizes).enumerate() {
+            matrix.weights.records = match self.ring.turn_of(MatrixId(index)) {
+                Some(turn) => ring + self.ring.turns[turn].bytes.start as u64,
+                None => allocator.allocate(Purpose::Weights, bytes)?,
+            };
+        }
         Ok(())
     }
 

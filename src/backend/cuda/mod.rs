@@ -26,6 +26,7 @@ mod saving;
 mod selector;
 mod self_test;
 mod sources;
+mod streaming;
 mod tiling;
 mod translate;
 mod upload;

@@ -8,14 +8,10 @@ use super::driver::{Address, Gpu, Memory};
 use super::experts::{landing_bytes, repacks};
 use super::kernels::Needs;
 use super::launch::Launch;
-use super::memory_map::{Allocator, Hardware, MemoryMap, Purpose, Scratch, Use};
+use super::memory_map::{Allocator, Hardware, MemoryMap, Purpose, Scratch, Use, aligned};
 use super::translate::{Placed, buckets};
 use super::upload::batches;
-use crate::backend::{Blueprint, Checks, ExpertShare, Footprint, SequenceId};
-
-fn aligned(bytes: usize) -> usize {
-    bytes.max(1).next_multiple_of(256)
-}
+use crate::backend::{Blueprint, Checks, ExpertShare, Footprint, MatrixId, SequenceId};
 
 impl Allocator for Footprint {
     fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Result<Address> {
@@ -43,6 +39,7 @@ impl Requirements {
         let placed = Placed { blueprint, map: &MemoryMap::new(blueprint, hardware, &mut footprint)?, hardware };
         each_launch(placed, &mut scratch, |launch| needs.add(launch));
         scratch.place(&mut footprint)?;
+        footprint.streamed = placed.map.ring.streamed_bytes() as u64;
         Ok(Self { footprint, scratch, needs, experts: placed.map.experts.share() })
     }
 }
@@ -57,7 +54,7 @@ pub fn each_launch(placed: Placed<'_>, scratch: &mut Scratch, mut visit: impl Fn
     for (caches, states) in (0..placed.blueprint.sequences.len()).map(|sequence| placed.commit(SequenceId(sequence))) {
         caches.into_iter().chain(states).for_each(&mut visit);
     }
-    for batch in batches(placed, 0) {
+    for batch in (0..placed.map.matrices.len()).flat_map(|index| batches(placed, MatrixId(index), 0)) {
         scratch.take(Use::Product, batch.bytes());
         visit(batch.launch);
     }

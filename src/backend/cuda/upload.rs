@@ -1,4 +1,4 @@
-//! Streams weights to the card, where a kernel repacks them. Reading the next batch overlaps with both.
+//! Sends weights to the card, where a kernel repacks them. Reading the next batch overlaps with both.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -12,6 +12,7 @@ use super::launch::Launch;
 use super::sources::ModuleKind;
 use super::tiling::STRIP_ROWS;
 use super::translate::Placed;
+use crate::backend::{Matrix, MatrixId};
 use crate::format::{CODEBOOKS, Tensor};
 use crate::support::Monitor;
 
@@ -22,12 +23,19 @@ const PIECE_BYTES: usize = 256 << 10;
 /// Whole strips of one run of a matrix.
 pub struct Batch {
     tensors: Vec<Tensor>,
+    landing: Address,
     pub launch: Launch,
 }
 
 impl Batch {
     pub fn bytes(&self) -> usize {
         self.tensors.iter().map(|tensor| tensor.bytes().len()).sum()
+    }
+
+    /// Reads the batch from the file and has the card repack it, on the feeder's stream.
+    pub fn deliver(&self, feeder: &mut Feeder, kernels: &Kernels) -> Result<()> {
+        feeder.send(self.landing, self.bytes(), |bytes| self.read(bytes))?;
+        kernels.launch_on(&feeder.gpu, [&self.launch])
     }
 
     fn read(&self, mut out: &mut [u8]) -> Result<()> {
@@ -74,30 +82,31 @@ impl Feeder {
     }
 }
 
-/// Each batch passes through `landing` on the card.
-pub fn batches(placed: Placed<'_>, landing: Address) -> Vec<Batch> {
-    let mut batches = Vec::new();
-    for (matrix, placed) in placed.blueprint.matrices.iter().zip(&placed.map.matrices) {
-        for run in &placed.tiling.runs {
-            let parts = &matrix.parts[run.parts.clone()];
-            let batch_rows = (BATCH_BYTES / parts[0].row_bytes() / STRIP_ROWS).max(1) * STRIP_ROWS;
-            for first in (0..run.rows).step_by(batch_rows) {
-                let rows = batch_rows.min(run.rows - first);
-                let launch =
-                    Launch::new(ModuleKind::Repack(run.kind), "repack", [rows.div_ceil(STRIP_ROWS), 1, 1], 256)
-                        .with(landing)
-                        .with(placed.weights.records + run.offset as u64)
-                        .with(placed.weights.row_scales + 4 * run.first_scale as u64);
-                let launch = launch
-                    .int(rows)
-                    .int(matrix.inputs())
-                    .int(first / STRIP_ROWS)
-                    .int(run.strips())
-                    .int(run.tile_strips)
-                    .with(0_u32)
-                    .with(0_u32);
-                batches.push(Batch { tensors: stacked_rows(parts, first..first + rows), launch });
-            }
+fn batch_rows(part: &Tensor) -> usize {
+    (BATCH_BYTES / part.row_bytes() / STRIP_ROWS).max(1) * STRIP_ROWS
+}
+
+/// The most bytes in any of a matrix's [`batches`].
+pub fn largest_batch(matrix: &Matrix) -> usize {
+    let runs = matrix.parts.chunk_by(|a, b| a.kind == b.kind);
+    let bytes = |run: &[Tensor]| batch_rows(&run[0]).min(run.iter().map(|part| part.rows).sum()) * run[0].row_bytes();
+    runs.map(bytes).max().unwrap_or(0)
+}
+
+/// The batches of one matrix, each of which passes through `landing` on the card.
+pub fn batches(placed: Placed<'_>, id: MatrixId, landing: Address) -> Vec<Batch> {
+    let (matrix, placed, mut batches) = (&placed.blueprint[id], &placed.map.matrices[id.0], Vec::new());
+    for run in &placed.tiling.runs {
+        let parts = &matrix.parts[run.parts.clone()];
+        for first in (0..run.rows).step_by(batch_rows(&parts[0])) {
+            let rows = batch_rows(&parts[0]).min(run.rows - first);
+            let launch = Launch::new(ModuleKind::Repack(run.kind), "repack", [rows.div_ceil(STRIP_ROWS), 1, 1], 256)
+                .with(landing)
+                .with(placed.weights.records + run.offset as u64)
+                .with(placed.weights.row_scales + 4 * run.first_scale as u64);
+            let launch = launch.int(rows).int(matrix.inputs()).int(first / STRIP_ROWS).int(run.strips());
+            let launch = launch.int(run.tile_strips).with(0_u32).with(0_u32);
+            batches.push(Batch { tensors: stacked_rows(parts, first..first + rows), landing, launch });
         }
     }
     batches
@@ -113,6 +122,7 @@ fn stacked_rows(parts: &[Tensor], mut rows: Range<usize>) -> Vec<Tensor> {
     slices.collect()
 }
 
+/// Uploads all weights but the experts and the matrices that stream.
 pub fn upload(
     placed: Placed<'_>,
     landing: Address,
@@ -133,14 +143,14 @@ pub fn upload(
         gpu.upload(placed.strips, bytemuck::cast_slice(&placed.bands.table()))?;
     }
 
-    let batches = batches(placed, landing);
+    let resident = (0..placed.map.matrices.len()).map(MatrixId).filter(|&id| placed.map.ring.turn_of(id).is_none());
+    let batches = Vec::from_iter(resident.flat_map(|id| batches(placed, id, landing)));
     let Some(largest) = batches.iter().map(Batch::bytes).max() else { return Ok(()) };
     let mut feeder = Feeder::new(gpu, largest, monitor);
     let (mut done, total) = (0, batches.iter().map(Batch::bytes).sum::<usize>());
     for batch in &batches {
         monitor.check()?;
-        feeder.send(landing, batch.bytes(), |bytes| batch.read(bytes))?;
-        kernels.launch(std::slice::from_ref(&batch.launch))?;
+        batch.deliver(&mut feeder, kernels)?;
         done += batch.bytes();
         monitor.progress("loading weights", done as u64, total as u64);
     }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 /// The rows, root included, at which `auto` prices a pass. A size between two costs as much as the larger, as it does
 /// on a GPU, whose graphs serve multiples of eight.
-pub const LADDER: [usize; 14] = [1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 40, 48, 64];
+pub const LADDER: [usize; 18] = [1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 40, 48, 64, 96, 128, 192, 256];
 
 /// From a nanosecond to a day.
 const PLAUSIBLE_MS: std::ops::RangeInclusive<f64> = 1e-6..=1e8;

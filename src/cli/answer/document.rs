@@ -85,6 +85,8 @@ struct Memory {
     caches_bytes: u64,
     state_bytes: u64,
     work_bytes: u64,
+    /// The weights that this card uploads in each pass.
+    streamed_bytes: u64,
     /// Null unless it is a card with routed experts. Their bytes on the card are part of the weights.
     experts: Option<ExpertShare>,
 }
@@ -134,6 +136,7 @@ impl<'a> Planned<'a> {
             caches_bytes: footprint.caches,
             state_bytes: footprint.state,
             work_bytes: footprint.work,
+            streamed_bytes: footprint.streamed,
             experts: plan.experts[site],
         });
         let (prompt_tokens, settings) = (&question.prompt.tokens, Settings::new(pair, plan, question));

@@ -30,6 +30,8 @@ pub struct Placement {
     pub target_sites: usize,
     pub draft_site: Site,
     pub threads: usize,
+    /// The most nodes that `auto` takes, where streaming makes them more than is usual.
+    pub wide_budget: Option<usize>,
     /// Each device that may be used, once. GPUs come first, the roomiest at the front.
     opened: Vec<Entry>,
     /// The device that the user named for a draft that needs one.
@@ -63,8 +65,16 @@ impl Placement {
         let draft_device = Some(setup.draft_device).filter(|&name| with_draft && name != DeviceName::Auto);
         let names: Vec<DeviceName> = setup.devices.iter().copied().chain(draft_device).collect();
         let (opened, cap) = (opening::open(&names, setup, threads, monitor)?, setup.max_memory.unwrap_or(u64::MAX));
-        let mut placement =
-            Self { entries: Vec::new(), target_sites: 0, draft_site: Site(0), threads, opened, draft_device, cap };
+        let mut placement = Self {
+            entries: Vec::new(),
+            target_sites: 0,
+            draft_site: Site(0),
+            threads,
+            wide_budget: None,
+            opened,
+            draft_device,
+            cap,
+        };
         placement.arrange(&placement.choices(setup)[0]);
         Ok(placement)
     }
@@ -117,7 +127,7 @@ impl Placement {
         let shared = names.iter().rposition(|&name| self.draft_device.is_none_or(|wanted| wanted == name));
         let all = names.iter().copied().chain(self.draft_device.filter(|_| shared.is_none()));
         let entry = |name| self.opened.iter().find(|entry| entry.name == name).expect("it was opened").clone();
-        self.entries = all.map(entry).collect();
+        (self.entries, self.wide_budget) = (all.map(entry).collect(), None);
         (self.target_sites, self.draft_site) = (names.len(), Site(shared.unwrap_or(names.len())));
     }
 

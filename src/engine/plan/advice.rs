@@ -33,7 +33,8 @@ impl Planner<'_> {
         if self.setup.expert_cache.is_some() && fits(Demand { expert_cache: ExpertCache::OneLayer, ..demand })? {
             ways.push(format!("a smaller {EXPERT_CACHE}, or none given"));
         }
-        if let Some(bytes) = self.largest_file(plan).filter(|_| !plan.has_expert_cache()) {
+        if let Some(bytes) = self.largest_file(plan).filter(|_| !plan.has_expert_cache() && plan.streamed_bytes() == 0)
+        {
             ways.push(format!("a smaller file of this model, of about {} or less", DecimalBytes(bytes)));
         }
         let mut advice = if ways.is_empty() {
@@ -57,7 +58,7 @@ impl Planner<'_> {
     }
 
     /// The size of the target's file, were all its tensors to shrink alike until every site fits.
-    fn largest_file(&self, plan: &Plan) -> Option<u64> {
+    pub(super) fn largest_file(&self, plan: &Plan) -> Option<u64> {
         let model = &self.models.target;
         let mut weights = sums(&Vec::from_iter(model.layers.iter().map(weight_bytes)), &plan.split);
         *weights.last_mut()? += model.output.bytes() as u64;

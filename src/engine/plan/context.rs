@@ -7,7 +7,7 @@ use super::{Demand, Planner};
 
 /// The devices are chosen for this context, so that a longer one never moves layers to a slower device.
 const LEAST_CONTEXT: usize = 8192;
-/// Where the memory has other uses: on the CPU, and beside an expert cache.
+/// Where the memory has other uses: on the CPU, beside an expert cache, and where weights stream.
 const MOST_WHEN_SHARED: usize = 32768;
 const UNIT: usize = 1024;
 
@@ -16,7 +16,7 @@ impl Planner<'_> {
         let limit = self.models.target.context_limit;
         let least = limit.min(LEAST_CONTEXT);
         let (plan, _) = self.choose(least)?;
-        let is_on_cards = self.placement.is_on_gpu() && !plan.has_expert_cache();
+        let is_on_cards = self.placement.is_on_gpu() && !plan.has_expert_cache() && plan.streamed_bytes() == 0;
         let most = if is_on_cards { limit } else { limit.min(MOST_WHEN_SHARED) };
         let prefill_rows = self.wanted_prefill_rows(most, &plan);
         let fits = |context| self.fits(Demand { context, prefill_rows, ..plan.demand }, &plan.split);

@@ -75,14 +75,14 @@ pub fn weight_bytes(layer: &Layer) -> u64 {
 }
 
 /// It errs on the low side, so that a split which may just fit is priced.
-fn estimate(layer: &Layer, Demand { context, budget, kv_type, expert_cache, .. }: Demand) -> u64 {
+fn estimate(layer: &Layer, Demand { context, budget, kv_type, expert_cache, streamed_share, .. }: Demand) -> u64 {
     let memory = match &layer.mixer {
         Mixer::Attention(attention) => context * attention.kv_heads * attention.head_size * kv_type.pair_bits() / 8,
         Mixer::DeltaNet(delta) => 4 * delta.value_heads * DELTA_HEAD * (DELTA_HEAD + 2 * budget),
     };
     let cached = layer.feed_forward.experts().filter(|_| expert_cache != ExpertCache::All);
     let absent: usize = cached.iter().flat_map(|experts| experts.stacks()).map(|stack| stack.bytes().len()).sum();
-    weight_bytes(layer) + memory as u64 - absent as u64
+    memory as u64 + if streamed_share.is_some() { 0 } else { weight_bytes(layer) - absent as u64 }
 }
 
 impl Planner<'_> {
@@ -92,7 +92,13 @@ impl Planner<'_> {
         if !self.setup.split.is_empty() {
             return self.price(demand, self.setup.split.clone());
         }
-        if demand.expert_cache != ExpertCache::All && self.has_experts() && self.placement.is_on_gpu() {
+        if demand.streamed_share.is_some() {
+            // The split that comes nearest to holding everything leaves the least to stream.
+            let plan = self.price(demand, self.divide(Demand { streamed_share: None, ..demand })?.split)?;
+            if self.placement.shortages(&plan.footprints).is_empty() {
+                return Ok(plan);
+            }
+        } else if demand.expert_cache != ExpertCache::All && self.has_experts() && self.placement.is_on_gpu() {
             let plan = self.price(demand, self.split_by_room())?;
             if self.placement.shortages(&plan.footprints).is_empty() {
                 return Ok(plan);

@@ -3,9 +3,8 @@
 use anyhow::Result;
 use indicatif::HumanBytes;
 
-use super::{Plan, Planner};
+use super::{Allowance, Plan, Planner};
 use crate::backend::{ExpertCache, ExpertShare};
-use crate::engine::DeviceName;
 use crate::model::Site;
 use crate::support::setting::EXPERT_CACHE;
 
@@ -23,25 +22,6 @@ impl Planner<'_> {
         self.models.target.experts().next().is_some()
     }
 
-    /// The choices of devices in the order in which they are tried. A cache on all the cards comes before any layer on
-    /// the CPU, since a token needs few of its experts and most of those are hits.
-    pub(super) fn with_expert_caches<'c>(
-        &self,
-        choices: &'c [Vec<DeviceName>],
-    ) -> Vec<(&'c [DeviceName], ExpertCache)> {
-        let with = |cache| move |names: &'c Vec<DeviceName>| (&names[..], cache);
-        if let Some(bytes) = self.setup.expert_cache {
-            return choices.iter().map(with(ExpertCache::Bytes(bytes))).collect();
-        }
-        if !self.has_experts() {
-            return choices.iter().map(with(ExpertCache::All)).collect();
-        }
-        let (cards, others): (Vec<_>, Vec<_>) =
-            choices.iter().partition(|names| names.iter().all(|name| name.is_gpu()));
-        let cached = cards.iter().rev().chain(&others).copied().map(with(ExpertCache::OneLayer));
-        cards.iter().copied().map(with(ExpertCache::All)).chain(cached).collect()
-    }
-
     /// Each card's cache then has about the same share of its experts.
     pub(super) fn split_by_room(&self) -> Vec<usize> {
         let rooms = Vec::from_iter((0..self.placement.target_sites).map(|site| self.placement.fair_share(Site(site))));
@@ -57,11 +37,12 @@ impl Planner<'_> {
         if plan.demand.expert_cache != ExpertCache::OneLayer {
             return Ok(plan);
         }
-        let caches = plan.experts.iter().enumerate().map(|(site, share)| {
+        let allowances = plan.experts.iter().zip(&plan.allowances).enumerate().map(|(site, (share, &allowance))| {
             let spare = self.placement.spare(Site(site), &plan.footprints).saturating_sub(SLACK_BYTES);
-            share.map_or(ExpertCache::All, |share| ExpertCache::Bytes(share.card_bytes + spare))
+            let expert_cache = share.map_or(ExpertCache::All, |share| ExpertCache::Bytes(share.card_bytes + spare));
+            Allowance { expert_cache, ..allowance }
         });
-        self.price_with(plan.demand, plan.split.clone(), &caches.collect::<Vec<_>>())
+        self.price_with(plan.demand, plan.split.clone(), allowances.collect())
     }
 
     pub(super) fn expert_notices(&self, plan: &Plan) -> Vec<String> {

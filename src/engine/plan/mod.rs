@@ -5,6 +5,9 @@ mod context;
 mod division;
 mod experts;
 mod passes;
+mod streaming;
+
+use std::cmp::Reverse;
 
 use anyhow::Result;
 use indicatif::HumanBytes;
@@ -13,7 +16,7 @@ pub use self::experts::describe_experts;
 use super::models::Models;
 use super::placement::{Placement, Shortage};
 use super::setup::{DeviceName, Setup, comma_list};
-use crate::backend::{Blueprint, CacheType, DevicePlan, ExpertCache, ExpertShare, Footprint, Sequence};
+use crate::backend::{Blueprint, CacheType, DevicePlan, ExpertCache, ExpertShare, Footprint, Sequence, Streaming};
 use crate::budget;
 use crate::decode::Budget;
 use crate::draft::{Proposer, Room};
@@ -30,6 +33,16 @@ struct Demand {
     kv_type: CacheType,
     prefill_rows: usize,
     expert_cache: ExpertCache,
+    /// If set, dense matrices may stream, and about this share of them will.
+    streamed_share: Option<f64>,
+}
+
+/// How much of its weights one site may keep.
+#[derive(Clone, Copy)]
+struct Allowance {
+    expert_cache: ExpertCache,
+    /// The most bytes of the layers' dense matrices. `None` keeps them all.
+    resident_bytes: Option<u64>,
 }
 
 /// Both models, written into one blueprint per site and priced there.
@@ -50,13 +63,16 @@ pub struct Plan {
     pub experts: Vec<Option<ExpertShare>>,
     /// What it was priced for.
     demand: Demand,
+    allowances: Vec<Allowance>,
     /// Loading takes it.
     pub(super) design: Option<Design>,
 }
 
 /// The largest trees that a budget stands for.
 pub fn most_nodes(budget: Budget, setup: &Setup, models: &Models, placement: &Placement) -> usize {
-    if models.draft.is_some() || setup.scripted { budget::most_nodes(budget, placement.is_on_gpu()) } else { 0 }
+    let wide = placement.wide_budget.filter(|_| budget == Budget::Auto);
+    let nodes = wide.unwrap_or_else(|| budget::most_nodes(budget, placement.is_on_gpu()));
+    if models.draft.is_some() || setup.scripted { nodes } else { 0 }
 }
 
 /// Finds a placement that fits, and leaves it arranged.
@@ -91,11 +107,12 @@ impl Planner<'_> {
         loop {
             let (plan, notice) = self.choose(context)?;
             let (plan, slower) = self.enlarge_passes(plan)?;
-            let plan = self.enlarge_expert_caches(plan)?;
+            let plan = self.enlarge_expert_caches(self.keep_what_fits(plan)?)?;
             if !must_replan(self, &plan)? {
                 notice
                     .iter()
                     .chain(&slower)
+                    .chain(&self.streaming_notice(&plan)?)
                     .chain(&self.expert_notices(&plan))
                     .for_each(|notice| self.monitor.notice(notice));
                 self.placement.settle(self.setup, self.monitor);
@@ -121,13 +138,14 @@ impl Planner<'_> {
         self.check_split(choices[0].len())?;
         choices.retain(|names| names.len() <= layers);
         let (mut first_obstacle, mut misses) = (None, Vec::new());
-        for (names, expert_cache) in self.with_expert_caches(&choices) {
+        for (names, expert_cache, streams) in self.attempts(&choices) {
             self.placement.arrange(names);
-            let plan = self.divide(Demand { expert_cache, ..self.demand(context) })?;
+            let plan =
+                self.divide(Demand { expert_cache, streamed_share: streams.then_some(1.0), ..self.demand(context) })?;
             let shortages = self.placement.shortages(&plan.footprints);
             let Some(shortage) = shortages.first() else {
                 let notice = self.describe_choice(names, &plan, first_obstacle);
-                return Ok((plan, notice));
+                return Ok((self.widen_trees(plan)?, notice));
             };
             first_obstacle.get_or_insert_with(|| self.describe_shortage(shortage, context));
             misses.push((shortages.iter().map(Shortage::bytes).sum::<u64>(), names, plan));
@@ -137,6 +155,37 @@ impl Planner<'_> {
         let obstacle = self.describe_shortage(&self.placement.shortages(&plan.footprints)[0], context);
         let nearest = format!("no placement fits. With {}, which comes nearest, ", flags(names, &plan));
         refuse!("{}{obstacle}. {}", if choices.len() > 1 { &nearest } else { "" }, self.advice(&plan)?)
+    }
+
+    /// The ways to hold the model, in the order in which they are tried: the devices, what the cards keep of the experts,
+    /// and whether dense matrices stream. An expert cache comes before streaming, since a token needs few of its experts
+    /// and most of those are hits. Streaming comes before layers on the CPU, which are slow for trees and prompts.
+    fn attempts<'c>(&self, choices: &'c [Vec<DeviceName>]) -> Vec<(&'c [DeviceName], ExpertCache, bool)> {
+        let least = if self.has_experts() { ExpertCache::OneLayer } else { ExpertCache::All };
+        let [most, least] =
+            [ExpertCache::All, least].map(|own| self.setup.expert_cache.map_or(own, ExpertCache::Bytes));
+        let (cards, others): (Vec<_>, Vec<_>) =
+            choices.iter().map(Vec::as_slice).partition(|names| names.iter().all(|name| name.is_gpu()));
+        // The more cards there are, the less is left in host memory.
+        let mut most_cards_first = cards.clone();
+        most_cards_first.sort_by_key(|names| Reverse(names.len()));
+        let with = |lists: &[&'c [DeviceName]], cache, streams| {
+            Vec::from_iter(lists.iter().map(|&names| (names, cache, streams)))
+        };
+        let is_named = self.setup.devices != [DeviceName::Auto];
+        let mut attempts = [
+            with(&cards, most, false),
+            if least == most { Vec::new() } else { with(&most_cards_first, least, false) },
+            with(&most_cards_first, least, true),
+            with(&others, least, false),
+            if is_named { with(&others, least, true) } else { Vec::new() },
+        ]
+        .concat();
+        attempts.retain(|&(names, _, streams)| match names.iter().any(|name| name.is_gpu()) {
+            true => streams || self.setup.resident_weights.is_none(),
+            false => !streams,
+        });
+        attempts
     }
 
     fn check_split(&self, sites: usize) -> Result<()> {
@@ -155,18 +204,19 @@ impl Planner<'_> {
     fn demand(&self, context: usize) -> Demand {
         let budget = most_nodes(self.setup.budget, self.setup, self.models, self.placement);
         let (kv_type, prefill_rows) = (self.setup.cache_type, passes::LEAST_PREFILL_ROWS);
-        Demand { context, budget, kv_type, prefill_rows, expert_cache: ExpertCache::All }
+        Demand { context, budget, kv_type, prefill_rows, expert_cache: ExpertCache::All, streamed_share: None }
     }
 
     fn price(&self, demand: Demand, split: Vec<usize>) -> Result<Plan> {
-        self.price_with(demand, split, &vec![demand.expert_cache; self.placement.entries.len()])
+        let allowance =
+            Allowance { expert_cache: demand.expert_cache, resident_bytes: demand.streamed_share.map(|_| 0) };
+        self.price_with(demand, split, vec![allowance; self.placement.entries.len()])
     }
 
-    /// With an expert cache of its own for each site.
-    fn price_with(&self, demand: Demand, split: Vec<usize>, expert_caches: &[ExpertCache]) -> Result<Plan> {
+    /// Prices a demand with an allowance of its own for each site.
+    fn price_with(&self, demand: Demand, split: Vec<usize>, allowances: Vec<Allowance>) -> Result<Plan> {
         let Demand { context, budget, kv_type, prefill_rows, .. } = demand;
-        let empty = |&expert_cache| Blueprint { expert_cache, ..Blueprint::default() };
-        let mut blueprints = Vec::from_iter(expert_caches.iter().map(empty));
+        let mut blueprints = vec![Blueprint::default(); allowances.len()];
         let (model, draft) = (&self.models.target, self.models.draft.as_ref().filter(|_| budget > 0));
         let stages: Vec<(Site, usize)> = (0..).map(Site).zip(split.iter().copied()).collect();
         let layout = StagePlan {
@@ -177,6 +227,12 @@ impl Planner<'_> {
             taps: draft.map_or(&[], |draft| draft.taps()),
         };
         let target = Staged::install(model, &layout, &mut blueprints);
+        // So far the blueprints hold the target's layers and then its output matrix, which a draft reads too.
+        for (site, (blueprint, allowance)) in blueprints.iter_mut().zip(&allowances).enumerate() {
+            let matrices = blueprint.matrices.len() - usize::from(target.output.0 == Site(site));
+            let streaming = allowance.resident_bytes.map(|resident_bytes| Streaming { matrices, resident_bytes });
+            (blueprint.expert_cache, blueprint.streaming) = (allowance.expert_cache, streaming.unwrap_or_default());
+        }
         let room = Room { site: self.placement.draft_site, context, budget, kv_type, prefill_rows };
         let proposer = draft.and_then(|draft| draft.install((model, &target), room, &mut blueprints));
 
@@ -192,6 +248,7 @@ impl Planner<'_> {
             footprints,
             experts,
             demand,
+            allowances,
             design: Some(Design { device_plans, target, proposer }),
         })
     }
@@ -202,7 +259,7 @@ impl Planner<'_> {
             let divided = names.len() > 1 && self.setup.split.is_empty();
             return divided.then(|| format!("dividing the layers by free memory: {SPLIT} {}", comma_list(&plan.split)));
         }
-        match obstacle.filter(|_| names.len() > 1 || !plan.has_expert_cache()) {
+        match obstacle.filter(|_| names.len() > 1 || !plan.has_expert_cache() && plan.streamed_bytes() == 0) {
             Some(obstacle) => Some(format!("using {}: alone, {obstacle}", flags(names, plan))),
             None => (self.placement.card_count() > 1)
                 .then(|| format!("using {}, which has the most free memory", flags(names, plan))),
@@ -227,7 +284,8 @@ fn flags(names: &[DeviceName], plan: &Plan) -> String {
 }
 
 pub fn describe_footprint(footprint: Footprint) -> String {
-    let Footprint { weights, caches, state, work } = footprint;
+    let Footprint { weights, caches, state, work, streamed } = footprint;
+    let beside = if streamed > 0 { format!("; {} more are streamed", HumanBytes(streamed)) } else { String::new() };
     let [total, weights, caches, state, work] = [footprint.total(), weights, caches, state, work].map(HumanBytes);
-    format!("{total} (weights {weights}, caches {caches}, state {state}, work space {work})")
+    format!("{total} (weights {weights}, caches {caches}, state {state}, work space {work}{beside})")
 }

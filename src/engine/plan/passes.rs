@@ -11,13 +11,19 @@ use crate::backend::{MAX_PREFILL_ROWS, MAX_ROWS};
 pub const LEAST_PREFILL_ROWS: usize = MAX_ROWS;
 /// For a 27B model, twice as many would take another third of a GiB.
 const USUAL_PREFILL_ROWS: usize = 1024;
+/// The work on so many tokens lasts as long as uploading all the weights, on an H100 with PCIe 5 and by arithmetic on an
+/// RTX 4090 with PCIe 4. Larger passes would gain nothing, and their work space would push more weights off the card.
+const ROWS_THAT_HIDE_UPLOADS: f64 = 3300.0;
 
 impl Planner<'_> {
     pub(super) fn wanted_prefill_rows(&self, context: usize, plan: &Plan) -> usize {
         let most = self.placement.entries.iter().map(|entry| entry.device.most_prefill_rows());
         // Each pass reads all the experts, and with a cache uploads most of them.
-        let usual =
-            if plan.has_expert_cache() { MAX_PREFILL_ROWS } else { USUAL_PREFILL_ROWS << u8::from(self.has_experts()) };
+        let usual = match plan.demand.streamed_share {
+            _ if plan.has_expert_cache() => MAX_PREFILL_ROWS,
+            Some(share) => 1 << (share * ROWS_THAT_HIDE_UPLOADS).log2().round().clamp(9.0, 12.0) as u32,
+            None => USUAL_PREFILL_ROWS << u8::from(self.has_experts()),
+        };
         most.fold(self.setup.prefill_rows.unwrap_or(usual).min(context.next_power_of_two()), usize::min)
             .max(LEAST_PREFILL_ROWS)
     }

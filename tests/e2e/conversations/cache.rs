@@ -115,9 +115,9 @@ fn random_requests_get_their_cold_answers_with_a_small_model_across_a_split() {
 }
 
 #[test]
-fn random_requests_get_their_cold_answers_with_lookup_and_q4_0() {
+fn random_requests_get_their_cold_answers_with_lookup_and_a_mixed_cache() {
     let mut setup = setup(TARGET, "ngram");
-    setup.cache_type = CacheType::Q4_0;
+    setup.cache_type = CacheType::Q8_0_Q4_0;
     check_random_requests(setup, TIGHT, 4);
 }
 

@@ -69,6 +69,17 @@ fn expect_bits_and_the_planned_peak(runs: &[Value], plain: &Value, what: &str) {
 }
 
 #[test]
+fn the_dense_matrices_stream_beside_an_expert_cache_and_change_no_bit() {
+    let Some(mut rig) = Rig::new() else { return };
+    rig.model = qwen35moe().save(&rig.sandbox, "deep.gguf");
+    let run = |flags| run_batch(&rig.sandbox, &mut rig.command(flags), &[line("def", "-n 3")]);
+    let streamed = run("--resident-weights 0 --expert-cache 1MiB");
+    let site = &streamed[0]["memory"][0];
+    assert!(number(&site["streamed_bytes"]) > 0 && number(&site["experts"]["host_bytes"]) > 0);
+    expect_bits_and_the_planned_peak(&streamed, &run("")[0], "streamed");
+}
+
+#[test]
 fn no_size_of_cache_changes_a_bit_with_mixed_types_trees_and_a_bf16_router() {
     let Some(rig) = Rig::new() else { return };
     let (resident, slot_bytes) = (rig.run(""), rig.slot_bytes());

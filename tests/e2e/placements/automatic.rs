@@ -32,7 +32,7 @@ fn placement(document: &Value) -> [&Value; 4] {
 }
 
 #[test]
-fn auto_takes_one_card_then_several_then_the_cpu_and_prints_flags_that_do_the_same() {
+fn auto_takes_one_card_then_several_then_streams_then_takes_the_cpu_and_prints_flags_that_do_the_same() {
     let Some(emulator) = Emulator::get() else { return };
     let whole = bytes(&plan(emulator, &[500], "").document(), "planned_bytes")[0];
     let cap = format!("--max-memory {}", whole - 1);
@@ -41,8 +41,9 @@ fn auto_takes_one_card_then_several_then_the_cpu_and_prints_flags_that_do_the_sa
         (&[200, 400, 300][..], "", json!(["cuda:1"]), "cuda:1"),
         (&[90, 20, 90], "", json!(["cuda:0", "cuda:2"]), "cuda:2"),
         (&[500, 500], &cap, json!(["cuda:0", "cuda:1"]), "cuda:1"),
-        (&[80], "", json!(["cpu", "cuda:0"]), "cuda:0"),
-        (&[3, 80], "", json!(["cpu", "cuda:1"]), "cuda:1"),
+        (&[3, 95], "", json!(["cuda:1"]), "cuda:1"),
+        (&[70], "", json!(["cpu", "cuda:0"]), "cuda:0"),
+        (&[3, 70], "", json!(["cpu", "cuda:1"]), "cuda:1"),
         (&[40], "", json!(["cuda:0", "cpu"]), "cpu"),
         (&[3], "", json!(["cpu"]), "cpu"),
         // What the user set stays.
@@ -57,7 +58,7 @@ fn auto_takes_one_card_then_several_then_the_cpu_and_prints_flags_that_do_the_sa
         assert_eq!(json!(settings), json!([devices, draft, 2000, 31, "f16"]), "{rooms:?} {flags}: {}", outcome.stderr);
         let again = plan(emulator, rooms, &format!("{flags} {}", printed_flags(&outcome))).expect_code(0);
         assert_eq!(placement(&again.document()), placement(&chosen));
-        assert_eq!(again.stderr, "");
+        assert!(again.stderr.lines().all(|notice| notice.contains(" streams ")), "{}", again.stderr);
     }
     assert_eq!(plan(emulator, &[100], "").expect_code(0).stderr, "");
 }
@@ -109,8 +110,9 @@ fn cards_are_filled_alike_and_entries_of_one_card_share_its_room() {
     let sites = bytes(&plan(emulator, &[500], uneven).document(), "planned_bytes");
     let together = sites.iter().sum::<u64>().div_ceil(1 << 20);
     assert!(sites[1] > together << 19);
-    plan(emulator, &[together], uneven).expect_code(0);
-    plan(emulator, &[together - 1], uneven).expect_refusal(&["cuda:0 needs", "has room for"]);
+    assert_eq!(plan(emulator, &[together], uneven).expect_code(0).stderr, "");
+    plan(emulator, &[together - 1], uneven).expect_code(0).expect_says(&["cuda:0 streams"]);
+    plan(emulator, &[together - 4], uneven).expect_refusal(&["cuda:0 needs", "has room for"]);
 }
 
 /// Follows each piece of advice, and returns how many there were.
@@ -126,11 +128,14 @@ fn each_flag_that_a_refusal_names_does_fit() {
     let Some(emulator) = Emulator::get() else { return };
     for flags in ["--device cuda:0", "--device cuda:0,cuda:1", "--host-memory 1MiB"] {
         let widest = if flags.contains("--device") { flags } else { "--device cuda:0,cuda:1" };
-        let needs = bytes(&plan(emulator, &[500, 500], &format!("--ctx 4000 {widest}")).document(), "planned_bytes");
+        let needs = bytes(
+            &plan(emulator, &[500, 500], &format!("--ctx 4000 --resident-weights 0 {widest}")).document(),
+            "planned_bytes",
+        );
         let cap = needs.iter().max().unwrap() * 97 / 100;
         let run =
             |advice: &str| plan(emulator, &[500, 500], &format!("--ctx 4000 --max-memory {cap} {flags} {advice}"));
-        let refusal = run("").expect_refusal(&["needs", "--ctx ", "--kv-type q8_0"]);
+        let refusal = run("").expect_refusal(&["needs", "--ctx ", "--kv-type q8_0,q4_0"]);
         assert_eq!(refusal.stderr.contains("no placement fits"), !flags.contains("--device"));
         assert!(follow_advice(&refusal, run) >= 3, "{}", refusal.stderr);
     }
@@ -147,8 +152,8 @@ fn an_automatic_placement_gives_the_bits_of_the_flags_that_it_prints() {
         }
     };
     let run = |flags: &str| start(&format!("--raw import -n 4 --logprobs 2 --json {flags}")).finish().expect_code(0);
-    let whole = bytes(&run("--device cuda:0 --dry-run").document(), "planned_bytes")[0];
-    let chosen = run(&format!("--device auto --max-memory {}", whole - 1));
+    let one_layer = bytes(&run("--device cpu,cuda:0 --split 1,1 --dry-run").document(), "planned_bytes")[1];
+    let chosen = run(&format!("--device auto --max-memory {one_layer}"));
     assert_eq!(integers(&chosen.document()["settings"]["split"]), [1, 1]);
     assert_same(&chosen.document(), &run(printed_flags(&chosen)).document(), "auto");
 }
@@ -163,12 +168,12 @@ fn the_27b_shaped_pair_runs_under_each_cap_with_a_context_of_32k() {
     let run = |flags: &str| {
         command(&sandbox, [&target, &draft], &format!("--raw a -n 4 --ignore-eos --ctx 32800 --json {flags}")).finish()
     };
-    for (devices, cap, sites) in [("cuda:0", 22.0, 1), ("cuda:0,cuda:0", 11.5, 2), ("auto", 7.5, 2)] {
+    for (devices, cap, sites) in [("cuda:0", 22.0, 1), ("cuda:0,cuda:0", 11.5, 2), ("auto", 7.5, 1)] {
         let document = run(&format!("--device {devices} --max-memory {cap}GiB")).expect_code(0).document();
         let (peaks, limit) = (bytes(&document, "peak_bytes"), (cap * f64::from(1 << 30)) as u64);
         assert_eq!((peaks.len(), integers(&document["tokens"]).len()), (sites, 4));
-        assert!(peaks[usize::from(devices == "auto")..].iter().all(|&peak| peak <= limit && peak > limit * 3 / 4));
+        assert!(peaks.iter().all(|&peak| peak <= limit && peak > limit * 3 / 4));
     }
-    let capped = |advice: &str| run(&format!("--dry-run --max-memory 19GiB {advice}"));
-    assert!(follow_advice(&capped("").expect_refusal(&["smaller file"]), capped) > 0);
+    let capped = |advice: &str| run(&format!("--dry-run --max-memory 5GiB {advice}"));
+    assert!(follow_advice(&capped("").expect_refusal(&["are streamed"]), capped) > 0);
 }

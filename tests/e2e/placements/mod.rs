@@ -10,6 +10,7 @@ mod limits;
 mod memory;
 mod obeyed;
 mod shapes;
+mod streaming;
 
 use std::path::PathBuf;
 use std::process::Command;

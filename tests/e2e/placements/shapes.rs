@@ -271,3 +271,8 @@ pub fn every_type() -> Shapes {
     }
     file
 }
+
+/// A draft for [`every_type`], which brings heads of a second size.
+pub fn draft_for_every_type() -> Shapes {
+    dflash([2, 5120, 17408, 8], &[2, 20], Some(2048), Q8_0)
+}

@@ -7,8 +7,8 @@ mod layouts;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::batch::{CODE, SAMPLED, count, expect_plain, line, run_batch};
-use crate::harness::{DFLASH, Finish, Sandbox, TARGET, skip, variable};
+use crate::batch::{CODE, SAMPLED, assert_same, count, expect_plain, line, run_batch};
+use crate::harness::{DFLASH, Finish, Sandbox, TARGET, on_gpu, skip, variable};
 use crate::patch::Patch;
 use crate::reference::{Case, expect_agreement, tolerance};
 
@@ -63,6 +63,22 @@ fn a_mix_of_all_types_gives_plain_bits() {
     let model = mixed().save(&sandbox, "mixed.gguf");
     expect_plain_bits(&sandbox, &model, DFLASH);
     expect_plain_bits(&sandbox, &model, "mtp");
+}
+
+#[test]
+fn a_mix_of_all_types_streams_with_the_bits_of_the_whole_model() {
+    if !on_gpu() {
+        return skip("only a card streams, and the emulator is slow to build the kernels for every type");
+    }
+    let (sandbox, lines) = (Sandbox::new(), [line(CODE, "-n 12 --logprobs 2 --ignore-eos")]);
+    let model = mixed().save(&sandbox, "mixed.gguf");
+    let run = |flags: &str| run_batch(&sandbox, sandbox.run(&model, DFLASH).args(flags.split(' ')), &lines).remove(0);
+    let whole = run("--budget 64");
+    for flags in ["--budget 64 --resident-weights 0", "--budget 64 --resident-weights 1MiB --no-pinning"] {
+        let streamed = run(flags);
+        assert!(streamed["memory"][0]["streamed_bytes"].as_u64() > Some(0));
+        assert_same(&streamed, &whole, flags);
+    }
 }
 
 #[test]

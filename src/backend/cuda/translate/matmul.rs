@@ -3,6 +3,7 @@
 use super::translator::{Placed, Translator};
 use crate::backend::MatrixId;
 use crate::backend::cuda::arguments::{Pacing, Product, Weights};
+use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::memory_map::Use;
 use crate::backend::cuda::sources::ModuleKind;
 use crate::backend::cuda::tiling::operand_chunk_bytes;
@@ -37,7 +38,9 @@ impl Translator<'_> {
             .clamp(variant.least_slots(), MAX_SLOTS);
         let in_flight = |bytes: usize, least: usize| (bytes / placed.tiling.chunk_bytes()).max(least).min(slots) as u32;
         let pacing = Pacing {
-            next: next.map_or(Weights::default(), |next| map.matrices[next.0].weights),
+            next: next
+                .filter(|&next| map.ring.turn_of(next).is_none())
+                .map_or(Weights::default(), |next| map.matrices[next.0].weights),
             // A twelfth of L2 in all. On an H100, both more and none at all are slower.
             prefetch_bytes: (hardware.l2_bytes / 12 / hardware.multiprocessors / 128 * 128) as u32,
             waiting: in_flight(WAITING_BYTES, 1),
@@ -58,7 +61,8 @@ impl Translator<'_> {
             .with(self.operand)
             .with(self.product);
         let launch = launch.described(self.describe(matrix), placed.tiling.record_bytes * self.bucket.div_ceil(rows));
-        self.launches.push(launch.int(slots).int(slot_bytes).with(pacing).with(map.codebooks));
+        let launch = launch.int(slots).int(slot_bytes).with(pacing).with(map.codebooks);
+        self.launches.push(Launch { turn: map.ring.turn_of(matrix), ..launch });
     }
 
     /// A matrix's shape and types, for a profile.

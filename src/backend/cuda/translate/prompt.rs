@@ -3,6 +3,7 @@
 use super::translator::{Placed, Translator};
 use crate::backend::cuda::arguments::{Chunks, Gemm, Operand, Product, Relay};
 use crate::backend::cuda::bands::{BAND_STRIPS, Bands};
+use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::memory_map::Use;
 use crate::backend::cuda::sources::ModuleKind;
 use crate::backend::cuda::tiling::{Run, Tiling, operand_chunk_bytes, record_bytes};
@@ -54,7 +55,8 @@ impl Translator<'_> {
         let threads = if variant.mma == Mma::Warpgroup { 384 } else { 256 };
         let launch = self.placed.launch(ModuleKind::Gemm(map.stored_types.clone()), "gemm", grid, threads);
         let launch = launch.shared(shared_bytes).described(self.describe(matrix), placed.tiling.record_bytes);
-        self.launches.push(launch.with(gemm).with(operand).with(self.product).with(hidden));
+        let launch = launch.with(gemm).with(operand).with(self.product).with(hidden);
+        self.launches.push(Launch { turn: map.ring.turn_of(matrix), ..launch });
         rest
     }
 
