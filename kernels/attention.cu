@@ -5,6 +5,7 @@
 // Positions are cut into tiles, and dealt to a fixed number of *segments* in stretches of 128. A block owns one segment of
 // one KV head, and 16 queries for each of its consumer warps. `merge_segments` then joins the segments in order. All of
 // that follows from the position alone, so a row's bits depend neither on the other rows nor on where a pass begins.
+// Each text of a pass has blocks of its own.
 //
 //     positions   0 ............................ start ... start + depth
 //     tiles       [ shared ][ shared ][ shared ][ gathered ][ gathered ]
@@ -21,8 +22,9 @@
 struct Reach {
   int window, causal, segments;
 
-  INLINE int first_seen(const Pass* pass, int row) const { return pass->position(row) + 1 - window; }
-  INLINE int last_seen(const Pass* pass, int row) const { return causal ? pass->position(row) : pass->start + pass->rows - 1; }
+  // These take a member's own row.
+  INLINE int first_seen(const Member* member, int row) const { return member->position(row) + 1 - window; }
+  INLINE int last_seen(const Member* member, int row) const { return causal ? member->position(row) : member->start + member->rows - 1; }
 };
 MIRRORED(Reach);
 
@@ -42,24 +44,28 @@ MIRRORED(AttentionBlock);
 
 // A block's queries and positions. It is worked out anew for each stage, since the sums leave no registers to keep it in.
 struct Scope {
-  int group, first_place, places, first_row;
+  const Member* member;
+  int kv_head, group, first_place, places;
   int end;  // of the positions that the rows share
 
   INLINE Scope(const Pass* pass, const Cache& cache, const Reach& reach, int heads, const AttentionBlock& block) {
     // Of consecutive rows the last see most, so their blocks start first.
     int index = opaque(block.index());
-    group = heads / (int)opaque(cache.kv_heads), first_place = (pass->is_tree ? index : block.count() - 1 - index) * block.places;
-    places = min(pass->rows * group - first_place, block.places), first_row = first_place / group;
-    end = pass->is_tree ? pass->start / TILE * TILE : pass->start + (reach.causal ? (first_place + places - 1) / group + 1 : pass->rows);
+    int kv_heads = opaque(cache.kv_heads);
+    member = pass->member(blockIdx.y / kv_heads), kv_head = blockIdx.y % kv_heads, group = heads / kv_heads;
+    first_place = (member->is_tree() ? index : block.count() - 1 - index) * block.places;
+    places = min(member->rows * group - first_place, block.places);
+    end = member->is_tree() ? member->start / TILE * TILE : member->start + (reach.causal ? (first_place + places - 1) / group + 1 : member->rows);
   }
 
   // These take the index of a query in its warp. Places beyond the last repeat it, and have no result.
   INLINE int place(int index) const { return opaque(threadIdx.x) / 32 * 16 + index; }
-  INLINE int row(int index) const { return (first_place + min(place(index), places - 1)) / group; }
-  INLINE int head(int index) const { return blockIdx.y * group + (first_place + place(index)) % group; }
+  INLINE int own_row(int index) const { return (first_place + min(place(index), places - 1)) / group; }
+  INLINE int row(int index) const { return member->first_row + own_row(index); }
+  INLINE int head(int index) const { return kv_head * group + (first_place + place(index)) % group; }
 };
 
-// A block owns some places of one KV head (y), and one segment.
+// A block owns some places of one KV head of one member (y), and one segment.
 KERNEL(CONSUMER_THREADS + PRODUCER_THREADS, 1)
 attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials partials, AttentionBlock block) {
   DYNAMIC_SHARED(memory);
@@ -69,13 +75,13 @@ attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials part
   int segment = block.segment();
   auto find_scope = [&] { return Scope(pass, cache, reach, partials.heads, block); };
   Scope scope = find_scope();
-  bool is_tree = pass->is_tree;
+  bool is_tree = scope.member->is_tree();
   if (scope.places <= 0 || segment * STRETCH >= scope.end) {
     // The next kernel waits only for this one, which therefore must not end before those ahead of it.
     if (blockIdx.x + blockIdx.y + blockIdx.z == 0) pass.wait_for_inputs();
     return;
   }
-  Tiles tiles = Tiles::of_segment(segment, reach.segments, max(reach.first_seen(pass, scope.first_row), 0), scope.end);
+  Tiles tiles = Tiles::of_segment(segment, reach.segments, max(reach.first_seen(scope.member, scope.first_place / scope.group), 0), scope.end);
   barriers.init(), producer.init();
   __syncthreads();
   TileRing ring{barriers, memory + block.query_bytes, block.stages};
@@ -85,7 +91,7 @@ attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials part
     if constexpr (MMA_KIND == MMA_WARPGROUP) give_up_registers<PRODUCER_REGISTERS>();
     // A tree's shared tiles were committed before the pass began.
     if (!is_tree) wait_for_earlier_kernels();
-    producer.run(ring, cache.head(blockIdx.y), tiles);
+    producer.run(ring, cache.head(scope.member, scope.kv_head), tiles);
     return;
   }
   if constexpr (MMA_KIND == MMA_WARPGROUP) take_registers<(504 - PRODUCER_REGISTERS) / 2>();
@@ -93,8 +99,8 @@ attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials part
   Softmax<PANELS> softmax;
 #pragma unroll
   for (int half = 0; half < 2; half++) {
-    int row = scope.row(8 * half + lane_index() / 4);
-    softmax.first_seen[half] = reach.first_seen(pass, row), softmax.last_seen[half] = reach.last_seen(pass, row);
+    int row = scope.own_row(8 * half + lane_index() / 4);
+    softmax.first_seen[half] = reach.first_seen(scope.member, row), softmax.last_seen[half] = reach.last_seen(scope.member, row);
   }
   // A warpgroup multiplies as one.
   bool has_queries = 16 * (MMA_KIND == MMA_WARPGROUP ? warp & ~3 : warp) < scope.places;
@@ -122,15 +128,17 @@ KERNEL(TAIL_THREADS, QUADPAIRS ? 1 : 2) attend_tail(Frame pass, const uint4* que
   let_next_kernel_start();
   int row = blockIdx.y, group = partials.heads / cache.kv_heads;
   if (row >= pass->rows) return;
-  Tail tail{row, pass->position(row)};
-  int tile = pass->start / TILE * TILE, slots[Gathered::ROUNDS];
-  tail.find_slots(pass, tile, slots);
+  const Member* member = pass->owner(row);
+  Tail tail{row, row - member->first_row, member->position(row - member->first_row)};
+  int tile = member->start / TILE * TILE, cells[Gathered::ROUNDS];
+  CachedHead cached = cache.head(member, blockIdx.x);
+  tail.find_cells(member, cached, tile, cells);
   pass.wait_for_inputs();
   while (true) {
-    tail.absorb(tile, slots, cache.head(blockIdx.x), queries, blockIdx.x * group + 16 * blockIdx.z, min(group - 16 * (int)blockIdx.z, 16), partials, reach.segments, memory);
+    tail.absorb(tile, cells, cached, queries, blockIdx.x * group + 16 * blockIdx.z, min(group - 16 * (int)blockIdx.z, 16), partials, reach.segments, memory);
     if ((tile += TILE) > tail.position) return;
     __syncthreads();
-    tail.find_slots(pass, tile, slots);
+    tail.find_cells(member, cached, tile, cells);
   }
 }
 
@@ -140,7 +148,8 @@ INLINE void merge(Frame pass, Reach reach, Partials partials, int head_size, Pro
   let_next_kernel_start();
   int row = blockIdx.y, column = (blockIdx.x * 256 + threadIdx.x) * 4, head = column / head_size, at = column % head_size;
   if (row >= pass->rows || column / CHUNK >= operand.chunks) return;
-  int segments = min(reach.last_seen(pass, row) / STRETCH + 1, reach.segments);
+  const Member* member = pass->owner(row);
+  int segments = min(reach.last_seen(member, row - member->first_row) / STRETCH + 1, reach.segments);
   pass.wait_for_inputs();
 
   float4 result = zero4(), gate = make_float4(1, 1, 1, 1);

@@ -110,7 +110,7 @@ INLINE void solve_chunk(Mixing& mixing, float (&lower)[TOKENS][TOKENS], const Gr
   }
 }
 
-// A block owns one chunk (y) of one key head (x), and the value heads that use it. A warp convolves eight tokens of each
+// A block owns one chunk (y) of one key head (x) of one member (z), and the value heads that use it. A warp convolves eight tokens of each
 // head. The product is [q | k | v | z | beta | alpha]. Limited by memory bandwidth.
 KERNEL(CHUNK_THREADS, 4) prepare_chunks(Frame pass, DeltaLayer layer, Product product, const float* convolution,
                                         const float* decay_rate, const float* decay_bias, float epsilon, Chunks chunks) {
@@ -121,8 +121,10 @@ KERNEL(CHUNK_THREADS, 4) prepare_chunks(Frame pass, DeltaLayer layer, Product pr
   } room;
   __shared__ Gram grams[2];
   let_next_kernel_start();
-  int lane = lane_index(), warp = warp_index(), chunk = blockIdx.y, first_row = chunk * TOKENS, rows = pass->rows;
+  const Member* member = pass->member(blockIdx.z);
+  int lane = lane_index(), warp = warp_index(), chunk = member->first_chunk + blockIdx.y, first_row = blockIdx.y * TOKENS, rows = member->rows;
   if (first_row >= rows) return;
+  layer.turn_to(member), product.data = product.row_at(member->first_row);
   ValueChunk* value_chunks = chunks.values + chunk * layer.value_heads;
   pass.wait_for_inputs();
 
@@ -262,13 +264,16 @@ INLINE void scan_chunk(float (&state)[HEAD / 8][4], float (&outputs)[TOKENS / 8]
   }
 }
 
-// A block owns half of the columns (x) of one value head (y). It also leaves the pass's last inputs as the convolution's
+// A block owns half of the columns (x) of one value head (y) of one member (z). It also leaves the pass's last inputs as the convolution's
 // history. Limited by the latency of one chunk after another. The host defines STAGES, the chunks in shared memory.
 KERNEL(CHUNK_THREADS, 1) scan_chunks(Frame pass, DeltaLayer layer, Product product, Chunks chunks, float* outputs) {
   DYNAMIC_SHARED(memory);
   ScanStage* stages = (ScanStage*)memory;
   let_next_kernel_start();
-  int head = blockIdx.y, rows = pass->rows, count = (rows + TOKENS - 1) / TOKENS;
+  const Member* member = pass->member(blockIdx.z);
+  int head = blockIdx.y, rows = member->rows, count = (rows + TOKENS - 1) / TOKENS, first_chunk = member->first_chunk;
+  if (rows == 0) return;
+  layer.turn_to(member), outputs += (u64)member->first_row * layer.value_heads * HEAD;
   int column = blockIdx.x * (HEAD / 2) + warp_index() * 16 + lane_index() / 4, pitch = layer.value_heads * HEAD;
   auto cells = [&] { return (float4*)(layer.state + head * HEAD * HEAD) + first_fragment(blockIdx.x * CHUNK_THREADS + opaque(threadIdx.x)); };
   float state[HEAD / 8][4];
@@ -282,8 +287,8 @@ KERNEL(CHUNK_THREADS, 1) scan_chunks(Frame pass, DeltaLayer layer, Product produ
   auto fetch = [&](int chunk) {
     if (chunk < count) {
       ScanStage& stage = stages[chunk % STAGES];
-      const ValueChunk& own = chunks.values[chunk * layer.value_heads + head];
-      copy_part(stage.head, chunks.keys[chunk * layer.key_heads + head % layer.key_heads]);
+      const ValueChunk& own = chunks.values[(first_chunk + chunk) * layer.value_heads + head];
+      copy_part(stage.head, chunks.keys[(first_chunk + chunk) * layer.key_heads + head % layer.key_heads]);
       copy_part(stage.mixing, own.mixing);
       copy_part(stage.values, own.values[blockIdx.x]);
     }
@@ -314,7 +319,7 @@ KERNEL(CHUNK_THREADS, 1) scan_chunks(Frame pass, DeltaLayer layer, Product produ
   for (int i = 0; i < HISTORY; i++) {
     int row = rows - HISTORY + i;
     float* history = layer.history() + channel;
-    store4(history + i * channels, row >= 0 ? product.at4<1>(row, channel) : load4(history + (i + rows) * channels));
+    store4(history + i * channels, row >= 0 ? product.at4<1>(pass->member(blockIdx.z)->first_row + row, channel) : load4(history + (i + rows) * channels));
   }
 }
 

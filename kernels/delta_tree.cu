@@ -4,7 +4,7 @@
 // decay M + k δᵀ. Verifying never writes the committed state. It logs k, δ and the decay, which a commit applies.
 //
 // The host cuts the tree into routes that run side by side, each from the committed state, so a route replays the
-// ancestors that it shares with another. A block takes one value head (x) along one route (y), in batches of visits:
+// ancestors that it shares with another. A block takes one value head (x) along one route (y) of one member (z), in batches of visits:
 //
 //     gather the product's rows ─► convolve ─► walk, one parent after another ─► norm, gate and log
 //
@@ -55,13 +55,16 @@ INLINE void walk(Batch& batch, int count, Share& state, Share& spare, float* com
 
 // A batch in the pass is a word with its count and the index of its route's next batch (or zero), and then its visits.
 template <bool HAS_SPARE>
-INLINE void verify(Frame pass, const DeltaLayer& layer, const DeltaWeights& weights, const Product& product,
+INLINE void verify(Frame pass, DeltaLayer& layer, const DeltaWeights& weights, const Product& product,
                    const Operand& operand, int batch_visits) {
   DYNAMIC_SHARED(memory);
   let_next_kernel_start();
-  const u32* listed = pass->routes() + blockIdx.y * (1 + batch_visits);
+  const Member* member = pass->member(blockIdx.z);
+  if (member->rows == 0) return;
+  layer.turn_to(member);
+  const u32* listed = member->routes() + blockIdx.y * (1 + batch_visits);
   u32 heading = listed[0], visit = listed[1 + min(threadIdx.x, batch_visits - 1)];
-  Head head{layer, weights, product, *(Batch*)memory, (int)blockIdx.x, (int)blockIdx.x % layer.key_heads, pass->first_node};
+  Head head{layer, weights, product, *(Batch*)memory, (int)blockIdx.x, (int)blockIdx.x % layer.key_heads, member->first_node, member->first_row};
   if (blockIdx.y > 0 && heading == 0) return;
   float* committed = layer.state + head.index * HEAD * HEAD;
   Share state, spare = {};
@@ -76,7 +79,7 @@ INLINE void verify(Frame pass, const DeltaLayer& layer, const DeltaWeights& weig
     __syncthreads();
     if (first) pass.wait_for_inputs();
     if (next) {
-      listed = pass->routes() + next * (1 + batch_visits);
+      listed = pass->member(blockIdx.z)->routes() + next * (1 + batch_visits);
       heading = listed[0], visit = listed[1 + min(threadIdx.x, batch_visits - 1)];
     }
     head.gather<HAS_SPARE ? 5 : 1>(count);
@@ -104,35 +107,36 @@ KERNEL(HEAD_THREADS, MMA_KIND == MMA_WARPGROUP ? 2 : 1) delta_verify_few(Frame p
 }
 
 // After a path is committed, the history is the last three inputs along it.
-INLINE void commit_history(const DeltaLayer& layer, const u16* path, int length) {
+INLINE void commit_history(const DeltaLayer& layer, const u8* path, int length) {
   int channels = layer.channels();
   for (int channel = blockIdx.x * HEAD_THREADS + threadIdx.x; channel < channels; channel += gridDim.x * HEAD_THREADS) {
     float kept[HISTORY], *history = layer.history() + channel;
 #pragma unroll
     for (int i = 0; i < HISTORY; i++) {
       int depth = length - HISTORY + i;
-      kept[i] = depth >= 0 ? layer.input(path[depth] & 255)[channel] : history[(i + length) * channels];
+      kept[i] = depth >= 0 ? layer.input(path[depth])[channel] : history[(i + length) * channels];
     }
 #pragma unroll
     for (int i = 0; i < HISTORY; i++) history[i * channels] = kept[i];
   }
 }
 
-// A block owns one value head (x) of one layer (y), and each warp fetches one node's entry. Limited by memory bandwidth.
+// A block owns one value head (x) of one layer (y) of one member (z), and each warp fetches one node's entry. Limited by memory bandwidth.
 KERNEL(HEAD_THREADS, 2) delta_commit(Frame pass, DeltaLayer layer) {
   __shared__ SpreadKey keys[HEAD_WARPS];
   __shared__ float4 deltas[HEAD_WARPS][32];
   __shared__ float decays[HEAD_WARPS];
   let_next_kernel_start();
-  layer.skip(blockIdx.y);
-  int head = blockIdx.x, length = pass->step_count, lane = lane_index(), warp = warp_index();
+  const Member* member = pass->member(blockIdx.z);
+  layer.skip(blockIdx.y), layer.turn_to(member);
+  int head = blockIdx.x, length = member->step_count, lane = lane_index(), warp = warp_index();
   Share state;
   state.load(layer.state + head * HEAD * HEAD);
   pass.wait_for_inputs();
   for (int first = 0; first < length; first += HEAD_WARPS) {
     if (first > 0) __syncthreads();
     if (first + warp < length) {
-      int node = pass->steps()[first + warp] & 255;
+      int node = member->path()[first + warp];
       keys[warp].set(load4(layer.input(node) + layer.key_offset(head % layer.key_heads) + 4 * lane));
       deltas[warp][lane] = load4(layer.delta(node, head) + 4 * lane);
       if (lane == 0) decays[warp] = layer.gates(node)[head].y;
@@ -145,5 +149,5 @@ KERNEL(HEAD_THREADS, 2) delta_commit(Frame pass, DeltaLayer layer) {
     }
   }
   state.store(layer.state + head * HEAD * HEAD);
-  commit_history(layer, pass->steps(), length);
+  commit_history(layer, member->path(), length);
 }

@@ -36,8 +36,12 @@ KERNEL(256, 3) store_heads(Frame pass, Product product, HeadForm form, int heads
   let_next_kernel_start();
   int lane = lane_index(), row = blockIdx.y, head = blockIdx.x * 8 + warp_index(), kv_index = head - heads;
   if (row >= pass->rows || kv_index >= 2 * cache.kv_heads) return;
+  const Member* member = pass->owner(row);
+  int own_row = row - member->first_row, position = member->position(own_row);
   // A prompt's pass may be longer than a window's ring, which then keeps only its last rows.
-  if (kv_index >= 0 && pass->rows - row > cache.slots) return;
+  if (kv_index >= 0 && member->rows - own_row > cache.cells) return;
+  CachedHead cached = cache.head(member, max(kv_index, 0) % cache.kv_heads);
+  u8* vector = cached.vector_at(kv_index >= cache.kv_heads, cached.cell_of(member->start + member->first_node + own_row));
   bool is_query = kv_index < 0, is_value = kv_index >= cache.kv_heads;
   const float* norm = is_query ? form.query_norm : is_value ? nullptr : form.key_norm;
   int column = is_query ? head * query_stride : heads * query_stride + kv_index * form.size;
@@ -46,7 +50,7 @@ KERNEL(256, 3) store_heads(Frame pass, Product product, HeadForm form, int heads
 #pragma unroll
   for (int i = 0; i < 8; i++) {
     weights[i] = norm && lane * 8 + i < form.size ? norm[lane * 8 + i] : 1;
-    if (!is_value) turns[i].set(form, lane * 8 + i, pass->position(row));
+    if (!is_value) turns[i].set(form, lane * 8 + i, position);
   }
   pass.wait_for_inputs();
 
@@ -65,24 +69,23 @@ KERNEL(256, 3) store_heads(Frame pass, Product product, HeadForm form, int heads
     for (int i = 0; i < 8; i++) values[i] = fmaf(shared[turns[i].partner], turns[i].sine, values[i] * turns[i].cosine);
   }
   if constexpr (IS_ROTATED) rotate(values, form.size);
-  CachedHead cached = cache.head(kv_index % cache.kv_heads);
-  u8* vector = cached.vector_at(is_value, cached.slot_of(pass->start + pass->first_node + row));
   if (KEY_BITS != VALUE_BITS && is_value) store_vector<VALUE_BITS>(vector, values);
   else if (!is_query) store_vector<KEY_BITS>(vector, values);
   else if (lane * 8 < WIDTH) queries[((u64)row * heads + head) * (WIDTH / 8) + lane] = pack_eight(values);
 }
 
-// Moves the bytes of each node on the accepted path to the slot of its depth. A block owns one head, and a warp its
+// Moves the bytes of each node on the accepted path to the cell of its depth. A block owns one head (x) of one member (z), and a warp its
 // keys or its values; the heads of further layers follow those of the first. A node's index is at least its depth, so
-// going down the path never overwrites a slot that is still to be read.
+// going down the path never overwrites a cell that is still to be read.
 KERNEL(64, 1) commit_cache(Frame pass, Cache cache) {
   let_next_kernel_start();
   pass.wait_for_inputs();
   if (lane_index() * 16 >= (warp_index() == KEYS ? KEY_BYTES : VALUE_BYTES)) return;
-  CachedHead head = cache.head(blockIdx.x);
-  auto own_piece = [&](int node) { return (uint4*)head.vector_at(warp_index(), head.slot_of(pass->start + node)) + lane_index(); };
-  for (int depth = 1; depth < pass->step_count; depth++) {
-    int node = pass->steps()[depth] & 255;
+  const Member* member = pass->member(blockIdx.z);
+  CachedHead head = cache.head(member, blockIdx.x);
+  auto own_piece = [&](int node) { return (uint4*)head.vector_at(warp_index(), head.cell_of(member->start + node)) + lane_index(); };
+  for (int depth = 1; depth < member->step_count; depth++) {
+    int node = member->path()[depth];
     if (node != depth) *own_piece(depth) = *own_piece(node);
   }
 }

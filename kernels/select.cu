@@ -1,10 +1,10 @@
 // From logits to a token, its rivals and their log-sum-exp, by the rule of src/tree/sampling.rs.
 //
-// `survey` reads the logits once, with the whole card, and sums up each of at most 1024 stretches of the vocabulary.
+// `reduce_logits` reads the logits once, with the whole card, and sums up each of at most 1024 stretches of the vocabulary.
 // `choose` is one block per row with a thread per stretch; it goes back to the logits only in the stretches that matter.
 //
 // With penalties or masks (src/backend/steering.rs), those two first give the model's own log-probabilities. Then
-// `steer` changes the logits in place, `survey` runs again, and `choose_steered` replaces the token.
+// `steer` changes the logits in place, `reduce_logits` runs again, and `choose_steered` replaces the token.
 #include "common/registers.cuh"
 
 constexpr int THREADS = 1024;
@@ -60,12 +60,13 @@ struct Vocabulary {
 MIRRORED(Vocabulary);
 
 // A warp owns one stretch of one row. The finished logits are left in the product's first slice.
-KERNEL(256, 4) survey(Frame pass, Product product, Vocabulary vocabulary, int first_row) {
+KERNEL(256, 4) reduce_logits(Frame pass, Product product, Vocabulary vocabulary, int first_row) {
   let_next_kernel_start();
   int row = first_row + blockIdx.y, stretch = blockIdx.x * 8 + warp_index();
   if (row >= pass->rows || stretch >= vocabulary.count()) return;
-  Rule rule = pass->rule;
-  float coldness = 1 / pass->temperature, *logits = product.row_at(row);
+  const Member* member = pass->owner(row);
+  Rule rule = member->rule;
+  float inverse_temperature = 1 / member->temperature, *logits = product.row_at(row);
   u64 noise = pass->noise[row];
   pass.wait_for_inputs();
 
@@ -76,7 +77,7 @@ KERNEL(256, 4) survey(Frame pass, Product product, Vocabulary vocabulary, int fi
       for (int token = first; token < min(first + 8, end); token += 4) {
         float4 four = product.at4<2>(row, token);
         if (rule == SHARED_NOISE)
-          four = four * coldness + make_float4(gumbel(noise, token), gumbel(noise, token + 1), gumbel(noise, token + 2),
+          four = four * inverse_temperature + make_float4(gumbel(noise, token), gumbel(noise, token + 1), gumbel(noise, token + 2),
                                                gumbel(noise, token + 3));
         store4(logits + token, four);
       }
@@ -95,7 +96,7 @@ KERNEL(256, 4) survey(Frame pass, Product product, Vocabulary vocabulary, int fi
   vocabulary.each_in(logits, stretch, [&](float logit, int token) {
     own.weight += quick_exp2((logit - best) * LOG2_E);
     if (rule != SAMPLE) return;
-    float tempered = (logit - best) * coldness;
+    float tempered = (logit - best) * inverse_temperature;
     own.tempered_weight += quick_exp2(tempered * LOG2_E);
     Rank drawn = rank_of(tempered + gumbel(noise, token), token);
     if (drawn > own.drawn) own.drawn = drawn, own.drawn_logit = logit;
@@ -170,44 +171,44 @@ struct Row {
     return sorted[k - 1];
   }
 
-  INLINE float weight_from(Rank floor, float coldness) const {
+  INLINE float weight_from(Rank floor, float inverse_temperature) const {
     float weight = 0;
-    each_from(floor, [&](float logit, int) { weight += quick_exp2((logit - value_of(best)) * coldness * LOG2_E); });
+    each_from(floor, [&](float logit, int) { weight += quick_exp2((logit - value_of(best)) * inverse_temperature * LOG2_E); });
     return across_block(weight, Sum());
   }
 
   // The winner under noise among the tokens from `floor` up.
-  INLINE u32 draw(Rank floor, float coldness, u64 noise) const {
-    float offset = (value_of(own.best) - value_of(best)) * coldness;
-    Rank surveyed = rank_of(value_of(own.drawn) + offset, token_of(own.drawn));
+  INLINE u32 draw(Rank floor, float inverse_temperature, u64 noise) const {
+    float offset = (value_of(own.best) - value_of(best)) * inverse_temperature;
+    Rank reduced = rank_of(value_of(own.drawn) + offset, token_of(own.drawn));
     bool stands = own.best && rank_of(own.drawn_logit, token_of(own.drawn)) >= floor;
-    Rank winner = across_block(stands ? surveyed : 0, Highest());
+    Rank winner = across_block(stands ? reduced : 0, Highest());
     // A stretch whose winner is below the floor can only win if that winner would have.
-    scan(own.best >= floor && surveyed > winner, [&](float logit, int token) {
+    scan(own.best >= floor && reduced > winner, [&](float logit, int token) {
       if (rank_of(logit, token) < floor) return;
-      winner = Highest()(winner, rank_of((logit - value_of(best)) * coldness + gumbel(noise, token), token));
+      winner = Highest()(winner, rank_of((logit - value_of(best)) * inverse_temperature + gumbel(noise, token), token));
     });
     return token_of(across_block(winner, Highest()));
   }
 
-  INLINE u32 sample(const Pass* pass, u64 noise, Rank* sorted) const {
-    float coldness = 1 / pass->temperature;
-    bool has_top_k = pass->top_k > 0 && pass->top_k < vocabulary.size;
-    Rank floor = has_top_k ? floor_of_best(pass->top_k, sorted) : least;
+  INLINE u32 sample(const Member* member, u64 noise, Rank* sorted) const {
+    float inverse_temperature = 1 / member->temperature;
+    bool has_top_k = member->top_k > 0 && member->top_k < vocabulary.size;
+    Rank floor = has_top_k ? floor_of_best(member->top_k, sorted) : least;
     float total = 0;
-    if (pass->top_p < 1) {
-      float rescaled = own.tempered_weight * quick_exp2((value_of(own.best) - value_of(best)) * coldness * LOG2_E);
-      total = has_top_k ? weight_from(floor, coldness) : across_block(own.best ? rescaled : 0, Sum());
+    if (member->top_p < 1) {
+      float rescaled = own.tempered_weight * quick_exp2((value_of(own.best) - value_of(best)) * inverse_temperature * LOG2_E);
+      total = has_top_k ? weight_from(floor, inverse_temperature) : across_block(own.best ? rescaled : 0, Sum());
     }
-    if (pass->min_p > 0) floor = Highest()(floor, rank_of(value_of(best) + pass->temperature * logf(pass->min_p), ~0u));
+    if (member->min_p > 0) floor = Highest()(floor, rank_of(value_of(best) + member->temperature * logf(member->min_p), ~0u));
 
     // Top-p needs no sorting. The winner stands if the tokens ahead of it weigh too little to exclude it; if not, all
     // that top-p keeps lie ahead of it, and the draw is repeated among those.
     while (true) {
-      u32 token = draw(floor, coldness, noise);
-      if (pass->top_p >= 1 || token == token_of(best)) return token;
+      u32 token = draw(floor, inverse_temperature, noise);
+      if (member->top_p >= 1 || token == token_of(best)) return token;
       floor = rank_of(logits[token], token) + 1;
-      if (weight_from(floor, coldness) < pass->top_p * total) return token;
+      if (weight_from(floor, inverse_temperature) < member->top_p * total) return token;
     }
   }
 };
@@ -250,9 +251,10 @@ KERNEL(THREADS, 1) choose(Frame pass, Product product, Vocabulary vocabulary, ui
     choices[1] = make_uint2(__float_as_uint(lowest), __float_as_uint(highest));
     choices[2] = make_uint2(__float_as_uint(logf(weight)), 0);
   }
-  u32 token = pass->rule == SAMPLE  ? row.sample(pass, pass->noise[index], sorted)
-              : pass->rule == GIVEN ? (u32)pass->noise[index]
-                                    : token_of(row.best);
+  const Member* member = pass->owner(index);
+  u32 token = member->rule == SAMPLE  ? row.sample(member, pass->noise[index], sorted)
+              : member->rule == GIVEN ? (u32)pass->noise[index]
+                                      : token_of(row.best);
   if (threadIdx.x == 0) choices[0] = token_and_logit(token, row.logits[token]);
 }
 
@@ -261,6 +263,7 @@ struct Occurrences {
 };
 static_assert(sizeof(Occurrences) == 12, "the host uploads three words for each token");
 
+// The penalties and masks of one member. `mask_starts` is by its own rows.
 struct Steering {
   const u32* tokens;  // by node
   const Occurrences* occurrences;
@@ -269,10 +272,10 @@ struct Steering {
   int first_row, occurrence_count, window;
   float presence, frequency, repeat;
 
-  INLINE float penalised(const Pass* pass, int row, Occurrences entry, float logit) const {
-    bool is_in_window = (u32)pass->position(row) < entry.window_end;
+  INLINE float penalised(const Member* member, int row, Occurrences entry, float logit) const {
+    bool is_in_window = (u32)member->position(row) < entry.window_end;
     // The occurrences already count the root.
-    for (int node = pass->is_tree ? pass->first_node + row : 0, age = 0; node > 0; node = pass->parents[node], age++)
+    for (int node = member->is_tree() ? member->first_node + row : 0, age = 0; node > 0; node = member->parent(node), age++)
       if (tokens[node] == entry.token) entry.count++, is_in_window |= age < window;
     if (is_in_window) logit = logit > 0 ? logit / repeat : logit * repeat;
     if (entry.count > 0) logit -= entry.count * frequency + presence;
@@ -287,13 +290,15 @@ KERNEL(256, 4) steer(Frame pass, Product product, Vocabulary vocabulary, Steerin
   int row = steering.first_row + blockIdx.y, first = blockIdx.x * 256 + threadIdx.x, stride = gridDim.x * 256;
   pass.wait_for_inputs();
   float* logits = product.row_at(row);
-  const u32* mask = steering.masks ? steering.masks + steering.mask_starts[row] : nullptr;
+  const Member* member = pass->owner(row);
+  int own_row = row - member->first_row;
+  const u32* mask = steering.masks ? steering.masks + steering.mask_starts[own_row] : nullptr;
   auto is_banned = [&](int token) { return mask && !(mask[token / 32] >> token % 32 & 1); };
   for (int index = first; index < steering.occurrence_count; index += stride) {
     Occurrences entry = steering.occurrences[index];
     if (is_banned(entry.token)) continue;
     float logit = steering.originals[blockIdx.y * steering.occurrence_count + index] = logits[entry.token];
-    logits[entry.token] = steering.penalised(pass, row, entry, logit);
+    logits[entry.token] = steering.penalised(member, own_row, entry, logit);
   }
   if (!mask) return;
   for (int token = first; token < vocabulary.size; token += stride)
@@ -316,7 +321,8 @@ KERNEL(THREADS, 1) choose_steered(Frame pass, Product product, Vocabulary vocabu
     return;
   }
 
-  u32 token = pass->rule == SAMPLE ? row.sample(pass, pass->noise[index], sorted) : token_of(row.best);
+  const Member* member = pass->owner(index);
+  u32 token = member->rule == SAMPLE ? row.sample(member, pass->noise[index], sorted) : token_of(row.best);
   if (threadIdx.x == 0) choices[0] = token_and_logit(token, row.logits[token]);
   __syncthreads();
   for (int entry = threadIdx.x; entry < steering.occurrence_count; entry += THREADS)

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Run the nginx recipe of docs/serve.md in front of two servers on the tiny pair. Needs nginx on the PATH.
 
-It fails unless each conversation stays on one server and is cached there, both servers get some, events are not held
+It fails unless each conversation stays on one server and is cached there, both servers get some, so do one
+agent's sub-agents, events are not held
 back, a client's leaving reaches the server, and the other server takes over from one that has ended.
 """
 
@@ -16,7 +17,7 @@ from pathlib import Path
 from serving.recipes import recipe
 from serving.server import JSON, TINY_ON_CPU, Endpoint, Server, wait_until
 
-COMPLETIONS = "/v1/completions"
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 SESSION_HEADERS = ["x-session-affinity", "session-id", "x-claude-code-session-id", "x-openwebui-chat-id"]
 
 
@@ -48,6 +49,10 @@ def findings(front: Endpoint, servers: list[Server]) -> dict[str, bool]:
     conversations = range(12)
     cached = [[turn(front, conversation, lines) for conversation in conversations] for lines in (30, 32, 34)]
     shares = [server.log().count(f"{COMPLETIONS} 200") for server in servers]
+    for agent in range(16):
+        headers = JSON | {"x-claude-code-session-id": "one", "x-claude-code-agent-id": f"agent-{agent}"}
+        front.post(CHAT, {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}, headers)
+    sub_agents = [server.log().count(f"{CHAT} 200") for server in servers]
     with front.send(COMPLETIONS, {"prompt": "import", "ignore_eos": True, "n": 128, "stream": True}) as endless:
         is_streamed = endless.readline().startswith(b"data: ") and total("requests_running") == 1
     wait_until(lambda: total("requests_running") == 0)
@@ -61,6 +66,7 @@ def findings(front: Endpoint, servers: list[Server]) -> dict[str, bool]:
     return {
         "every later turn was cached": not any(cached[0]) and all(cached[1] + cached[2]),
         f"the servers took {shares} requests": all(shares),
+        f"they took {sub_agents} of one agent's sub-agents": all(sub_agents),
         "events came while the request ran": is_streamed,
         "a client's leaving reached the server": has_left,
         "a foreign host name was refused": is_checked,

@@ -2,7 +2,8 @@
 """Send mixed requests from many clients to `draftree serve` on the tiny pair, a fifth of them bad or abandoned.
 
 It fails unless each good answer equals that of a server with no cache and no draft, each bad request gets a 4xx,
-/health always answers, memory stays flat, and a client that reads nothing until the end still gets its whole answer.
+/health always answers, memory stays flat, a client that reads nothing until the end still gets its whole answer, and
+all pages and slots come back. Eight requests run at once.
 """
 
 import argparse
@@ -25,6 +26,7 @@ CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completion
 FLAGS = [*TINY_ON_CPU, "--ctx", "4096", "--chat-template", str(FIXTURES.parent / "clients/templates/xml.jinja")]
 # It holds only some of the conversations, so they are dropped and read again.
 CACHE_MIB = 48
+PARALLEL = 8
 # Between the second and the last quarter of the requests.
 MAX_GROWTH_MIB = 16
 # What rightly differs between two answers to one request.
@@ -127,9 +129,12 @@ def soak(server: Server, cases: list[tuple[Request, Any]], clients: int, request
     print(f"/health answered {len(waits)} times, at worst in {max(waits):.3f} s")
     print("peak memory in each quarter, MiB:", ", ".join(f"{peak:.0f}" for peak in quarters))
     print(f"the client that read last got {late_tokens} of {unread_tokens} tokens")
+    print(f"{metrics['swaps_total']:.0f} swaps; {metrics['pages_used']:.0f} pages are still in use")
+    is_free = metrics["pages_used"] == 0 and metrics["slots_free"] == PARALLEL
     # A short run ends before the cache has filled.
     is_flat = quarters[3] - quarters[1] <= MAX_GROWTH_MIB + (CACHE_MIB if requests < 1000 else 0)
-    return is_flat and late_tokens == unread_tokens and not any("FAILED" in outcome for outcome in outcomes)
+    is_sound = late_tokens == unread_tokens and not any("FAILED" in outcome for outcome in outcomes)
+    return is_flat and is_free and is_sound
 
 
 def main() -> None:
@@ -140,9 +145,9 @@ def main() -> None:
     arguments = parser.parse_args()
     chance = random.Random(1)
     requests = [good_request(chance) for _ in range(max(arguments.requests // 20, 8))]
-    with Server(arguments.binary, [*FLAGS, "--cache-memory", "0", "--budget", "0"]) as cold:
+    with Server(arguments.binary, [*FLAGS, "--cache-memory", "0", "--budget", "0", "--parallel", "1"]) as cold:
         cases = [(request, answer(cold, *request)) for request in requests]
-    with Server(arguments.binary, [*FLAGS, "--cache-memory", f"{CACHE_MIB}MiB"]) as server:
+    with Server(arguments.binary, [*FLAGS, "--cache-memory", f"{CACHE_MIB}MiB", "--parallel", str(PARALLEL)]) as server:
         sys.exit(0 if soak(server, cases, arguments.clients, arguments.requests) else "the soak failed")
 
 

@@ -35,6 +35,27 @@
 //! }
 //! # anyhow::Ok(())
 //! ```
+//!
+//! Several runs share each pass over the weights, and each still gets the answer that it would get alone:
+//!
+//! ```no_run
+//! # use std::sync::Arc;
+//! use draftree::{Engine, Prompt, Request, Setup, Silent};
+//!
+//! let mut setup = Setup::default();
+//! setup.parallel = 4;
+//! let (mut engine, mut runs) = (Engine::load(&setup, 8192, Arc::new(Silent))?, Vec::new());
+//! for text in ["def fibonacci(n):", "def factorial(n):", "def is_prime(n):"] {
+//!     runs.push(engine.start(&engine.encode(Prompt::Raw(text))?, &Request::default())?);
+//! }
+//! while runs.iter().any(|run| run.finish().is_none()) {
+//!     engine.advance();
+//!     for (index, run) in runs.iter_mut().enumerate() {
+//!         println!("{index}: {:?}", engine.collect(run).text);
+//!     }
+//! }
+//! # anyhow::Ok(())
+//! ```
 
 mod backend;
 mod bench;
@@ -62,8 +83,8 @@ pub use chat::{ChatPrompt, Conversation, Event, Message, Parser, Reply, Role, To
 #[doc(hidden)]
 pub use cli::main as command_line;
 pub use constraint::{Constraint, Penalties};
-pub use decode::{AcceptedBy, Budget, Finish, Generation, Phases, Request, Run, Source, Stats, StepOutput, Token};
-pub use engine::{DeviceName, Engine, Prompt, Setup};
-pub use prefix::Miss;
+pub use decode::{AcceptedBy, Budget, Finish, Generation, Phases, Request, Source, Stats, StepOutput, Token};
+pub use engine::{DeviceName, Engine, Prompt, Run, Setup};
+pub use prefix::{Miss, Occupancy};
 pub use support::{Interrupted, Monitor, Refusal, Silent};
 pub use tree::Sampling;

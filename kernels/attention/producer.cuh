@@ -58,9 +58,9 @@ struct Producer {
 
   INLINE void run(TileRing& ring, const CachedHead& head, Tiles tiles) {
     for (; tiles.any(); tiles = tiles.rest()) {
-      const u8* first = head.vector_at(KEYS, head.slot_of(tiles.start));
+      const u8* first = head.vector_at(KEYS, head.cell_of(tiles.start));
 #pragma unroll 1
-      for (int side = 0; side < 2; side++, first += (u64)head.slots * KEY_BYTES) {
+      for (int side = 0; side < 2; side++, first += (u64)head.cells * KEY_BYTES) {
         u8* stage = ring.open();
 #pragma unroll
         for (int index = 0; index < OfKeys::COUNT; index++) {
@@ -94,7 +94,7 @@ struct Producer {
     u8* keys = ring.stage_at(ring.stages) + own_first * (KEY_BYTES + VALUE_BYTES);
     auto staging = [&](int side) { return keys + side * WARP_SLOTS * KEY_BYTES; };
     // A warp takes only valid slots, and the last of them if it has none of its own.
-    auto first_slot = [&](Tiles of) { return head.slot_of(min(of.start + own_first, of.end - 1)); };
+    auto first_slot = [&](Tiles of) { return head.cell_of(min(of.start + own_first, of.end - 1)); };
     auto slot_count = [&](Tiles of) { return max(min(of.end - of.start - own_first, WARP_SLOTS), 1); };
     auto fetch = [&](Tiles from, u32 slot, int side) {
       if (!from.any() || lane_index() > 0) return;
@@ -132,7 +132,7 @@ struct Producer {
   INLINE void run(TileRing& ring, const CachedHead& head, Tiles tiles) {
     auto ask_for = [&](Tiles ahead) {
       if (!ahead.any()) return;
-      int slot = head.slot_of(ahead.start), count = min(ahead.end - ahead.start, TILE);
+      int slot = head.cell_of(ahead.start), count = min(ahead.end - ahead.start, TILE);
       if (COPYING_THREADS > 1 || threadIdx.x == CONSUMER_THREADS)
         prefetch(head.vector_at(KEYS, slot), count * KEY_BYTES), prefetch(head.vector_at(VALUES, slot), count * VALUE_BYTES);
     };
@@ -144,7 +144,7 @@ struct Producer {
         OfValues::load(held[index % 2], OfValues::own_vector(head.vector_at(VALUES, slot), index - COUNT, valid));
     };
     if (!tiles.any()) return;
-    u32 slot = head.slot_of(tiles.start);
+    u32 slot = head.cell_of(tiles.start);
     load(tiles, slot, 0), load(tiles, slot, 1);
     Tiles ahead = tiles.rest();
 #pragma unroll 1
@@ -152,7 +152,7 @@ struct Producer {
     for (; tiles.any(); tiles = tiles.rest(), ahead = ahead.rest()) {
       ask_for(ahead);
       Tiles next = tiles.rest().any() ? tiles.rest() : tiles;
-      u32 next_slot = head.slot_of(next.start);
+      u32 next_slot = head.cell_of(next.start);
       u8* stage;
 #pragma unroll
       for (int index = 0; index < 2 * COUNT; index++) {

@@ -18,10 +18,10 @@ struct Gathered {
   static INLINE int own_key(int round) { return (round * AT_ONCE + opaque(threadIdx.x) / 8) % TILE; }
 
   template <int SIDE>
-  INLINE void load(const CachedHead& head, const int (&slots)[ROUNDS]) {
+  INLINE void load(const CachedHead& head, const int (&cells)[ROUNDS]) {
 #pragma unroll
     for (int i = 0; i < ROUNDS * PANELS; i++)
-      pieces[i / PANELS][i % PANELS] = load_eight<BITS_OF<SIDE>>(head.vector_at(SIDE, slots[i / PANELS]), i % PANELS * PANEL_WIDTH + threadIdx.x % 8 * 8);
+      pieces[i / PANELS][i % PANELS] = load_eight<BITS_OF<SIDE>>(head.vector_at(SIDE, cells[i / PANELS]), i % PANELS * PANEL_WIDTH + threadIdx.x % 8 * 8);
   }
 
   INLINE void store(u8* tile) const {
@@ -33,31 +33,31 @@ struct Gathered {
 };
 
 struct Tail {
-  int row, position;
+  int row, own_row, position;  // its row in the pass, and in its member
 
   // Where the thread's keys of a tile are in the cache. Keys beyond the row's own repeat that one, and get no weight.
-  INLINE void find_slots(const Pass* pass, int tile, int (&slots)[Gathered::ROUNDS]) const {
+  INLINE void find_cells(const Member* member, const CachedHead& cached, int tile, int (&cells)[Gathered::ROUNDS]) const {
 #pragma unroll
     for (int round = 0; round < Gathered::ROUNDS; round++) {
-      int depth = min(tile + Gathered::own_key(round), position) - pass->start;
-      slots[round] = pass->start + (depth < 0 ? depth : pass->mask_row(row)[depth]);
+      int depth = min(tile + Gathered::own_key(round), position) - member->start;
+      cells[round] = cached.cell_of(member->start + (depth < 0 ? depth : member->mask_row(own_row)[depth]));
     }
   }
 
   // For `count` heads from `first_head`, which share the `cached` one.
-  INLINE void absorb(int tile, const int (&slots)[Gathered::ROUNDS], const CachedHead& cached, const uint4* queries, int first_head, int count,
+  INLINE void absorb(int tile, const int (&cells)[Gathered::ROUNDS], const CachedHead& cached, const uint4* queries, int first_head, int count,
                      const Partials& partials, int segments, u8* memory) const {
     u8* vectors = memory + TAIL_QUERY_BYTES;
     int panel = uniform_warp(), results[2];
     Gathered own_keys, own_values;
-    own_keys.load<KEYS>(cached, slots);
+    own_keys.load<KEYS>(cached, cells);
     // Each half of the block brings every other panel of the queries.
     uint4 own_queries[(PANELS + 1) / 2];
     int thread = opaque(threadIdx.x), query = thread / 8 % 16, piece = thread % 8;
     queries += (row * partials.heads + first_head + min(query, count - 1)) * (WIDTH / 8) + piece;
 #pragma unroll
     for (int i = 0; i < PANELS; i += 2) own_queries[i / 2] = queries[8 * min(i + thread / 128, PANELS - 1)];
-    own_values.load<VALUES>(cached, slots);
+    own_values.load<VALUES>(cached, cells);
 
     own_keys.store(vectors);
 #pragma unroll

@@ -1,5 +1,5 @@
-// What a delta-net layer keeps: its committed state, and a log of the tree that was evaluated last.
-#include "common/base.cuh"
+// What a delta-net layer keeps: each slot's committed state, and a log of the trees that were evaluated last.
+#include "common/pass.cuh"
 
 constexpr int HEAD = 128;
 // The tokens before the current one that the convolution spans.
@@ -9,11 +9,12 @@ constexpr int HISTORY = 3;
 // is of one of the 256 threads that hold it.
 INLINE int first_fragment(u32 thread) { return thread / 32 * (HEAD / 8 * 32) + thread % 32; }
 
-// With several layers, each follows the one before.
+// With several layers, each follows the one before, and the states of a slot's layers follow those of the slot before.
 //     state   [value head][128 × 128], then the convolution's last inputs [HISTORY][channels], oldest first
 //     log     [node]: convolution input [channels] | k [key head][128] | δ [value head][128] | beta, decay [value head][2]
 struct DeltaLayer {
   float *state, *log;
+  u64 slot_stride;  // in floats
   int key_heads, value_heads, log_nodes, log_pitch;
 
   INLINE int channels() const { return (2 * key_heads + value_heads) * HEAD; }
@@ -22,6 +23,8 @@ struct DeltaLayer {
   INLINE int key_offset(int key_head) const { return channels() + key_head * HEAD; }
   INLINE float* delta(int node, int head) const { return input(node) + channels() + (key_heads + head) * HEAD; }
   INLINE float2* gates(int node) const { return (float2*)delta(node, value_heads); }
+  // From here on the state and the nodes are those of one member.
+  INLINE void turn_to(const Member* member) { state += member->slot * slot_stride, log += (u64)member->log_offset * log_pitch; }
   INLINE void skip(int layers) {
     state += (u64)layers * (value_heads * HEAD * HEAD + HISTORY * channels());
     log += (u64)layers * log_nodes * log_pitch;

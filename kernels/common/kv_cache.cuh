@@ -1,5 +1,6 @@
-// The cache of one attention layer: [kv head][keys, values][slot]. The host defines KEY_BITS and VALUE_BITS (16, 8 or 4),
+// The cache of one attention layer: [kv head][keys, values][cell], in pages of 64 cells. The host defines KEY_BITS and VALUE_BITS (16, 8 or 4),
 // IS_ROTATED, and WIDTH, which is the head size rounded up to 64 and padded with zeros.
+#include "common/pass.cuh"
 #include "common/rotation.cuh"
 
 // A vector is f16, or unsigned quants followed by one f16 scale for each 32 of them. Eight q4_0 quants share a word, with
@@ -12,22 +13,31 @@ constexpr int KEY_BYTES = VECTOR_BYTES<KEY_BITS>, VALUE_BYTES = VECTOR_BYTES<VAL
 constexpr int KEYS = 0, VALUES = 1;
 template <int SIDE> constexpr int BITS_OF = SIDE == KEYS ? KEY_BITS : VALUE_BITS;
 
+// A tile never crosses a page. Mirrors `PAGE_TOKENS` in src/backend/place.rs.
+constexpr int PAGE = 64;
+
+// One head, as one text sees it.
 struct CachedHead {
   u8* keys;
-  int slots;
+  const u32* pages;
+  int cells;
 
-  // A cache that keeps only a window is a ring of whole tiles, so a position has to be wrapped to give its slot.
-  INLINE u32 slot_of(u32 position) const { return position % slots; }
-  INLINE u8* vector_at(int side, u32 slot) const {
-    return side == KEYS ? keys + (u64)slot * KEY_BYTES : keys + (u64)slots * KEY_BYTES + (u64)slot * VALUE_BYTES;
+  // A cache that keeps only a window is a ring of whole pages, which positions wrap around.
+  INLINE u32 cell_of(u32 position) const { return pages ? pages[position / PAGE] * PAGE + position % PAGE : position % cells; }
+  INLINE u8* vector_at(int side, u32 cell) const {
+    return side == KEYS ? keys + (u64)cell * KEY_BYTES : keys + (u64)cells * KEY_BYTES + (u64)cell * VALUE_BYTES;
   }
 };
 
 struct Cache {
   u8* data;
-  int kv_heads, slots;
+  u64 slot_stride;  // in bytes, between the rings of two slots; zero for a cache of pages
+  int kv_heads, cells;
 
-  INLINE CachedHead head(int kv_head) const { return {data + (u64)kv_head * slots * (KEY_BYTES + VALUE_BYTES), slots}; }
+  INLINE CachedHead head(const Member* member, int kv_head) const {
+    u8* own = data + member->slot * slot_stride + (u64)kv_head * cells * (KEY_BYTES + VALUE_BYTES);
+    return {own, slot_stride ? nullptr : member->pages(), cells};
+  }
 };
 MIRRORED(Cache);
 

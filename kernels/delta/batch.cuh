@@ -49,7 +49,10 @@ struct Head {
   const DeltaWeights& weights;
   const Product& product;
   Batch& batch;
-  int index, key_index, first_node;
+  int index, key_index, first_node, first_row;
+
+  // A node of an earlier pass has no row, and any will do for it.
+  INLINE int row_of(int node) const { return first_row + max(node - first_node, 0); }
 
   // Of the value heads that share a key head, the first logs it.
   INLINE bool logs_key() const { return index == key_index; }
@@ -99,7 +102,7 @@ struct Head {
     constexpr int SLICES = 2;
     int thread = opaque(threadIdx.x), own = min(thread / 2, count - 1), own_node = batch.places[own].visit.node(), is_alpha = thread % 2;
     int gate_column = layer.channels() + layer.value_heads * (HEAD + is_alpha) + index;
-    const float* gate_at = product.row_at(max(own_node - first_node, 0)) + gate_column;
+    const float* gate_at = product.row_at(row_of(own_node)) + gate_column;
     float gate = product.bias ? product.bias[gate_column] : 0, gate_slices[SLICES];
 #pragma unroll
     for (int i = 0; i < SLICES; i++) gate_slices[i] = i < product.slices ? gate_at[i * product.slice_stride] : 0;
@@ -111,7 +114,7 @@ struct Head {
       float4 sums[AT_ONCE];
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++)
-        rows[i] = max(batch.places[min(first + 2 * i, count - 1)].visit.node() - first_node, 0), columns[i] = column;
+        rows[i] = row_of(batch.places[min(first + 2 * i, count - 1)].visit.node()), columns[i] = column;
       product.at4<SLICES>(rows, columns, sums);
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
@@ -179,7 +182,7 @@ struct Head {
 
       float4 output = fma4(delta, place.key_dot_query, place.inputs[QUERY][lane] * place.decay) * rsqrtf(HEAD);
       float scale = rsqrtf(across_lanes(dot4(output, output), Sum()) / HEAD + weights.epsilon);
-      operand.store(node - first_node, index, output * scale * batch.norm[lane] * silu4(place.gate[lane]));
+      operand.store(row_of(node), index, output * scale * batch.norm[lane] * silu4(place.gate[lane]));
     }
   }
 };

@@ -6,7 +6,8 @@ use super::cache_type::CacheType;
 use super::experts::{ExpertCache, ExpertLayer};
 use super::ids::*;
 use super::op::Op;
-use super::pass::{Pass, Rows};
+use super::pass::{Pass, Rows, batch_rows};
+use super::place::{Capacity, Commit, PAGE_TOKENS, Place};
 use crate::format::Tensor;
 
 /// The most rows in one pass, except over a prompt.
@@ -14,7 +15,7 @@ pub const MAX_ROWS: usize = 256;
 /// The most rows in one pass over a prompt, on any device.
 pub const MAX_PREFILL_ROWS: usize = 4096;
 /// A prompt gives the same bits wherever it is cut into passes, as long as each starts at a multiple of this.
-pub const PREFILL_GRID: usize = 64;
+pub const PREFILL_GRID: usize = PAGE_TOKENS;
 /// The size of a delta-net head, on the key side and the value side.
 pub const DELTA_HEAD: usize = 128;
 /// The tokens that a delta-net convolution spans.
@@ -33,6 +34,7 @@ macro_rules! blueprint {
             $(pub $list: Vec<$item>,)*
             pub expert_cache: ExpertCache,
             pub streaming: Streaming,
+            pub capacity: Capacity,
         }
 
         $(
@@ -76,19 +78,52 @@ impl Blueprint {
         }
     }
 
-    /// Fails if a pass is not of the program's kind, or would write beyond a buffer or a cache.
-    pub fn check_room(&self, program: &Program, pass: &Pass<'_>) -> Result<()> {
-        let rows = pass.row_count();
+    /// The pages of each cache of a sequence that keeps every token.
+    pub fn pages(&self, sequence: SequenceId) -> usize {
+        self.capacity.pages.max(self[sequence].cells().div_ceil(PAGE_TOKENS))
+    }
+
+    /// The pages of one cache, for all texts.
+    pub fn cache_pages(&self, cache: &KvCache) -> usize {
+        cache.ring(&self[cache.sequence]).map_or(self.pages(cache.sequence), |ring| ring * self.capacity.slots)
+    }
+
+    /// Fails if a pass is not of the program's kind, or would write beyond a buffer, a cache or its own pages.
+    pub fn check_room(&self, program: &Program, batch: &[Pass<'_>]) -> Result<()> {
+        let rows = batch_rows(batch);
         ensure!((1..=program.rows).contains(&rows), "a pass of {rows} rows, in a program for {}", program.rows);
-        let (tokens, nodes) = match (pass.rows, program.kind) {
-            (Rows::Nodes { tree, .. }, ProgramKind::Tree) => (pass.start + 1, tree.size()),
-            (Rows::Consecutive(count), ProgramKind::Prefill | ProgramKind::Block) => (pass.start + count, 0),
-            (_, kind) => bail!("the wrong kind of rows for a {kind:?} program"),
-        };
-        for room in program.ops.iter().filter_map(|op| self.sequence_of(op)).map(|sequence| self[sequence]) {
+        ensure!(batch.len() <= self.capacity.slots, "a batch of {} texts exceeds the slots", batch.len());
+        // A program serves one model, and so uses one sequence at most.
+        let sequence = program.ops.iter().find_map(|op| self.sequence_of(op));
+        for pass in batch {
+            let (tokens, nodes) = match (pass.rows, program.kind) {
+                (Rows::Nodes { tree, .. }, ProgramKind::Tree) => (pass.start + 1, tree.size()),
+                (Rows::Consecutive(count), ProgramKind::Prefill | ProgramKind::Block) => (pass.start + count, 0),
+                (_, kind) => bail!("the wrong kind of rows for a {kind:?} program"),
+            };
+            let Some(sequence) = sequence else { continue };
+            let room = self[sequence];
             ensure!(tokens <= room.context, "{tokens} tokens exceed the context of {}", room.context);
-            ensure!(nodes <= room.tree_nodes, "a tree of {nodes} nodes exceeds the limit of {}", room.tree_nodes);
+            self.check_place(sequence, pass.place, tokens.max(pass.start + nodes), (pass.log_offset, nodes))?;
         }
+        Ok(())
+    }
+
+    /// Fails unless the path could be one of a tree that passed [`check_room`](Self::check_room).
+    pub fn check_commit(&self, sequence: SequenceId, commit: &Commit<'_>) -> Result<()> {
+        ensure!(commit.path.is_sorted_by(|a, b| a < b), "a path must run down the tree");
+        ensure!(commit.start < self[sequence].context, "a path cannot start beyond the context");
+        let nodes = commit.path.last().map_or(0, |last| last + 1);
+        self.check_place(sequence, commit.place, commit.start + nodes, (commit.log_offset, nodes))
+    }
+
+    fn check_place(&self, sequence: SequenceId, place: Place<'_>, cells: usize, log: (usize, usize)) -> Result<()> {
+        let (room, (log_offset, nodes), pages) = (self[sequence], log, self.pages(sequence));
+        ensure!(nodes <= room.tree_nodes, "a tree of {nodes} nodes exceeds the limit of {}", room.tree_nodes);
+        ensure!(log_offset + nodes <= room.forest_nodes, "the trees exceed the limit of {} nodes", room.forest_nodes);
+        ensure!(place.slot < self.capacity.slots, "there is no slot {}", place.slot);
+        let has_pages = place.pages.is_empty() || cells <= place.pages.len() * PAGE_TOKENS;
+        ensure!(has_pages && place.pages.iter().all(|&page| (page as usize) < pages), "a text lacks its pages");
         Ok(())
     }
 }
@@ -128,27 +163,22 @@ pub struct Buffer {
     pub width: usize,
 }
 
-/// One model's view of one text. Its caches and states are committed and reset together.
+/// One model's view of the texts. A text's caches and states in it are committed and reset together.
 #[derive(Clone, Copy, Debug)]
 pub struct Sequence {
     /// `start` + rows never exceeds this in a pass over consecutive rows, nor `start` + 1 in a pass over a tree.
     pub context: usize,
     /// The most nodes in a tree, root included.
     pub tree_nodes: usize,
+    /// The most nodes in the trees of all texts together.
+    pub forest_nodes: usize,
     pub kv_type: CacheType,
 }
 
 impl Sequence {
-    /// Node n of a tree waits in slot `start` + n until it is committed.
-    pub fn slots(&self) -> usize {
+    /// The most cells of a cache that one text takes. Node n of a tree waits in cell `start` + n until it is committed.
+    pub fn cells(&self) -> usize {
         self.context + self.tree_nodes
-    }
-
-    /// Fails if committing this path would read or write beyond the caches or the log.
-    pub fn check_path(&self, start: usize, path: &[usize]) -> Result<()> {
-        ensure!(path.is_sorted_by(|a, b| a < b), "a path must run down the tree");
-        ensure!(path.last().is_none_or(|&node| node < self.tree_nodes && start < self.context), "no such path");
-        Ok(())
     }
 }
 
@@ -163,12 +193,9 @@ pub struct KvCache {
 }
 
 impl KvCache {
-    /// Tokens that it has room for. Under a window, they are a ring that slots wrap around.
-    pub fn slots(&self, sequence: &Sequence) -> usize {
-        // A multiple of every back end's tile.
-        const RING_UNIT: usize = 64;
-        let ring = self.window.map_or(usize::MAX, |window| (window + MAX_ROWS).next_multiple_of(RING_UNIT));
-        sequence.slots().min(ring)
+    /// Under a window, the pages of each slot, which form a ring that the cells wrap around.
+    pub fn ring(&self, sequence: &Sequence) -> Option<usize> {
+        self.window.map(|window| sequence.cells().min(window + MAX_ROWS).div_ceil(PAGE_TOKENS))
     }
 }
 

@@ -11,6 +11,7 @@ use super::experts::{ExpertShare, ExpertTraffic};
 use super::ids::{BufferId, ProgramId, SequenceId};
 use super::meter::Meter;
 use super::pass::{Choice, Pass};
+use super::place::{Commit, Place};
 
 /// The bytes that a blueprint takes on a device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,24 +44,24 @@ impl std::iter::Sum for Footprint {
     }
 }
 
-/// What a sequence is saved in. Its first n blocks, and its state as it was just after them, are all of it at that length.
+/// What a text is saved in. Its first n pages, and its state as it was just after them, are all of it at that length.
 #[derive(Clone, Copy, Debug)]
 pub enum Part {
-    /// The keys and values of the nth run of [`PREFILL_GRID`](super::PREFILL_GRID) positions.
-    Block(usize),
-    /// All that cannot be cut by position: recurrent state, and the caches that keep only a window.
-    State,
+    /// The keys and values in one page.
+    Page(usize),
+    /// All that one slot holds.
+    State(usize),
 }
 
-/// The most blocks that move at once. Each transfer has a fixed cost, which is higher than that of one block's bytes.
-pub const MAX_RUN_BLOCKS: usize = 16;
+/// The most pages that move at once. Each transfer has a fixed cost, which is higher than that of one page's bytes.
+pub const MAX_RUN_PAGES: usize = 16;
 
 impl Part {
-    /// This part, and then the blocks that follow it.
+    /// This part, and then the pages that follow it.
     pub fn onwards(self) -> impl Iterator<Item = Self> {
         std::iter::successors(Some(self), |part| match part {
-            Self::Block(index) => Some(Self::Block(index + 1)),
-            Self::State => None,
+            Self::Page(page) => Some(Self::Page(page + 1)),
+            Self::State(_) => None,
         })
     }
 }
@@ -115,8 +116,8 @@ pub trait DevicePlan {
 /// A blueprint, loaded. Calls take effect in order, but may return before the device has finished.
 ///
 /// **Exactness.** In a [`Tree`](super::ProgramKind::Tree) program, the bits of a row's result depend only on the tokens before it:
-/// not on the number of rows, its place among them, the thread count, the capacity of a cache, or on which of those
-/// tokens are committed and which are its ancestors in the tree.
+/// not on the number of rows, its place among them, the thread count, the capacity of a cache, the other texts of the
+/// batch, its pages and slot, or on which of those tokens are committed and which are its ancestors in the tree.
 pub trait Backend: Any {
     /// Overwrites the first rows of a buffer.
     fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()>;
@@ -124,12 +125,21 @@ pub trait Backend: Any {
     /// The first `rows` rows of a buffer.
     fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>>;
 
-    /// Returns one choice per row if the program ends in [`Select`](super::Op::Select), and none otherwise.
-    fn run(&mut self, program: ProgramId, pass: &Pass<'_>) -> Result<Vec<Choice>>;
+    /// Runs the passes of different texts as one. Returns one choice per row if the program ends in
+    /// [`Select`](super::Op::Select), and none otherwise.
+    fn run_batch(&mut self, program: ProgramId, batch: &[Pass<'_>]) -> Result<Vec<Choice>>;
 
-    /// Makes `path`, which runs from the root of the tree last evaluated at `start`, part of the committed sequence.
-    /// The rest of the tree is forgotten.
-    fn commit(&mut self, sequence: SequenceId, start: usize, path: &[usize]) -> Result<()>;
+    fn run(&mut self, program: ProgramId, pass: &Pass<'_>) -> Result<Vec<Choice>> {
+        self.run_batch(program, std::slice::from_ref(pass))
+    }
+
+    /// Makes each path part of its own text.
+    fn commit_batch(&mut self, sequence: SequenceId, commits: &[Commit<'_>]) -> Result<()>;
+
+    /// Commits a path of the only text.
+    fn commit(&mut self, sequence: SequenceId, start: usize, path: &[usize]) -> Result<()> {
+        self.commit_batch(sequence, &[Commit { place: Place::default(), start, log_offset: 0, path }])
+    }
 
     /// The device's own time for the commits that have ended since the last call, where `commit` does not wait for them.
     fn commit_time(&mut self) -> Duration {
@@ -141,8 +151,8 @@ pub trait Backend: Any {
         None
     }
 
-    /// Empties a sequence, for the next prompt.
-    fn reset(&mut self, sequence: SequenceId) -> Result<()>;
+    /// Empties a slot, for the next prompt.
+    fn reset(&mut self, sequence: SequenceId, slot: usize) -> Result<()>;
 
     /// Waits for all work asked for so far, so that it is charged to the right phase.
     fn synchronize(&mut self) -> Result<()>;
@@ -150,8 +160,8 @@ pub trait Backend: Any {
     /// The bytes that a part of a sequence takes on the host.
     fn part_bytes(&mut self, sequence: SequenceId, part: Part) -> usize;
 
-    /// Copies a part of the committed sequence into exactly so many bytes. Any further copies, up to [`MAX_RUN_BLOCKS`] in
-    /// all, take the blocks that follow it.
+    /// Copies a part of the committed sequence into exactly so many bytes. Any further copies, up to [`MAX_RUN_PAGES`] in
+    /// all, take the pages that follow it.
     fn save(&mut self, sequence: SequenceId, first: Part, copies: &mut [&mut [u8]]) -> Result<()>;
 
     /// Puts back what [`save`](Self::save) gave for the same parts.

@@ -15,6 +15,7 @@ mod ids;
 mod meter;
 mod op;
 mod pass;
+mod place;
 mod steering;
 
 pub use blueprint::*;
@@ -27,4 +28,5 @@ pub use ids::*;
 pub use meter::{Charge, Meter};
 pub use op::*;
 pub use pass::*;
+pub use place::*;
 pub use steering::*;

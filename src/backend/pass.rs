@@ -1,17 +1,21 @@
 //! What changes from one run of a program to the next, and what comes back.
 
-use super::Steering;
+use super::{Place, Steering};
 use crate::tree::{Sampling, Tree};
 
 /// The most tokens that a [`Choice`] can list.
 pub const MAX_TOP: usize = 256;
 
+/// One text's rows. In a *batch* of passes, the rows of each follow those of the one before in every buffer.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
+    pub place: Place<'a>,
+    /// Node n of a tree takes entry `log_offset` + n in the recurrent layers' log, which all texts share.
+    pub log_offset: usize,
     /// The committed length of the sequence, which is the position of the first row or of the root.
     pub start: usize,
     pub rows: Rows<'a>,
-    /// One per row for [`Op::Gather`](super::Op::Gather); otherwise empty.
+    /// For [`Op::Gather`](super::Op::Gather), each row's source among all the rows of the buffer; otherwise empty.
     pub sources: &'a [usize],
     /// For [`Op::Select`](super::Op::Select).
     pub selection: Selection,
@@ -30,17 +34,28 @@ pub enum Rows<'a> {
 }
 
 impl<'a> Pass<'a> {
-    /// A pass with no sources and a greedy selection.
+    /// A pass over the only text, with no sources and a greedy selection.
     pub fn new(start: usize, rows: Rows<'a>) -> Self {
-        Self { start, rows, sources: &[], selection: Selection::default(), given: &[], steering: None }
+        let (place, selection) = Default::default();
+        Self { place, log_offset: 0, start, rows, sources: &[], selection, given: &[], steering: None }
     }
 
-    /// At least one.
+    /// The node in the first row. Consecutive rows count as the nodes of a chain.
+    pub fn first_node(&self) -> usize {
+        if let Rows::Nodes { first, .. } = self.rows { first } else { 0 }
+    }
+
+    /// A pass has at least one row.
     pub fn row_count(&self) -> usize {
         match self.rows {
             Rows::Consecutive(count) => count,
             Rows::Nodes { tree, first } => tree.size() - first,
         }
+    }
+
+    /// The tokens of a tree's rows. Consecutive rows have none.
+    pub fn tokens(&self) -> &'a [u32] {
+        if let Rows::Nodes { tree, first } = self.rows { &tree.tokens()[first..] } else { &[] }
     }
 
     pub fn position(&self, row: usize) -> usize {
@@ -49,6 +64,16 @@ impl<'a> Pass<'a> {
             Rows::Nodes { tree, first } => self.start + tree.depth(first + row),
         }
     }
+}
+
+/// The rows of all passes of a batch.
+pub fn batch_rows(batch: &[Pass<'_>]) -> usize {
+    batch.iter().map(Pass::row_count).sum()
+}
+
+/// Each pass of a batch, after its first row.
+pub fn with_first_rows<'b, 'a>(batch: &'b [Pass<'a>]) -> impl Iterator<Item = (usize, &'b Pass<'a>)> {
+    batch.iter().scan(0, |next, pass| Some((std::mem::replace(next, *next + pass.row_count()), pass)))
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -70,6 +95,13 @@ pub enum Rule {
     /// A draft's guess at that sample: the logits are replaced by logit / temperature + noise, and then it is
     /// [`Greedy`](Self::Greedy). The filters are not applied.
     SharedNoise(Sampling),
+}
+
+impl Rule {
+    /// What the logits of the listed tokens have been divided by.
+    pub fn divisor(&self) -> f32 {
+        if let Self::SharedNoise(sampling) = self { sampling.temperature } else { 1.0 }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

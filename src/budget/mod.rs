@@ -1,13 +1,13 @@
 //! How many nodes to verify: `auto` chooses in each step, and `tune` compares budgets and stores what it learns.
 
 pub mod auto;
-mod policies;
+mod room;
 mod shadow;
 mod stopwatch;
 mod sweep;
 mod tuning;
 
-pub use policies::{Policies, most_nodes, room_for};
+pub use room::{most_nodes, most_rows, room_for};
 pub use stopwatch::measure;
 pub use sweep::{BudgetSweep, Outcome};
-pub use tuning::{Mode, Tuning, TuningFile};
+pub use tuning::{Tuning, TuningFile};

@@ -8,8 +8,8 @@ use anyhow::Result;
 use super::auto::{Costs, Curve, Experience, Policy, Yield, milliseconds};
 use super::shadow::{BudgetRun, shadow};
 use super::stopwatch::{Samples, ladder_up_to, time_step};
-use super::tuning::{Mode, Tuned, Tuning, TuningFile};
-use crate::decode::{AcceptedBy, Budget, Decoder, Request, Run};
+use super::tuning::{Tuned, Tuning, TuningFile};
+use crate::decode::{AcceptedBy, Budget, Decoder, Mode, Request, RunState};
 use crate::draft::Shape;
 
 /// Each size is timed so often if there is time, however few the prompts.
@@ -35,33 +35,33 @@ impl Outcome {
 }
 
 /// Starts the answer to a prompt, with room for every shape.
-type NewRun<'a> = Box<dyn Fn(&[u32]) -> Run + 'a>;
+type NewRun<'a> = Box<dyn Fn(&[u32]) -> RunState + 'a>;
 
 pub struct BudgetSweep<'a> {
-    decoder: Decoder<'a>,
+    decoder: &'a mut Decoder,
     request: &'a Request,
     new_run: NewRun<'a>,
-    /// The last is that of `auto`, which starts from the short measurement as a first run would.
+    /// The last run is that of `auto`, which starts from the short measurement as a first run would.
     runs: Vec<BudgetRun>,
     /// For trees and for chains: the sizes to time, and their times.
     timed: [(Vec<usize>, Samples); 2],
     rounds: usize,
     /// How far the caches are filled.
     position: usize,
-    /// Those after each prompt's first.
+    /// The tokens after each answer's first.
     pub tokens: usize,
 }
 
 impl<'a> BudgetSweep<'a> {
     /// `auto` has that shape and starts from those costs.
     pub fn new(
-        decoder: Decoder<'a>,
+        decoder: &'a mut Decoder,
         request: &'a Request,
         new_run: NewRun<'a>,
         shapes: &[Shape],
         (auto, costs): (Shape, Costs),
     ) -> Self {
-        let policy = (Policy::new(&costs, Experience::NONE), costs.step);
+        let policy = (Policy::new(costs.clone(), None), costs.step);
         let runs = shapes
             .iter()
             .map(|&shape| BudgetRun::new(shape, None))
@@ -79,7 +79,7 @@ impl<'a> BudgetSweep<'a> {
 
     /// The prompt must have been checked. The answer is cut at the deadline. Returns its tokens after the first.
     pub fn answer(&mut self, prompt: &[u32], deadline: Instant) -> Result<usize> {
-        let tokens = shadow(&mut self.decoder, (self.new_run)(prompt), &mut self.runs, deadline)?;
+        let tokens = shadow(self.decoder, (self.new_run)(prompt), &mut self.runs, deadline)?;
         self.tokens += tokens;
         self.position = if tokens > 0 { prompt.len() + tokens } else { 1 };
         if Instant::now() < deadline {
@@ -92,7 +92,7 @@ impl<'a> BudgetSweep<'a> {
     fn time_sizes(&mut self) -> Result<()> {
         for (chain, (sizes, samples)) in [false, true].into_iter().zip(&mut self.timed) {
             for &rows in sizes.iter() {
-                samples.add(rows, time_step(&mut self.decoder, self.request, self.position, rows, chain)?);
+                samples.add(rows, time_step(self.decoder, self.request, self.position, rows, chain)?);
             }
         }
         self.rounds += 1;

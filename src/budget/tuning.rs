@@ -9,28 +9,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::auto::{Costs, Experience};
-use crate::decode::Request;
+use super::auto::{Costs, Experience, Policy};
+use crate::decode::Mode;
 use crate::support::{Monitor, dirs, disk, plain_text};
 
 const FORMAT: u64 = 1;
 /// A real one has a few kilobytes.
 const MAX_BYTES: u64 = 1 << 20;
-
-/// Requests for which a draft's probabilities mean about the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Mode {
-    /// The temperature in quarters, rounded up.
-    warmth: u8,
-    chain: bool,
-}
-
-impl Mode {
-    pub fn of(request: &Request) -> Self {
-        let temperature = request.sampling.map_or(0.0, |sampling| sampling.temperature);
-        Self { warmth: (4.0 * temperature).ceil() as u8, chain: request.chain }
-    }
-}
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(try_from = "Value")]
@@ -54,6 +39,12 @@ impl TryFrom<Value> for Tuned {
 pub struct Tuning {
     pub costs: Costs,
     pub tuned: Option<Tuned>,
+}
+
+impl Tuning {
+    pub fn into_policy(self) -> Policy {
+        Policy::new(self.costs, self.tuned.map(|tuned| (tuned.mode, tuned.experience)))
+    }
 }
 
 pub struct TuningFile {

@@ -110,6 +110,7 @@ impl ModelFlags {
             draft_set: self.draft_set.clone(),
             chat_template: self.chat_template.clone(),
             budget,
+            parallel: 1,
             devices: self.device.clone(),
             split: self.split.clone().unwrap_or_default(),
             draft_device: self.draft_device,

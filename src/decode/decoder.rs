@@ -1,171 +1,165 @@
-//! One step of a request. Plain decoding is the same step with a tree that has only its root.
+//! One step of some requests. Plain decoding is the same step with trees that have only their roots.
 //!
 //! ```text
-//! anchor ─► draft a tree ─► verify all nodes in one pass ─► accept a path ─► commit it ─► next anchor
+//! anchors ─► draft a forest ─► verify all nodes in one pass ─► accept a path of each tree ─► commit them ─► next anchors
 //! ```
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 
-use super::drafter::Proposal;
-use super::output::StepOutput;
-use super::run::Run;
-use super::sizing::Sizing;
-use crate::backend::{Choice, ExpertTraffic, MAX_ROWS};
-use crate::draft::{Lookup, Odds, Proposer};
-use crate::model::{Devices, Staged};
-use crate::prefix::PrefixCache;
+use super::clock::Clock;
+use super::drafter::{Drafter, follow};
+use super::overrides;
+use super::proposal::Proposal;
+use super::run::RunState;
+use super::sizing::{DraftCost, Sizing};
+use super::steering::run_steered;
+use crate::backend::{Choice, Commit, Pass, Rows};
+use crate::draft::{DraftModel, DraftTraits, Kept};
+use crate::model::{Devices, Holders, Staged};
 use crate::support::Monitor;
-use crate::tree::Tree;
 
-/// The loaded models, borrowed to advance a [`Run`].
-pub struct Decoder<'a> {
-    pub devices: &'a mut Devices,
-    pub target: &'a mut Staged,
-    pub proposer: Option<&'a mut (dyn Proposer + 'static)>,
-    /// Chooses each step's tree within the run's shape. Without one, the shape is filled.
-    pub sizing: Option<&'a mut (dyn Sizing + 'static)>,
-    /// It must have begun the run.
-    pub cache: Option<&'a mut PrefixCache>,
-    pub monitor: &'a dyn Monitor,
+/// The loaded models. They keep nothing of any request but in its pages and its slot.
+pub struct Decoder {
+    pub devices: Devices,
+    pub target: Staged,
+    pub draft: Option<Box<dyn DraftModel>>,
+    pub clock: Clock,
+    pub monitor: Arc<dyn Monitor>,
 }
 
-impl Decoder<'_> {
-    /// Runs one pass of the prefill, or one step of decoding. A failure ends the run, which keeps its text and figures.
-    pub fn step(&mut self, run: &mut Run) -> StepOutput {
-        if run.finish().is_none() {
-            let outcome = if run.is_prefilling() { self.prefill(run) } else { self.decode(run) };
-            if let Err(error) = outcome {
-                run.fail(error, self.monitor);
-            }
-        }
-        run.output.drain()
+/// The nodes of a tree that the target reached, each with the token that it chose there. A run that failed has none.
+type Walked = Vec<(usize, u32)>;
+
+impl Decoder {
+    pub fn holders(&self) -> Holders {
+        Holders([self.target.holders(), self.draft.as_ref().map(|draft| draft.holders()).unwrap_or_default()].concat())
     }
 
-    fn decode(&mut self, run: &mut Run) -> Result<()> {
+    /// The traits of the model draft, or none at all without one.
+    pub fn draft_traits(&self) -> DraftTraits {
+        self.draft.as_ref().map(|draft| draft.traits()).unwrap_or_default()
+    }
+
+    /// An error is the devices' or an interruption, and so concerns all runs. A run's own failure ends that run alone.
+    pub fn step(&mut self, runs: &mut [&mut RunState], sizing: &mut dyn Sizing) -> Result<()> {
         self.monitor.check()?;
-        if let Some(cache) = &mut self.cache {
-            // A tree or a draft's block is written beyond the text.
-            cache.vacate(self.devices, run.position + MAX_ROWS + 1)?;
+        self.clock.start_step();
+        let (proposals, cost) = self.draft(runs, sizing)?;
+        let (choices, verify_time) = self.verify(runs, &proposals)?;
+        let walked = self.accept(runs, &proposals, choices);
+        if runs.iter().any(|run| run.finish().is_none()) {
+            let intake_time = self.commit(runs, &proposals, &walked)?;
+            let cost = cost.map(|cost| DraftCost { first: cost.first + intake_time, ..cost });
+            self.learn(sizing, &proposals, &walked, cost, verify_time);
         }
-        let proposal = self.draft(run)?;
-        let (choices, verify_time) = self.verify(run, &proposal.growth.tree)?;
-        let traffic = self.devices.take_expert_traffic();
-        run.output.stats.experts = traffic.map(|own| own.plus(run.stats().experts.unwrap_or_default()));
-        let path = run.accept(&proposal, &choices)?;
-        if run.finish().is_none() {
-            let intake_time = self.commit(run, &proposal, &path)?;
-            self.learn(run, proposal, &path, &choices, [verify_time, intake_time]);
-        }
+        runs.iter_mut().for_each(|run| run.output.stats.phases.add(&self.clock.phases));
         Ok(())
     }
 
-    /// Empties both models' sequences.
-    pub fn reset(&mut self) -> Result<()> {
-        self.target.reset(self.devices)?;
-        self.proposer.as_mut().map_or(Ok(()), |proposer| proposer.reset(self.devices))
+    fn draft(
+        &mut self,
+        runs: &mut [&mut RunState],
+        sizing: &mut dyn Sizing,
+    ) -> Result<(Vec<Proposal>, Option<DraftCost>)> {
+        let script = overrides::scripted_step(runs, self.target.vocabulary());
+        let (devices, draft, clock) = (&mut self.devices, self.draft.as_deref_mut(), &mut self.clock);
+        let guessers = runs.iter_mut().map(|run| run.guesser()).collect();
+        let mut drafter = Drafter { devices, draft, clock, rows: self.target.rows, guessers };
+        match script {
+            Some(script) => script.propose(&mut drafter, sizing),
+            None => drafter.propose(sizing),
+        }
     }
 
-    /// Reads the next chunk of the prompt. After the last, the target chooses the first token.
-    fn prefill(&mut self, run: &mut Run) -> Result<()> {
-        let (start, length, cached) = (run.position, run.prompt.len(), run.stats().cached_tokens);
-        self.monitor.prompt_progress(start - cached, length - cached);
-        self.monitor.check()?;
-        if start == cached {
-            self.reset()?;
+    /// Returns the target's choice after each node of each tree, and the time that the target has taken since its last pass.
+    pub fn verify(
+        &mut self,
+        runs: &mut [&mut RunState],
+        proposals: &[Proposal],
+    ) -> Result<(Vec<Result<Vec<Choice>>>, Duration)> {
+        let (mut batch, mut rules) = (Vec::new(), Vec::new());
+        for (run, (log_offset, proposal)) in runs.iter_mut().zip(with_first_rows(proposals)) {
+            run.overrides.check_step(run.stats().steps() + 1)?;
+            let (tree, selection) = (&proposal.growth.tree, run.request().selection());
+            let pass = Pass::new(run.position, Rows::Nodes { tree, first: 0 });
+            batch.push(Pass { place: run.lease.place(), log_offset, selection, ..pass });
+            rules.push((&mut run.rules, tree));
         }
-        let mut end = length.min(start + self.target.prefill_rows);
-        if let Some(cache) = &mut self.cache {
-            if start == cached {
-                cache.resume(self.devices, start)?;
-            }
-            end = end.min(cache.next_checkpoint(start));
-            cache.vacate(self.devices, end)?;
-        }
-        self.target.prefill(self.devices, start, &run.prompt[start..end])?;
-        // A later request may resume from here with a draft, even if this one has none.
-        if let Some(proposer) = self.proposer.as_mut().filter(|_| run.shape.budget > 0 || self.cache.is_some()) {
-            proposer.prefill(self.devices, start, &run.prompt[start..end])?;
-        }
-        // Otherwise a long prompt would queue up on a GPU, beyond the reach of an interrupt.
-        self.devices.synchronize()?;
-        if let Some(cache) = &mut self.cache {
-            cache.record(self.devices, start, end)?;
-        }
-        if run.request().prompt_logprobs {
-            let next = &run.prompt[start + 1..length.min(end + 1)];
-            run.output.score_prompt(self.target.score(self.devices, next, run.request().logprobs.max(1))?)?;
-        }
-        run.position = end;
-        if end < length {
-            return Ok(());
-        }
-        self.monitor.prompt_progress(length - cached, length - cached);
-        if run.shape.budget > 0 && run.request().uses_lookup(run.shape.chain, self.proposer.is_some()) {
-            (run.lookup, run.odds) = (Some(Lookup::new(&run.prompt)), Odds::beside(self.proposer.as_deref()));
-        }
-        let (root, selection) = (Tree::new(run.prompt[length - 1]), run.request().selection());
-        let first =
-            run.rules.steer(&root, |steering| self.target.predict(self.devices, length, selection, steering))?;
-        // The steps count from here.
-        run.output.stats.experts = self.devices.take_expert_traffic().map(|_| ExpertTraffic::default());
-        run.accept_first(&first)
+        let choices = run_steered(batch, &mut rules, &mut |batch| self.target.evaluate(&mut self.devices, batch))?;
+        let time = self.clock.charge_wait(&mut self.devices, |phases| &mut phases.verify);
+        Ok((choices, time + self.clock.take_commit_time()))
     }
 
-    fn draft(&mut self, run: &mut Run) -> Result<Proposal> {
-        run.clock.charge(|phases| &mut phases.other);
-        let anchor = run.anchor();
-        if anchor.shape.budget == 0 {
-            return Ok(Proposal::plain(anchor.token));
+    pub fn accept(
+        &mut self,
+        runs: &mut [&mut RunState],
+        proposals: &[Proposal],
+        choices: Vec<Result<Vec<Choice>>>,
+    ) -> Vec<Walked> {
+        let (traffic, mut walked) = (self.devices.take_expert_traffic(), Vec::new());
+        for ((run, proposal), choices) in runs.iter_mut().zip(proposals).zip(choices) {
+            run.output.stats.experts = traffic.map(|own| own.plus(run.stats().experts.unwrap_or_default()));
+            let own = choices.and_then(|choices| run.accept(proposal, choices, self.draft.as_deref()));
+            walked.push(own.map_err(|error| run.fail(error, &*self.monitor)).unwrap_or_default());
         }
-        let (mut drafter, clock) = run.drafter(self.proposer.as_deref_mut());
-        drafter.propose(self.devices, anchor, self.sizing.as_deref_mut(), clock)
+        self.clock.charge(|phases| &mut phases.accept);
+        walked
     }
 
-    /// Returns the target's choice after each node, and the time that the target has taken since its last pass.
-    pub fn verify(&mut self, run: &mut Run, tree: &Tree) -> Result<(Vec<Choice>, Duration)> {
-        let (start, selection) = (run.position, run.request().selection());
-        let choices = run
-            .rules
-            .steer(tree, |steering| self.target.evaluate(self.devices, start, tree, 0, selection, steering))?;
-        let time = run.clock.charge_wait(self.devices, |phases| &mut phases.verify);
-        Ok((choices, time + run.clock.take_commit_time()))
-    }
-
-    /// Moves both models to the end of the path, and returns the time that the draft took.
+    /// Moves both models to the end of the path of each run that goes on, and returns the time that the draft took.
     ///
-    /// Nothing waits for the devices here, so the caller streams the text and prepares the next draft meanwhile.
-    pub fn commit(&mut self, run: &mut Run, proposal: &Proposal, path: &[usize]) -> Result<Duration> {
-        let (start, proposer) = (run.position, self.proposer.as_deref_mut().filter(|_| run.shape.budget > 0));
-        let has_draft = proposer.is_some();
-        run.drafter(proposer).0.commit(self.devices, start, proposal, path)?;
-        let intake_time = run.clock.charge(|phases| if has_draft { &mut phases.draft } else { &mut phases.commit });
-        self.target.commit(self.devices, run.position, path)?;
-        run.clock.charge(|phases| &mut phases.commit);
-        run.position += path.len();
+    /// Nothing waits for the target's devices here, so the caller streams the text and prepares the next draft meanwhile.
+    pub fn commit(
+        &mut self,
+        runs: &mut [&mut RunState],
+        proposals: &[Proposal],
+        walked: &[Walked],
+    ) -> Result<Duration> {
+        let paths = Vec::from_iter(walked.iter().map(|walked| Vec::from_iter(walked.iter().map(|&(node, _)| node))));
+        let (mut commits, mut kept) = (Vec::new(), [Vec::new(), Vec::new()]);
+        let trees = with_first_rows(proposals).zip(&paths);
+        for (run, ((first_row, proposal), path)) in runs.iter_mut().zip(trees).filter(|(run, _)| run.finish().is_none())
+        {
+            let (place, start, tree) = (run.lease.place(), run.position, &proposal.growth.tree);
+            run.position += path.len();
+            commits.push(Commit { place, start, log_offset: first_row, path });
+            let (member, state) = (proposal.member.unwrap_or_default(), &mut run.draft);
+            let own = Kept { member, place, start, tree, path, first_row, state };
+            kept[usize::from(proposal.member.is_none())].extend((run.shape.budget > 0).then_some(own));
+        }
+        let mut intake_time = Duration::ZERO;
+        if let Some(draft) = self.draft.as_deref_mut().filter(|_| kept.iter().any(|kept| !kept.is_empty())) {
+            follow(&mut self.devices, draft, &mut kept)?;
+            intake_time = self.clock.charge(|phases| &mut phases.draft);
+        }
+        self.target.commit(&mut self.devices, &commits)?;
+        self.clock.charge(|phases| &mut phases.commit);
         Ok(intake_time)
     }
 
     /// Tells the sizing what the step cost, and what the target made of the draft's candidates.
     fn learn(
         &mut self,
-        run: &mut Run,
-        mut proposal: Proposal,
-        path: &[usize],
-        choices: &[Choice],
-        times: [Duration; 2],
+        sizing: &mut dyn Sizing,
+        proposals: &[Proposal],
+        walked: &[Walked],
+        cost: Option<DraftCost>,
+        time: Duration,
     ) {
-        let (Some(sizing), proposer) = (&mut self.sizing, self.proposer.as_deref()) else { return };
-        let [target_time, intake_time] = times;
-        match proposal.take_effort(path) {
-            Some(mut effort) => {
-                effort.first += intake_time;
-                let mut walk = path.iter().map(|&node| (proposal.candidates(proposer, node), choices[node].token));
-                sizing.learn((choices.len(), target_time), &effort, &mut walk);
-            }
-            None => sizing.learn_undrafted((choices.len(), target_time), path.len()),
+        let sized = proposals.iter().zip(walked).filter(|(proposal, _)| proposal.is_sized);
+        if sized.clone().next().is_some() && sized.clone().all(|(_, walked)| !walked.is_empty()) {
+            let walks = Vec::from_iter(sized.map(|(proposal, walked)| proposal.walk(self.draft.as_deref(), walked)));
+            let rows = proposals.iter().map(|proposal| proposal.growth.tree.size()).sum();
+            sizing.learn((rows, time), cost.as_ref(), &walks);
+            self.clock.charge(|phases| &mut phases.tree);
         }
-        run.clock.charge(|phases| &mut phases.tree);
     }
+}
+
+/// Each proposal, after the row of its root in the target's pass.
+fn with_first_rows(proposals: &[Proposal]) -> impl Iterator<Item = (usize, &Proposal)> {
+    proposals.iter().scan(0, |next, own| Some((std::mem::replace(next, *next + own.growth.tree.size()), own)))
 }

@@ -1,207 +1,240 @@
-//! The guessing side of the loop: it makes each step's tree, and lets the model draft follow the text through the
-//! steps that it sits out.
+//! The guessing side of the loop: it makes each step's forest, and lets the model draft follow each text through the steps
+//! that it sits out.
+
+use std::time::Duration;
 
 use anyhow::Result;
 
 use super::clock::Clock;
-use super::sizing::{DraftTraits, Effort, Outlook, Sizing};
-use crate::backend::{MAX_ROWS, Rule};
+use super::proposal::Proposal;
+use super::sizing::{DraftCost, Profile, Sizing, StepContext};
+use crate::backend::{MAX_ROWS, Place};
 use crate::constraint::Rules;
 use crate::draft::{
-    Anchor, Candidate, DraftNode, Ending, FrontierNode, Growth, Judge, Lookup, Odds, Proposer, Shape, Source, Sources,
-    Trusting, grow,
+    Anchor, Candidates, DraftModel, DraftState, Ending, FixedBudget, Forest, FrontierNode, Growth, Kept, Lookup, Odds,
+    Seed, Shape, Sources, TreePolicy, grow,
 };
-use crate::model::Devices;
+use crate::model::{Chunk, Devices};
 
-/// The most tokens of a step that the model draft sits out. Its backlog always has room for so many more.
+/// The most tokens of a step that the model draft sits out. A backlog of taps always has room for so many more.
 const MOST_SET_ASIDE: usize = 64;
 
-/// One step's tree.
-pub struct Proposal {
-    pub growth: Growth,
-    /// `None` if the model draft did not run.
-    pub effort: Option<Effort>,
-    /// Whether the draft had any guess at the next token, even one that was not worth a node.
-    pub has_candidates: bool,
-}
-
-impl Proposal {
-    pub fn plain(anchor: u32) -> Self {
-        Self { growth: Growth::root(anchor), effort: None, has_candidates: false }
-    }
-
-    /// What the model draft proposed after a node. This must be its latest proposal.
-    pub fn candidates<'a>(&'a self, proposer: Option<&'a dyn Proposer>, node: usize) -> &'a [Candidate] {
-        self.growth.expansions[node].candidates(proposer)
-    }
-
-    /// Who guessed a node's token.
-    pub fn source(&self, node: usize) -> Source {
-        self.growth.sources[node]
-    }
-
-    /// Tells lookup's odds what the target chose at each node that it reached.
-    pub fn teach(&self, odds: &mut Odds, walk: impl Iterator<Item = (usize, u32)>) {
-        odds.age();
-        walk.for_each(|(node, token)| self.growth.expansions[node].teach(odds, token));
-    }
-
-    /// The model draft's effort, with what it brought to the accepted path.
-    pub fn take_effort(&mut self, path: &[usize]) -> Option<Effort> {
-        let (mut effort, Growth { tree, expansions, .. }) = (self.effort.take()?, &self.growth);
-        for (depth, (&parent, &node)) in (1..).zip(path.iter().zip(&path[1..])) {
-            effort.undrafted += usize::from(!expansions[node].is_drafted);
-            effort.own_depths.extend((!expansions[parent].is_offered(tree.tokens()[node])).then_some(depth));
-        }
-        Some(effort)
-    }
-}
-
-pub struct Drafter<'a, 'p> {
-    pub proposer: Option<&'a mut (dyn Proposer + 'p)>,
-    /// The tokens of the steps that the model draft sat out. It takes them in together, as it does a prompt, which
-    /// costs far less than a pass for each.
-    pub backlog: &'a mut Vec<u32>,
+/// One run, as the drafter sees it.
+pub struct Guesser<'a> {
+    pub anchor: Anchor<'a>,
+    pub state: &'a mut DraftState,
     pub lookup: Option<(&'a Lookup, &'a Odds)>,
     pub rules: &'a mut Rules,
     pub ending: Ending<'a>,
+    /// The run's profile, if a sizing chooses its trees. Otherwise its budget is filled.
+    pub profile: Option<Profile>,
+    /// The run's number among the members of the model draft's step, once it has one.
+    pub member: Option<usize>,
 }
 
-impl<'a> Drafter<'a, '_> {
-    /// Without a sizing, the budget is filled.
-    pub fn propose(
-        &mut self,
-        devices: &mut Devices,
-        mut anchor: Anchor,
-        mut sizing: Option<&mut (dyn Sizing + 'static)>,
-        clock: &mut Clock,
-    ) -> Result<Proposal> {
-        let is_wanted = sizing.as_mut().is_none_or(|sizing| sizing.start_step(self.outlook(anchor.start)));
-        let sizing = sizing.as_deref();
-        if !is_wanted || self.proposer.is_none() {
-            return Ok(self.without_draft(anchor, sizing, clock));
+impl Guesser<'_> {
+    fn seed<'s>(&'s mut self, draft: Option<&'s dyn Candidates>) -> Seed<'s> {
+        // A fixed budget is filled up to the last step, so that its steps can be timed and compared with published ones.
+        let (Anchor { token, shape, rule, .. }, ending) =
+            (self.anchor, self.profile.map_or(Ending::NEVER, |_| self.ending));
+        let sources = Sources { draft, lookup: self.lookup, rules: self.rules, ending, temperature: rule.divisor() };
+        Seed { sources, anchor: token, shape }
+    }
+}
+
+pub struct Drafter<'a, 'd> {
+    pub devices: &'a mut Devices,
+    pub draft: Option<&'a mut (dyn DraftModel + 'd)>,
+    pub clock: &'a mut Clock,
+    /// The most rows in the target's pass.
+    pub rows: usize,
+    pub guessers: Vec<Guesser<'a>>,
+}
+
+impl Drafter<'_, '_> {
+    /// Makes a tree for each run. The cost is `None` if the model draft did not run.
+    pub fn propose(&mut self, sizing: &mut dyn Sizing) -> Result<(Vec<Proposal>, Option<DraftCost>)> {
+        let context = self.context();
+        let is_wanted = !context.profiles.is_empty() && sizing.start_step(context);
+        let mut catching_up = Duration::ZERO;
+        if self.enrol(is_wanted) > 0 {
+            catching_up = self.catch_up()?;
+            self.begin(if is_wanted { sizing.breadth() } else { usize::MAX }, is_wanted && sizing.wants_long_block())?;
         }
-        if self.proposer.as_mut().is_some_and(|proposer| proposer.sits_out()) {
-            return Ok(Proposal::plain(anchor.token));
-        }
-        if !self.backlog.is_empty() {
-            self.catch_up(devices, anchor.start)?;
-            clock.charge_wait(devices, |phases| &mut phases.draft);
-        }
-        anchor.long_block = sizing.is_some_and(Sizing::wants_long_block);
-        let budget = anchor.shape.budget.min(sizing.map_or(usize::MAX, Sizing::breadth));
-        let root = self.begin(devices, Anchor { shape: Shape { budget, ..anchor.shape }, ..anchor })?;
-        self.develop(devices, anchor, root, sizing, clock)
+        let (proposals, cost) = self.develop(Some(sizing))?;
+        Ok((proposals, cost.map(|cost| DraftCost { catching_up, ..cost })))
     }
 
-    pub fn outlook(&self, position: usize) -> Outlook {
-        let draft = self.proposer.as_deref();
-        let draft = draft.map(|own| DraftTraits {
-            pays_to_explore: own.pays_to_explore(),
-            reads_runs: own.reads_runs(),
-            block_depth: own.block_depth(),
+    pub fn context(&self) -> StepContext {
+        let (runs, sized) = (self.guessers.len(), self.guessers.iter().filter(|own| own.profile.is_some()));
+        let chance = |own: &Guesser<'_>| own.lookup.map_or(0.0, |(lookup, odds)| lookup.best_chance(odds));
+        StepContext {
+            runs,
+            profiles: sized.clone().filter_map(|own| own.profile).collect(),
+            position: self.guessers.iter().map(|own| own.anchor.start).sum::<usize>() / runs,
+            looked_up: sized.map(chance).fold(1.0, f32::min),
+            draft: self.draft.as_deref().map(DraftModel::traits),
+        }
+    }
+
+    /// Chooses the members of the model draft's step, and returns their number. `is_wanted` is the sizing's word.
+    pub fn enrol(&mut self, is_wanted: bool) -> usize {
+        let (mut members, mut rows) = (0, 0);
+        for own in self.guessers.iter_mut().filter(|_| self.draft.is_some()) {
+            // Runs that last drafted in different steps may have more pending tokens than one pass takes.
+            let own_rows = 1 + if own.state.backlog.is_empty() { own.state.pending.len() } else { 0 };
+            if own.anchor.shape.budget > 0 && (is_wanted || own.profile.is_none()) && rows + own_rows <= self.rows {
+                (own.member, members, rows) = (Some(members), members + 1, rows + own_rows);
+            } else {
+                own.anchor.shape.budget = own.anchor.shape.budget.min(MOST_SET_ASIDE - 1);
+            }
+        }
+        members
+    }
+
+    /// Lets the draft take in the steps that it sat out for each member, and returns the time that this took.
+    fn catch_up(&mut self) -> Result<Duration> {
+        let draft = self.draft.as_deref_mut().expect("only a model draft has members");
+        let mut behind =
+            self.guessers.iter_mut().filter(|own| own.member.is_some() && !own.state.backlog.is_empty()).peekable();
+        if behind.peek().is_none() {
+            return Ok(Duration::ZERO);
+        }
+        behind
+            .try_for_each(|own| take_in_backlog(self.devices, draft, own.anchor.place, own.anchor.start, own.state))?;
+        Ok(self.clock.charge_wait(self.devices, |phases| &mut phases.draft))
+    }
+
+    /// Runs the model draft's first pass for its members. It lists a sized run's candidates for a budget of `breadth` at most.
+    pub fn begin(&mut self, breadth: usize, long_block: bool) -> Result<()> {
+        let anchors = self.guessers.iter().filter(|own| own.member.is_some()).map(|own| {
+            let breadth = own.profile.map_or(usize::MAX, |_| breadth);
+            let shape = Shape { budget: own.anchor.shape.budget.min(breadth), ..own.anchor.shape };
+            let is_mixed = own.lookup.is_some() || own.rules.affects_guesses();
+            (Anchor { shape: if is_mixed { shape.mixed() } else { shape }, ..own.anchor }, &*own.state)
         });
-        let looked_up = self.lookup.map_or(0.0, |(lookup, odds)| lookup.best_chance(odds));
-        Outlook { position, looked_up, draft }
+        let draft = self.draft.as_deref_mut().expect("only a model draft has members");
+        draft.begin(self.devices, &Vec::from_iter(anchors), long_block)
     }
 
-    /// Runs the model draft's first pass of a step.
-    pub fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<DraftNode> {
-        let is_mixed = self.lookup.is_some() || self.rules.affects_guesses();
-        let proposer = self.proposer.as_mut().expect("only a model draft is begun");
-        proposer.begin(devices, Anchor { shape: if is_mixed { anchor.shape.mixed() } else { anchor.shape }, ..anchor })
-    }
-
-    /// Grows the tree of a step that has been begun.
-    pub fn develop(
-        &mut self,
-        devices: &mut Devices,
-        anchor: Anchor,
-        root: DraftNode,
-        sizing: Option<&(dyn Sizing + 'static)>,
-        clock: &mut Clock,
-    ) -> Result<Proposal> {
-        let judge = judge(sizing, anchor.shape);
-        let mut effort = Effort { first: clock.charge_wait(devices, |phases| &mut phases.draft), ..Effort::default() };
+    /// Grows the trees, with as many further passes of the draft as they are worth. Any members must have been begun.
+    /// Lookup and a grammar's forced tokens cost next to nothing, so they serve the other runs too.
+    pub fn develop(&mut self, sizing: Option<&dyn Sizing>) -> Result<(Vec<Proposal>, Option<DraftCost>)> {
+        let has_members = self.guessers.iter().any(|own| own.member.is_some());
+        let traits = self.draft.as_deref().filter(|_| has_members).map(DraftModel::traits).unwrap_or_default();
+        let mut cost = DraftCost::default();
+        if has_members {
+            cost.first = self.clock.charge_wait(self.devices, |phases| &mut phases.draft);
+        }
         loop {
-            let mut growth = self.grow(anchor, Some(root), &*judge, self.ending_for(sizing));
-            let proposer = self.proposer.as_deref_mut().expect("the step has been begun");
+            let (fixed, mut sized, policy) = self.grow(sizing);
             // A fixed budget is filled whatever the draft thinks of lookup's guesses.
-            if let Some((lookup, odds)) = self.lookup.filter(|_| sizing.is_some() && proposer.reads_runs()) {
-                growth.add_runs(lookup, odds, anchor.shape.budget, self.ending);
+            let sized_runs = self.guessers.iter().filter(|own| own.profile.is_some() && traits.reads_runs);
+            for (own, growth) in sized_runs.zip(&mut sized.trees) {
+                own.lookup
+                    .iter()
+                    .for_each(|(lookup, odds)| growth.add_runs(lookup, odds, own.anchor.shape.budget, own.ending));
             }
-            if proposer.pays_to_explore() {
-                judge.narrow_frontier(&mut growth, proposer);
+            if traits.pays_to_explore {
+                policy.narrow_frontier(&mut sized);
+                cost.first += self.clock.charge(|phases| &mut phases.tree);
+                let trees =
+                    in_order(&self.guessers, &fixed.trees, &sized.trees).filter(|(own, _)| own.member.is_some());
+                let frontiers = Vec::from_iter(trees.map(|(own, growth)| (own.anchor.place, &growth.frontier)));
+                if self.draft.as_deref_mut().expect("the step has members").explore(self.devices, &frontiers)? {
+                    cost.further += self.clock.charge(|phases| &mut phases.draft);
+                    cost.passes.push(frontiers.iter().flat_map(|(_, own)| &own.nodes).map(FrontierNode::rows).sum());
+                    continue;
+                }
             }
-            effort.first += clock.charge(|phases| &mut phases.tree);
-            if !proposer.explore(devices, &growth.frontier)? {
-                growth.truncate(judge.best_size(&growth));
-                let has_candidates = !proposer.candidates(root).is_empty();
-                return Ok(Proposal { growth, effort: Some(effort), has_candidates });
-            }
-            effort.further += clock.charge(|phases| &mut phases.draft);
-            effort.passes.push(growth.frontier.nodes.iter().map(FrontierNode::rows).sum());
+            sized.truncate(policy.best_size(&sized));
+            let proposals = in_order(&self.guessers, fixed.trees, sized.trees);
+            let proposals =
+                proposals.map(|(own, growth)| Proposal { growth, member: own.member, is_sized: own.profile.is_some() });
+            cost.first += self.clock.charge(|phases| &mut phases.tree);
+            return Ok((proposals.collect(), has_members.then_some(cost)));
         }
     }
 
-    /// The tree of a step without the model draft. Lookup and a grammar's forced tokens cost next to nothing.
-    pub fn without_draft(
-        &mut self,
-        mut anchor: Anchor,
-        sizing: Option<&(dyn Sizing + 'static)>,
-        clock: &mut Clock,
-    ) -> Proposal {
-        if self.proposer.is_some() {
-            anchor.shape.budget = anchor.shape.budget.min(MOST_SET_ASIDE - 1);
+    /// Grows the forest of the runs with fixed budgets, and then in the rows that are left that of the sized runs.
+    fn grow<'s>(&mut self, sizing: Option<&'s dyn Sizing>) -> (Forest, Forest, Box<dyn TreePolicy + 's>) {
+        let (draft, roots, mut seeds) = (self.draft.as_deref(), self.guessers.len(), [Vec::new(), Vec::new()]);
+        for own in &mut self.guessers {
+            let candidates = draft.zip(own.member).map(|(draft, member)| draft.candidates(member));
+            seeds[usize::from(own.profile.is_some())].push(own.seed(candidates));
         }
-        let judge = judge(sizing, anchor.shape);
-        let mut growth = self.grow(anchor, None, &*judge, self.ending_for(sizing));
-        growth.truncate(judge.best_size(&growth));
-        clock.charge(|phases| &mut phases.tree);
-        Proposal { growth, effort: None, has_candidates: false }
-    }
-
-    /// A fixed budget is filled up to the last step, so that its steps can be timed and compared with published ones.
-    fn ending_for(&self, sizing: Option<&(dyn Sizing + 'static)>) -> Ending<'a> {
-        sizing.map_or(Ending::NEVER, |_| self.ending)
-    }
-
-    fn grow(&mut self, anchor: Anchor, root: Option<DraftNode>, judge: &dyn Judge, ending: Ending<'_>) -> Growth {
-        let proposer = self.proposer.as_deref().map(|own| own as &dyn Proposer);
-        let mut sources = Sources {
-            draft: proposer.zip(root),
-            lookup: self.lookup.filter(|_| proposer.is_none_or(|own| own.shares_tree())),
-            rules: self.rules,
-            ending,
-            temperature: if let Rule::SharedNoise(sampling) = anchor.rule { sampling.temperature } else { 1.0 },
+        let [fixed, sized] = seeds;
+        let fixed = grow(fixed, self.rows - roots, &FixedBudget);
+        let other_rows = roots + fixed.order.len();
+        let room = sized.iter().map(|seed| seed.shape.budget).sum::<usize>().min(self.rows - other_rows);
+        let policy = match sizing.filter(|_| !sized.is_empty()) {
+            Some(sizing) => sizing.tree_policy(other_rows, room),
+            None => Box::new(FixedBudget),
         };
-        grow(&mut sources, anchor.token, anchor.shape, judge)
+        (fixed, grow(sized, room, &*policy), policy)
     }
 
-    /// The target has kept this path of the proposal that it verified at `start`.
-    pub fn commit(&mut self, devices: &mut Devices, start: usize, proposal: &Proposal, path: &[usize]) -> Result<()> {
-        let (Some(proposer), tree) = (&mut self.proposer, &proposal.growth.tree) else { return Ok(()) };
-        if proposal.effort.is_some() {
-            return proposer.commit(devices, start, tree, path);
-        }
-        proposer.set_aside(devices, path)?;
-        self.backlog.extend(path.iter().map(|&node| tree.tokens()[node]));
-        if self.backlog.len() + MOST_SET_ASIDE > MAX_ROWS {
-            self.catch_up(devices, start + path.len())?;
-        }
-        Ok(())
-    }
-
-    fn catch_up(&mut self, devices: &mut Devices, end: usize) -> Result<()> {
-        if let Some(proposer) = &mut self.proposer {
-            proposer.prefill(devices, end - self.backlog.len(), self.backlog)?;
-        }
-        self.backlog.clear();
-        // Otherwise the next pass would be blamed for this time.
-        devices.synchronize()
+    /// The tree of a lone run whose guesses are these alone.
+    pub fn grow_alone(&mut self, candidates: &dyn Candidates, sizing: &dyn Sizing) -> Growth {
+        let (own, budget) = (&mut self.guessers[0], self.rows - 1);
+        let budget = budget.min(own.anchor.shape.budget);
+        let policy = if own.profile.is_some() { sizing.tree_policy(1, budget) } else { Box::new(FixedBudget) };
+        let mut seed = own.seed(Some(candidates));
+        seed.sources.lookup = None;
+        let mut forest = grow(vec![seed], budget, &*policy);
+        forest.truncate(policy.best_size(&forest));
+        forest.trees[0].keep_candidates(Some(candidates));
+        forest.trees.remove(0)
     }
 }
 
-fn judge<'a>(sizing: Option<&'a (dyn Sizing + 'static)>, shape: Shape) -> Box<dyn Judge + 'a> {
-    sizing.map_or_else(|| Box::new(Trusting) as _, |sizing| sizing.judge(shape.budget))
+/// Each run, and its tree from the fixed or the sized ones.
+fn in_order<'g, 'a, T, I: IntoIterator<Item = T>>(
+    guessers: &'g [Guesser<'a>],
+    fixed: I,
+    sized: I,
+) -> impl Iterator<Item = (&'g Guesser<'a>, T)> {
+    let mut trees = [fixed.into_iter(), sized.into_iter()];
+    guessers
+        .iter()
+        .map(move |own| (own, trees[usize::from(own.profile.is_some())].next().expect("each run has a tree")))
+}
+
+/// Moves the draft to the end of each path. It commits those of its members, and sets the others aside.
+pub fn follow(
+    devices: &mut Devices,
+    draft: &mut dyn DraftModel,
+    [members, others]: &mut [Vec<Kept<'_>>; 2],
+) -> Result<()> {
+    if !members.is_empty() {
+        draft.commit(devices, members)?;
+    }
+    let rows = others.iter().flat_map(Kept::rows).max().map(|last| last + 1);
+    let taps = draft.feed().zip(rows).map(|(feed, rows)| feed.download(devices, rows)).transpose()?.unwrap_or_default();
+    for kept in others {
+        let (tokens, width) = (Vec::from_iter(kept.tokens()), taps.len() / rows.unwrap_or(1));
+        let own_taps = Vec::from_iter(kept.rows().map(|row| &taps[row * width..][..width]));
+        own_taps.into_iter().for_each(|row| kept.state.backlog_taps.extend_from_slice(row));
+        kept.state.backlog.extend(tokens);
+        // A draft without taps can wait until it is wanted again, which may be never.
+        if width > 0 && kept.state.backlog.len() + MOST_SET_ASIDE > MAX_ROWS {
+            take_in_backlog(devices, draft, kept.place, kept.start + kept.path.len(), kept.state)?;
+        }
+    }
+    Ok(())
+}
+
+/// `end` is the length of the text that the target has committed.
+fn take_in_backlog(
+    devices: &mut Devices,
+    draft: &mut dyn DraftModel,
+    place: Place<'_>,
+    end: usize,
+    state: &mut DraftState,
+) -> Result<()> {
+    let (tokens, taps) = (std::mem::take(&mut state.backlog), std::mem::take(&mut state.backlog_taps));
+    draft.feed().map_or(Ok(()), |feed| feed.upload(devices, &taps))?;
+    draft.prefill(devices, &mut [(Chunk { place, start: end - tokens.len(), tokens: &tokens }, state)])?;
+    // Otherwise the next pass would be blamed for this time.
+    devices.synchronize()
 }

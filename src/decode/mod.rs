@@ -1,24 +1,33 @@
-//! The loop: a request's prefill, and then draft, verify, accept and commit until a stop rule ends it.
+//! The loop: each request's prefill, and then draft, verify, accept and commit until a stop rule ends it. The scheduler
+//! chooses which requests share each pass.
 
 mod clock;
 mod decoder;
 mod document;
 mod drafter;
 mod output;
+mod overrides;
+mod prefill;
+mod proposal;
 mod request;
 mod run;
+mod scheduler;
 mod sizing;
 mod stats;
+mod steering;
 mod transcript;
 
 pub use clock::Clock;
 pub use decoder::Decoder;
 pub use document::StatsDocument;
-pub use drafter::{Drafter, Proposal};
+pub use drafter::{Drafter, Guesser};
 pub use output::{Finish, Generation, StepOutput, Token};
+pub use overrides::Overrides;
+pub use proposal::Proposal;
 pub use request::{Budget, Request};
-pub use run::Run;
-pub use sizing::{Effort, Outlook, Sizing};
+pub use run::{FirstGuesses, RunState};
+pub use scheduler::Scheduler;
+pub use sizing::{DraftCost, Mode, Profile, Sizing, StepContext, Walk};
 pub use stats::{AcceptedBy, Phases, Stats};
 
 pub use crate::draft::Source;

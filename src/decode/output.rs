@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Error, Result};
 
-use super::drafter::Proposal;
+use super::proposal::Proposal;
 use super::request::Request;
 use super::stats::Stats;
 use super::transcript::Transcript;

@@ -1,120 +1,157 @@
 //! All that the host knows of one request in progress.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use anyhow::{Error, Result};
 
-use super::clock::Clock;
-use super::drafter::{Drafter, Proposal};
+use super::drafter::Guesser;
 use super::output::{Finish, Generation, Output};
+use super::overrides::Overrides;
+use super::proposal::Proposal;
 use super::request::Request;
+use super::sizing::Profile;
 use super::stats::Stats;
 use crate::backend::Choice;
 use crate::constraint::Rules;
-use crate::draft::{Anchor, Lookup, Odds, Proposer, Shape};
+use crate::draft::{Anchor, DraftModel, DraftState, Lookup, Odds, Shape};
+use crate::prefix::Lease;
 use crate::support::Monitor;
 use crate::text::Tokenizer;
 use crate::tree::Tree;
 
-/// A request in progress. [`Engine::start`](crate::Engine::start) makes it, and
-/// [`Engine::step`](crate::Engine::step) advances it. To stop it, finish it early or drop it.
-pub struct Run {
-    pub(crate) prompt: Vec<u32>,
-    pub(crate) shape: Shape,
-    /// The tokens that the target has committed: first of the prompt, and then of the answer.
-    pub(crate) position: usize,
-    pub(crate) output: Output,
-    pub(crate) rules: Rules,
-    /// Made when the prompt has been read, if the run uses it. Its odds are learnt anew for each request.
-    pub(crate) lookup: Option<Lookup>,
-    pub(super) odds: Odds,
-    /// The tokens that the model draft has yet to see, from the steps that it sat out.
-    pub(super) backlog: Vec<u32>,
-    /// Whether the model draft has had a candidate in any step, verified or not. `None` until it has run.
-    pub(crate) has_guessed: Option<bool>,
-    pub(crate) clock: Clock,
-    /// When the request started. An engine also knows its current run by this.
-    pub(crate) began: Instant,
+/// How the model draft's best guess at the next token has done, verified or not.
+#[derive(Clone, Copy, Default)]
+pub struct FirstGuesses {
+    /// The steps in which the draft ran, those in which it had a guess, and those in which that was right.
+    pub steps: usize,
+    pub made: usize,
+    pub right: usize,
 }
 
-impl Run {
+pub struct RunState {
+    /// The caller's handle, which names the run. The run is called off when that is dropped.
+    pub handle: Weak<()>,
+    pub prompt: Vec<u32>,
+    pub shape: Shape,
+    /// The run's profile, if `auto` sizes its trees within that shape.
+    pub profile: Option<Profile>,
+    /// The tokens that the target has committed: first of the prompt, and then of the answer.
+    pub position: usize,
+    pub lease: Lease,
+    pub output: Output,
+    pub rules: Rules,
+    /// Lookup is made when the prompt has been read, if the run uses it. Its odds are learnt anew for each request.
+    pub lookup: Option<Lookup>,
+    pub odds: Odds,
+    pub draft: DraftState,
+    pub first_guesses: FirstGuesses,
+    pub overrides: Overrides,
+    /// How often later runs have gone ahead of this one, since it was last admitted or read.
+    pub overtaken: usize,
+    began: Instant,
+    first_token: Option<Instant>,
+    ended: Option<Instant>,
+}
+
+impl RunState {
     /// The prompt must leave room for a token in `context`.
-    pub(crate) fn new(
-        prompt: &[u32],
-        request: &Request,
-        shape: Shape,
-        tokenizer: &Arc<Tokenizer>,
-        context: usize,
-    ) -> Self {
+    pub fn new(prompt: &[u32], request: &Request, shape: Shape, tokenizer: &Arc<Tokenizer>, context: usize) -> Self {
         Self {
+            handle: Weak::new(),
             prompt: prompt.to_vec(),
             shape,
+            profile: None,
             position: 0,
+            lease: Lease::default(),
             output: Output::new(request.clone(), Arc::clone(tokenizer), context - prompt.len()),
             rules: Rules::new(request.penalties, request.constraint.as_ref(), prompt),
             lookup: None,
             odds: Odds::default(),
-            backlog: Vec::new(),
-            has_guessed: None,
-            clock: Clock::start(),
+            draft: DraftState::default(),
+            first_guesses: FirstGuesses::default(),
+            overrides: Overrides::default(),
+            overtaken: 0,
             began: Instant::now(),
+            first_token: None,
+            ended: None,
         }
     }
 
-    /// Why the run ended, once it has.
     pub fn finish(&self) -> Option<&Finish> {
         self.output.finish()
     }
 
-    /// The counts so far. The times are complete only in the [`Generation`].
     pub fn stats(&self) -> &Stats {
         &self.output.stats
     }
 
-    /// Whether the next step reads more of the prompt.
     pub fn is_prefilling(&self) -> bool {
         self.finish().is_none() && self.position < self.prompt.len()
     }
 
-    pub(crate) fn request(&self) -> &Request {
+    pub fn request(&self) -> &Request {
         &self.output.request
     }
 
-    /// The latest token, which the target has chosen but not yet read.
-    pub(crate) fn anchor(&self) -> Anchor {
-        let token = self.output.last_token().expect("the prefill gives a token");
-        Anchor { token, start: self.position, rule: self.request().draft_rule(), shape: self.shape, long_block: false }
+    /// The run's part in drafting a step. Its anchor is the latest token, which the target has chosen but not yet read.
+    pub fn guesser(&mut self) -> Guesser<'_> {
+        let (token, rule) = (self.output.last_token().expect("the prefill gives a token"), self.request().draft_rule());
+        Guesser {
+            anchor: Anchor { place: self.lease.place(), token, start: self.position, rule, shape: self.shape },
+            state: &mut self.draft,
+            lookup: self.lookup.as_ref().map(|lookup| (lookup, &self.odds)),
+            rules: &mut self.rules,
+            ending: self.output.ending(),
+            profile: self.profile,
+            member: None,
+        }
     }
 
-    /// The run's own sources of guesses, beside a model draft, and the clock to charge them to.
-    pub(super) fn drafter<'a, 'p>(
-        &'a mut self,
-        proposer: Option<&'a mut (dyn Proposer + 'p)>,
-    ) -> (Drafter<'a, 'p>, &'a mut Clock) {
-        let lookup = self.lookup.as_ref().map(|lookup| (lookup, &self.odds));
-        let ending = self.output.ending();
-        (Drafter { proposer, backlog: &mut self.backlog, lookup, rules: &mut self.rules, ending }, &mut self.clock)
+    /// Tells the monitor that the prompt has been read up to a position.
+    pub(super) fn report_progress(&self, position: usize, monitor: &dyn Monitor) {
+        let cached = self.stats().cached_tokens;
+        monitor.prompt_progress(position - cached, self.prompt.len() - cached);
     }
 
-    /// Takes the token that the prefill gave, and starts the clock of the steps.
-    pub(super) fn accept_first(&mut self, choice: &Choice) -> Result<()> {
-        (self.output.stats.prefill, self.clock) = (self.began.elapsed(), Clock::start());
-        self.output.first(choice)?;
+    /// Takes the token that the prefill gave.
+    pub(super) fn accept_first(&mut self, mut choice: Choice, draft: Option<&dyn DraftModel>) -> Result<()> {
+        if self.shape.budget > 0 && self.request().uses_lookup(self.shape.chain, draft.is_some()) {
+            (self.lookup, self.odds) = (Some(Lookup::new(&self.prompt)), Odds::beside(draft.map(DraftModel::traits)));
+        }
+        self.first_token = Some(Instant::now());
+        self.overrides.force(&mut choice, 0);
+        self.output.first(&choice)?;
         self.follow(choice.token)
     }
 
-    /// Takes the target's tokens for as long as the tree holds them, and returns that path.
-    pub(crate) fn accept(&mut self, proposal: &Proposal, choices: &[Choice]) -> Result<Vec<usize>> {
-        let path = walk(&proposal.growth.tree, choices, &self.rules);
-        self.has_guessed = self.has_guessed.max(proposal.effort.as_ref().map(|_| proposal.has_candidates));
-        self.output.step(proposal, &path, choices)?;
-        path.iter().try_for_each(|&node| self.follow(choices[node].token))?;
-        if self.lookup.is_some() {
-            proposal.teach(&mut self.odds, path.iter().map(|&node| (node, choices[node].token)));
+    /// Takes the target's tokens for as long as the tree holds them. Returns the nodes of that path, and the token at each.
+    pub(super) fn accept(
+        &mut self,
+        proposal: &Proposal,
+        mut choices: Vec<Choice>,
+        draft: Option<&dyn DraftModel>,
+    ) -> Result<Vec<(usize, u32)>> {
+        let (tree, answered) = (&proposal.growth.tree, self.position + 1 - self.prompt.len());
+        choices
+            .iter_mut()
+            .enumerate()
+            .for_each(|(node, choice)| self.overrides.force(choice, answered + tree.depth(node)));
+        let path = walk(tree, &choices, &self.rules);
+        if proposal.member.is_some() {
+            let (guess, FirstGuesses { steps, made, right }) =
+                (proposal.candidates(draft, 0).first(), &mut self.first_guesses);
+            *steps += 1;
+            *made += usize::from(guess.is_some());
+            *right += usize::from(guess.is_some_and(|guess| guess.0 == choices[0].token));
         }
-        self.clock.charge(|phases| &mut phases.accept);
-        Ok(path)
+        self.output.step(proposal, &path, &choices)?;
+        let walked = Vec::from_iter(path.into_iter().map(|node| (node, choices[node].token)));
+        walked.iter().try_for_each(|&(_, token)| self.follow(token))?;
+        if self.lookup.is_some() {
+            proposal.teach(&mut self.odds, &walked);
+        }
+        Ok(walked)
     }
 
     /// Gives a new token to all that follow the text, unless the run has ended.
@@ -127,22 +164,24 @@ impl Run {
     }
 
     /// Ends the run with an error, or with [`Interrupted`](crate::Interrupted), unless it has ended already.
-    pub(crate) fn fail(&mut self, error: Error, monitor: &dyn Monitor) {
+    pub fn fail(&mut self, error: Error, monitor: &dyn Monitor) {
         if self.is_prefilling() {
-            let uncached = self.prompt.len() - self.stats().cached_tokens;
-            monitor.prompt_progress(uncached, uncached);
+            self.report_progress(self.prompt.len(), monitor);
         }
         self.output.fail(error);
     }
 
+    /// Stops the clock of a run that has ended, if it still runs.
+    pub(super) fn stop_clock(&mut self) -> Instant {
+        *self.ended.get_or_insert_with(Instant::now)
+    }
+
     /// The run must have ended.
-    pub(crate) fn into_generation(mut self) -> Generation {
-        if self.output.stats.prefill.is_zero() {
-            self.output.stats.prefill = self.began.elapsed();
-        } else {
-            self.clock.charge(|phases| &mut phases.other);
-            self.output.stats.phases = self.clock.phases;
-        }
+    pub fn into_generation(mut self) -> Generation {
+        let ended = self.stop_clock();
+        let (first_token, stats) = (self.first_token.unwrap_or(ended), &mut self.output.stats);
+        stats.prefill = first_token - self.began;
+        stats.phases.other = (ended - first_token).saturating_sub(stats.decode());
         self.output.into_generation()
     }
 }

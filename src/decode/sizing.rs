@@ -1,35 +1,69 @@
-//! What the loop asks of a policy that chooses the size of each step's tree, and what it tells it in return.
+//! What the loop asks of a policy that chooses the size of each step's trees, and what it tells it in return.
 
 use std::time::Duration;
 
-use crate::draft::{Candidate, Judge};
+use serde::{Deserialize, Serialize};
+
+use super::request::Request;
+use crate::draft::{Candidate, DraftTraits, TreePolicy};
+
+/// Requests for which a draft's probabilities mean about the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Mode {
+    /// The temperature in quarters, rounded up.
+    warmth: u8,
+    chain: bool,
+}
+
+impl Mode {
+    pub fn of(request: &Request) -> Self {
+        let temperature = request.sampling.map_or(0.0, |sampling| sampling.temperature);
+        Self { warmth: (4.0 * temperature).ceil() as u8, chain: request.chain }
+    }
+}
+
+/// Runs with the same profile share what the policy learns about the draft.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Profile {
+    pub mode: Mode,
+    pub lookup: bool,
+    /// A number that sets a run apart from all others, or else zero.
+    pub apart: u64,
+}
 
 /// What is known of a step before any model has run.
-#[derive(Clone, Copy, Default)]
-pub struct Outlook {
+#[derive(Clone, Default)]
+pub struct StepContext {
+    /// The runs in the step, and the profile of each of those that the policy sizes. There is at least one of these.
+    pub runs: usize,
+    pub profiles: Vec<Profile>,
+    /// The mean position of the runs.
     pub position: usize,
-    /// The probability that lookup has the next token.
+    /// The lowest probability, among the sized runs, that lookup has the next token.
     pub looked_up: f32,
     /// `None` without a model draft.
     pub draft: Option<DraftTraits>,
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct DraftTraits {
-    pub pays_to_explore: bool,
-    pub reads_runs: bool,
-    /// The guesses in its usual block, if it can run a longer one.
-    pub block_depth: Option<usize>,
-}
-
-/// What the model draft's part of a step took, and what it brought.
+/// The time of the model draft's part of a step.
 #[derive(Clone, Default)]
-pub struct Effort {
-    /// All but the further passes.
+pub struct DraftCost {
+    /// The time to take in the steps that the draft had sat out.
+    pub catching_up: Duration,
+    /// The time of all else but the further passes.
     pub first: Duration,
     pub further: Duration,
     /// The rows of each further pass.
     pub passes: Vec<usize>,
+}
+
+/// What the target made of one sized run's tree.
+#[derive(Default)]
+pub struct Walk<'a> {
+    /// The tree's nodes, root excluded.
+    pub nodes: usize,
+    /// For each node of the accepted path, what the draft proposed there and what the target chose.
+    pub choices: Vec<(&'a [Candidate], u32)>,
     /// The accepted nodes that the draft did not offer.
     pub undrafted: usize,
     /// The depths of the accepted nodes that only the draft offered.
@@ -38,8 +72,8 @@ pub struct Effort {
 
 /// No choice made here can change the output.
 pub trait Sizing {
-    /// Starts a step. False if the model draft should not run in it.
-    fn start_step(&mut self, outlook: Outlook) -> bool;
+    /// Starts a step. False if the model draft should not run for the sized runs in it.
+    fn start_step(&mut self, context: StepContext) -> bool;
 
     /// Whether the draft should run its longer block in this step.
     fn wants_long_block(&self) -> bool;
@@ -47,18 +81,10 @@ pub trait Sizing {
     /// The budget for which the draft need list its candidates.
     fn breadth(&self) -> usize;
 
-    /// What nodes and passes are worth in this step, for trees of at most `budget` nodes.
-    fn judge(&self, budget: usize) -> Box<dyn Judge + '_>;
+    /// What nodes and passes are worth in this step, for a forest of at most so many `nodes` in a pass that has `other_rows`
+    /// without them.
+    fn tree_policy(&self, other_rows: usize, nodes: usize) -> Box<dyn TreePolicy + '_>;
 
-    /// In a step without the model draft, the target took that time for so many rows, and gave so many tokens.
-    fn learn_undrafted(&mut self, target: (usize, Duration), tokens: usize);
-
-    /// The same for a step with it. `walk` has, for each node of the accepted path, what the draft proposed there and
-    /// what the target chose.
-    fn learn(
-        &mut self,
-        target: (usize, Duration),
-        effort: &Effort,
-        walk: &mut dyn Iterator<Item = (&[Candidate], u32)>,
-    );
+    /// The target took that time for so many rows, and made these walks. The cost is `None` if the model draft did not run.
+    fn learn(&mut self, target: (usize, Duration), cost: Option<&DraftCost>, walks: &[Walk<'_>]);
 }

@@ -8,7 +8,8 @@ use crate::backend::ExpertTraffic;
 use crate::draft::Source;
 use crate::prefix::Miss;
 
-/// Totals that add up to the decoding's wall time. A device's work is charged to the phase that asked for it.
+/// Totals that add up to the decoding's wall time. A device's work is charged to the phase that asked for it, and a pass
+/// that several runs share counts whole for each.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Phases {
@@ -22,11 +23,19 @@ pub struct Phases {
     pub accept: Duration,
     /// Moving the accepted path into the target's caches and state.
     pub commit: Duration,
-    /// The caller's time between steps, as for streaming the text, and any step that did not finish.
+    /// The time between the run's steps, as for streaming its text or for other runs, and any step that did not finish.
     pub other: Duration,
 }
 
 impl Phases {
+    pub(crate) fn add(&mut self, step: &Self) {
+        self.draft += step.draft;
+        self.tree += step.tree;
+        self.verify += step.verify;
+        self.accept += step.accept;
+        self.commit += step.commit;
+    }
+
     pub(crate) fn named(&self) -> [(&'static str, Duration); 6] {
         let Self { draft, tree, verify, accept, commit, other } = *self;
         [("draft", draft), ("tree", tree), ("verify", verify), ("accept", accept), ("commit", commit), ("other", other)]
@@ -81,14 +90,25 @@ pub struct Stats {
     pub cached_tokens: usize,
     /// Why there were no more of those, if that needs saying.
     pub cache_miss: Option<Miss>,
-    /// Of the steps. `None` unless a card holds only some of its experts.
+    /// How often the run had to give up its pages to an older one for a while.
+    pub swaps: usize,
+    /// The traffic of the steps. `None` unless a card holds only some of its experts.
     pub experts: Option<ExpertTraffic>,
-    /// From the start of the request to its first token.
+    /// The time from the start of the request to its first token.
     pub prefill: Duration,
     pub phases: Phases,
 }
 
 impl Stats {
+    /// Takes on the counts of a later moment of the same run, in time that does not grow with its length.
+    pub(crate) fn update(&mut self, later: &Self) {
+        let (mut step_tokens, mut step_nodes) =
+            (std::mem::take(&mut self.step_tokens), std::mem::take(&mut self.step_nodes));
+        step_tokens.extend(&later.step_tokens[step_tokens.len()..]);
+        step_nodes.extend(&later.step_nodes[step_nodes.len()..]);
+        *self = Self { step_tokens, step_nodes, ..*later };
+    }
+
     pub fn steps(&self) -> usize {
         self.step_tokens.len()
     }

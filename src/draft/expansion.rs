@@ -1,9 +1,10 @@
 //! What may follow one node of a tree: the model draft's candidates, lookup's guesses and a grammar's forced token, as
 //! one distribution over the next token.
 
+use super::candidates::{Candidate, Candidates, DraftNode};
+use super::ending::Ending;
 use super::lookup::{Features, Lookup, Match, Odds, features};
-use super::standing::Standing;
-use super::{Candidate, DraftNode, Ending, Proposer};
+use super::sibling_rank::SiblingRank;
 use crate::constraint::{GrammarState, Rules};
 
 /// Lookup searches anew only below nodes that are at least this likely.
@@ -14,7 +15,7 @@ const MOST_CHECKED: usize = 12;
 const HOPELESS: f32 = 7.0;
 
 /// Turns a draft's score into the log-probability that the target takes the candidate.
-type Scorer<'a> = &'a dyn Fn(Standing, f32) -> f32;
+type Scorer<'a> = &'a dyn Fn(SiblingRank, f32) -> f32;
 
 /// Who guessed a token before the target chose it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,8 +33,8 @@ pub enum Source {
 
 /// Where a tree's guesses come from, and the rules that they must obey.
 pub struct Sources<'a> {
-    /// With the anchor's draft node. `None` in a step without a model draft.
-    pub draft: Option<(&'a dyn Proposer, DraftNode)>,
+    /// The model draft's guesses, if it has run in this step.
+    pub draft: Option<&'a dyn Candidates>,
     pub lookup: Option<(&'a Lookup, &'a Odds)>,
     pub rules: &'a mut Rules,
     pub ending: Ending<'a>,
@@ -44,7 +45,7 @@ pub struct Sources<'a> {
 /// A token whose probability is not the model draft's alone.
 pub struct Offer {
     pub token: u32,
-    /// That the target takes it, once it has reached the node.
+    /// The probability that the target takes it, once it has reached the node.
     pub probability: f32,
     /// What lookup judged it by. A forced token has none.
     features: Option<Features>,
@@ -67,9 +68,13 @@ pub struct Expansion {
 }
 
 impl Expansion {
-    pub fn candidates<'a>(&'a self, proposer: Option<&'a dyn Proposer>) -> &'a [Candidate] {
-        let own = || proposer.zip(self.draft_node).map_or(&[][..], |(proposer, node)| proposer.candidates(node));
+    pub fn candidates<'a>(&'a self, draft: Option<&'a dyn Candidates>) -> &'a [Candidate] {
+        let own = || draft.zip(self.draft_node).map_or(&[][..], |(draft, node)| draft.after(node));
         self.adjusted.as_deref().unwrap_or_else(own)
+    }
+
+    pub(super) fn keep_candidates(&mut self, draft: Option<&dyn Candidates>) {
+        self.adjusted = Some(self.candidates(draft).to_vec());
     }
 
     /// Whether lookup or the grammar has this token here.
@@ -99,33 +104,21 @@ impl Expansion {
 }
 
 impl<'a> Sources<'a> {
-    /// A model draft alone.
-    pub fn of(proposer: &'a dyn Proposer, root: DraftNode, rules: &'a mut Rules) -> Self {
-        Self { draft: Some((proposer, root)), lookup: None, rules, ending: Ending::NEVER, temperature: 1.0 }
-    }
-
-    pub fn proposer(&self) -> Option<&'a dyn Proposer> {
-        self.draft.map(|(proposer, _)| proposer)
-    }
-
     /// Whether [`complete`](Self::complete) has anything to add to the draft's own candidates.
     pub fn are_mixed(&self) -> bool {
         self.lookup.is_some() || self.rules.affects_guesses()
     }
 
     pub fn root(&self) -> Expansion {
-        Expansion { draft_node: self.draft.map(|(_, root)| root), ..Expansion::default() }
+        Expansion { draft_node: self.draft.map(Candidates::root), ..Expansion::default() }
     }
 
     /// Follows a token in each source, and says which of them it counts for. Only the draft's first `listed`
     /// candidates count, so that a tree does not depend on how many more were asked for.
     pub fn child(&mut self, parent: &Expansion, token: u32, listed: usize) -> (Expansion, Source) {
-        let draft = self.proposer().zip(parent.draft_node);
-        let rank = draft.and_then(|(proposer, node)| proposer.candidates(node).iter().position(|own| own.0 == token));
-        let draft_node = draft.and_then(|(proposer, node)| match rank {
-            Some(rank) => proposer.follow(node, rank),
-            None => proposer.follow_unlisted(node, token),
-        });
+        let draft = self.draft.zip(parent.draft_node);
+        let rank = draft.and_then(|(draft, node)| draft.after(node).iter().position(|own| own.0 == token));
+        let draft_node = draft.and_then(|(draft, node)| draft.follow(node, token, rank));
         let matches = self.lookup.map_or(Vec::new(), |(lookup, _)| lookup.follow(&parent.matches, token));
         let source = match parent.offers.iter().find(|offer| offer.token == token) {
             Some(offer) if rank.is_none_or(|rank| rank >= listed) => {
@@ -134,7 +127,7 @@ impl<'a> Sources<'a> {
             _ => Source::Draft,
         };
         let is_drafted = source == Source::Draft;
-        let was_led = self.proposer().zip(draft_node).is_some_and(|(proposer, node)| proposer.was_led_to(node));
+        let was_led = self.draft.zip(draft_node).is_some_and(|(draft, node)| draft.was_led_to(node));
         (
             Expansion {
                 draft_node,
@@ -148,7 +141,7 @@ impl<'a> Sources<'a> {
     }
 
     /// Works out the offers at the node that `guesses` lead to, which is reached with this probability.
-    pub fn complete(&mut self, node: &mut Expansion, guesses: &[u32], reach: f32, listed: usize, judge: Scorer<'_>) {
+    pub fn complete(&mut self, node: &mut Expansion, guesses: &[u32], reach: f32, listed: usize, scorer: Scorer<'_>) {
         if let Some((lookup, _)) = self.lookup.filter(|_| node.matches.is_empty() && reach >= WORTH_A_SEARCH) {
             node.matches = lookup.search(guesses);
         }
@@ -156,9 +149,9 @@ impl<'a> Sources<'a> {
             (node.adjusted, node.offers) = (Some(Vec::new()), vec![Offer { token, probability: 1.0, features: None }]);
             return;
         }
-        let proposer = self.proposer();
+        let draft = self.draft;
         if self.rules.affects_guesses() {
-            let candidates = node.candidates(proposer);
+            let candidates = node.candidates(draft);
             node.adjusted = Some(self.adjust(&candidates[..candidates.len().min(listed)], node.state, guesses));
         }
         let Some((lookup, odds)) = self.lookup else { return };
@@ -166,8 +159,8 @@ impl<'a> Sources<'a> {
         let (mut left, mut left_to_draft) = (1.0, 1.0f32);
         let found = lookup.guesses(&node.matches, |token| self.rules.allows(node.state, token));
         for (rank, guess) in found.iter().enumerate() {
-            let candidates = node.candidates(proposer);
-            let drafted = judged(&candidates[..candidates.len().min(listed)], guess.token, guesses.len() + 1, judge);
+            let candidates = node.candidates(draft);
+            let drafted = judged(&candidates[..candidates.len().min(listed)], guess.token, guesses.len() + 1, scorer);
             let features = features(guess, rank, (!candidates.is_empty()).then_some(drafted / left_to_draft));
             let probability = left * odds.chance(&features);
             node.offers.push(Offer { token: guess.token, probability, features: Some(features) });
@@ -202,10 +195,10 @@ impl<'a> Sources<'a> {
     }
 }
 
-/// The probability that a judge gives a token by the draft's word alone. It is zero if the draft does not list it.
-fn judged(candidates: &[Candidate], token: u32, depth: usize, judge: Scorer<'_>) -> f32 {
+/// The probability that the policy gives a token by the draft's word alone. It is zero if the draft does not list it.
+fn judged(candidates: &[Candidate], token: u32, depth: usize, scorer: Scorer<'_>) -> f32 {
     let Some(rank) = candidates.iter().position(|candidate| candidate.0 == token) else { return 0.0 };
     let before = candidates[..rank].iter();
-    let standing = before.fold(Standing::first(depth), |own, &(_, score)| own.next(score, judge(own, score)));
-    judge(standing, candidates[rank].1).exp()
+    let sibling = before.fold(SiblingRank::first(depth), |own, &(_, score)| own.next(score, scorer(own, score)));
+    scorer(sibling, candidates[rank].1).exp()
 }

@@ -2,27 +2,16 @@
 
 use anyhow::Result;
 
-use super::Proposer;
 use super::dflash::{self, DFlash, Dialect};
+use super::model::{DraftModel, Room};
 use super::mtp::{Head, Mtp};
 use super::small::SmallModel;
-use crate::backend::{Blueprint, CacheType};
+use crate::backend::Blueprint;
 use crate::format::{Gguf, quoted};
-use crate::model::{Model, Site, Source, Staged, is_lone_mtp_head};
+use crate::model::{Model, Source, Staged, is_lone_mtp_head};
 use crate::support::setting::DRAFT;
 use crate::support::{Monitor, refuse};
 use crate::text::vocabulary_difference;
-
-/// Where a draft goes, and what it must have room for.
-#[derive(Clone, Copy)]
-pub struct Room {
-    pub site: Site,
-    pub context: usize,
-    pub budget: usize,
-    pub kv_type: CacheType,
-    /// The most rows in one of the target's passes over a prompt.
-    pub prefill_rows: usize,
-}
 
 /// Keys and values from `--draft-set`.
 type Overrides = [(String, String)];
@@ -142,7 +131,7 @@ impl Draft {
         target: (&Model, &Staged),
         room: Room,
         blueprints: &mut [Blueprint],
-    ) -> Option<Box<dyn Proposer>> {
+    ) -> Option<Box<dyn DraftModel>> {
         Some(match self {
             Self::DFlash(weights) => Box::new(DFlash::install(weights, target, room, blueprints)),
             Self::Model(model) => Box::new(SmallModel::install(model, target.0, room, blueprints)),

@@ -2,24 +2,26 @@
 
 use anyhow::Result;
 
-use super::exploration::Exploration;
-use super::{Anchor, Candidate, DraftNode, Frontier, Proposer, Room};
-use crate::backend::{Blueprint, Sequence};
-use crate::model::{Devices, Holder, Model, StagePlan, Staged};
-use crate::tree::Tree;
+use super::candidates::Candidates;
+use super::exploration::Explorations;
+use super::forest::Frontier;
+use super::model::{Anchor, DraftModel, DraftState, DraftTraits, Kept, Room};
+use super::taps::TapFeed;
+use crate::backend::{Blueprint, Place};
+use crate::model::{Chunk, Devices, Holder, Model, StagePlan, Staged};
 
 pub struct SmallModel {
     model: Staged,
-    explored: Exploration,
+    explored: Explorations,
 }
 
 impl SmallModel {
     pub fn install(model: &Model, target: &Model, room: Room, blueprints: &mut [Blueprint]) -> Self {
-        let explored = Exploration::new(room.budget, target.vocabulary());
+        let explored = Explorations::new(room, target.vocabulary());
         let layout = StagePlan {
             stages: &[(room.site, model.layers.len())],
-            sequence: Sequence { context: room.context, tree_nodes: explored.capacity, kv_type: room.kv_type },
-            rows: room.budget + 1,
+            sequence: explored.sequence,
+            rows: room.rows,
             prefill_rows: room.prefill_rows,
             taps: &[],
         };
@@ -27,80 +29,69 @@ impl SmallModel {
     }
 
     /// Runs the nodes that have no candidates yet.
-    fn evaluate(&mut self, devices: &mut Devices) -> Result<()> {
-        let Self { model, explored } = self;
-        let choices =
-            model.evaluate(devices, explored.start, &explored.tree, explored.evaluated(), explored.selection, None);
-        explored.learn(choices?);
+    fn evaluate(&mut self, devices: &mut Devices, places: Vec<Place<'_>>) -> Result<()> {
+        let choices = self.model.evaluate(devices, &self.explored.passes(places.iter().copied()))?;
+        self.explored.learn(choices);
         Ok(())
     }
 }
 
-impl Proposer for SmallModel {
-    fn reset(&mut self, devices: &mut Devices) -> Result<()> {
-        self.explored.pending.clear();
-        self.model.reset(devices)
+impl DraftModel for SmallModel {
+    fn traits(&self) -> DraftTraits {
+        DraftTraits { pays_to_explore: true, reads_runs: true, ..DraftTraits::default() }
     }
 
     fn holders(&self) -> Vec<Holder> {
         self.model.holders()
     }
 
-    fn prefill(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
-        let pending = std::mem::take(&mut self.explored.pending);
-        let (start, tokens) = (start - pending.len(), [&pending, tokens].concat());
-        let rows = self.model.prefill_rows;
-        let mut chunks = (start..).step_by(rows).zip(tokens.chunks(rows));
-        chunks.try_for_each(|(start, chunk)| self.model.prefill(devices, start, chunk))
+    fn feed(&self) -> Option<&TapFeed> {
+        None
     }
 
-    fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<DraftNode> {
-        let draft_node = self.explored.begin(anchor);
-        self.evaluate(devices)?;
-        Ok(draft_node)
+    /// The chunks of prompts share a pass as they did the target's. A backlog may need several, and follows pending tokens.
+    fn prefill(&mut self, devices: &mut Devices, chunks: &mut [(Chunk<'_>, &mut DraftState)]) -> Result<()> {
+        let [(Chunk { place, start, tokens }, state)] = chunks else {
+            return self.model.prefill(devices, &Vec::from_iter(chunks.iter().map(|(chunk, _)| *chunk)));
+        };
+        let (pending, rows) = (std::mem::take(&mut state.pending), self.model.prefill_rows);
+        let (start, tokens) = (*start - pending.len(), [&pending, *tokens].concat());
+        let mut pieces = (start..).step_by(rows).zip(tokens.chunks(rows));
+        pieces.try_for_each(|(start, tokens)| self.model.prefill(devices, &[Chunk { place: *place, start, tokens }]))
     }
 
-    fn candidates(&self, draft_node: DraftNode) -> &[Candidate] {
-        self.explored.candidates(draft_node)
+    fn begin(&mut self, devices: &mut Devices, anchors: &[(Anchor<'_>, &DraftState)], _: bool) -> Result<()> {
+        self.explored.begin(anchors);
+        self.evaluate(devices, anchors.iter().map(|(anchor, _)| anchor.place).collect())
     }
 
-    fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode> {
-        self.explored.follow(draft_node, rank)
+    fn candidates(&self, member: usize) -> &dyn Candidates {
+        &self.explored.members[member]
     }
 
-    fn follow_unlisted(&self, draft_node: DraftNode, token: u32) -> Option<DraftNode> {
-        self.explored.follow_token(draft_node, token)
-    }
-
-    fn pays_to_explore(&self) -> bool {
-        true
-    }
-
-    fn reads_runs(&self) -> bool {
-        true
-    }
-
-    fn was_led_to(&self, draft_node: DraftNode) -> bool {
-        self.explored.in_runs.contains(&draft_node.0)
-    }
-
-    fn explore(&mut self, devices: &mut Devices, frontier: &Frontier) -> Result<bool> {
-        let extended = self.explored.extend(frontier, 0);
-        if extended {
-            self.evaluate(devices)?;
+    fn explore(&mut self, devices: &mut Devices, frontiers: &[(Place<'_>, &Frontier)]) -> Result<bool> {
+        let is_extended = self.explored.extend(frontiers);
+        if is_extended {
+            self.evaluate(devices, frontiers.iter().map(|(place, _)| *place).collect())?;
         }
-        Ok(extended)
+        Ok(is_extended)
     }
 
-    fn commit(&mut self, devices: &mut Devices, _start: usize, tree: &Tree, path: &[usize]) -> Result<()> {
-        let Self { model, explored } = self;
-        let mut accepted = path[1..].iter().map(|&node| tree.tokens()[node]).peekable();
-        let mut reached = explored.anchor_node;
-        while let Some(child) = accepted.peek().and_then(|&token| explored.tree.child(reached, token)) {
-            reached = child;
-            accepted.next();
+    fn commit(&mut self, devices: &mut Devices, kept: &mut [Kept<'_>]) -> Result<()> {
+        let mut paths = Vec::new();
+        for kept in kept.iter_mut() {
+            let explored = &self.explored.members[kept.member];
+            let (mut accepted, mut reached) =
+                (Vec::from_iter(kept.tokens().skip(1)).into_iter().peekable(), explored.root().0);
+            while let Some(child) = accepted.peek().and_then(|&token| explored.tree.child(reached, token)) {
+                reached = child;
+                accepted.next();
+            }
+            kept.state.pending = accepted.collect();
+            paths.push(explored.tree.path(reached));
         }
-        explored.pending = accepted.collect();
-        model.commit(devices, explored.start, &explored.tree.path(reached))
+        let commits =
+            kept.iter().zip(&paths).map(|(kept, path)| self.explored.members[kept.member].commit(kept.place, path));
+        self.model.commit(devices, &Vec::from_iter(commits))
     }
 }

@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 
-use super::Room;
 use crate::backend::{Blueprint, Buffer, BufferId, Op, Pass, Program, ProgramId, ProgramKind, Rows};
 use crate::model::{Devices, Site, Taps};
 
@@ -28,28 +27,20 @@ pub struct TapFeed {
     pub buffer: BufferId,
     imports: Vec<Import>,
     joins: Option<Joins>,
-    /// The target's buffers, in the order of their columns, and whole rows of them that the draft has yet to see.
+    /// The target's buffers, in the order of their columns.
     parts: Vec<Taps>,
-    aside: Vec<f32>,
 }
 
 impl TapFeed {
     /// `rows` is the most rows that [`fetch_nodes`](Self::fetch_nodes) is asked for.
-    pub fn install(parts: &[Taps], tap_width: usize, rows: usize, room: Room, blueprints: &mut [Blueprint]) -> Self {
-        let Room { site, prefill_rows, .. } = room;
+    pub fn install(parts: &[Taps], tap_width: usize, rows: usize, site: Site, blueprints: &mut [Blueprint]) -> Self {
+        let prefill_rows = blueprints[parts[0].site.0][parts[0].buffer].rows;
         let mut ordered = parts.to_vec();
         ordered.sort_by_key(|taps| taps.places.start);
         if let [whole] = parts
             && whole.site == site
         {
-            return Self {
-                site,
-                buffer: whole.buffer,
-                imports: Vec::new(),
-                joins: None,
-                parts: ordered,
-                aside: Vec::new(),
-            };
+            return Self { site, buffer: whole.buffer, imports: Vec::new(), joins: None, parts: ordered };
         }
         let count: usize = parts.iter().map(|taps| taps.places.len()).sum();
         let buffer = blueprints[site.0].add_buffer(Buffer { rows: prefill_rows, width: count * tap_width });
@@ -78,32 +69,29 @@ impl TapFeed {
             chunk: program(ProgramKind::Prefill, prefill_rows, chunk),
             nodes: program(ProgramKind::Block, rows, nodes),
         });
-        Self { site, buffer, imports, joins, parts: ordered, aside: Vec::new() }
+        Self { site, buffer, imports, joins, parts: ordered }
     }
 
-    /// Forgets the rows that were set aside.
-    pub fn reset(&mut self) {
-        self.aside.clear();
-    }
-
-    /// Keeps the taps of a path of the target's latest tree on the host. That is far cheaper than a draft's pass.
-    pub fn set_aside(&mut self, devices: &mut Devices, path: &[usize]) -> Result<()> {
-        let rows = path[path.len() - 1] + 1;
-        let parts: Vec<Vec<f32>> =
-            self.parts.iter().map(|taps| devices[taps.site].read(taps.buffer, rows)).collect::<Result<_>>()?;
-        for &node in path {
-            parts.iter().for_each(|part| self.aside.extend(&part[node * part.len() / rows..][..part.len() / rows]));
+    /// Copies the taps of the first rows of the target's latest pass to the host, which is far cheaper than a draft's pass.
+    /// The result has each row whole, in turn.
+    pub fn download(&self, devices: &mut Devices, rows: usize) -> Result<Vec<f32>> {
+        let parts = self.parts.iter().map(|taps| devices[taps.site].read(taps.buffer, rows));
+        let mut parts = parts.collect::<Result<Vec<_>>>()?;
+        if parts.len() == 1 {
+            return Ok(parts.remove(0));
         }
-        Ok(())
+        let pieces = (0..rows)
+            .flat_map(|row| parts.iter().map(move |part| &part[row * part.len() / rows..][..part.len() / rows]));
+        Ok(Vec::from_iter(pieces).concat())
     }
 
-    /// Makes the first rows of the buffer those that were set aside, or else those of the target's latest prompt chunk.
-    pub fn fetch_chunk(&mut self, devices: &mut Devices, rows: usize) -> Result<()> {
-        if !self.aside.is_empty() {
-            devices[self.site].write(self.buffer, &self.aside)?;
-            self.aside.clear();
-            return Ok(());
-        }
+    /// Makes such rows the first of the buffer.
+    pub fn upload(&self, devices: &mut Devices, rows: &[f32]) -> Result<()> {
+        devices[self.site].write(self.buffer, rows)
+    }
+
+    /// Makes the first rows of the buffer those of the target's latest pass over prompts.
+    pub fn fetch_chunks(&self, devices: &mut Devices, rows: usize) -> Result<()> {
         for Import { taps, landing, .. } in &self.imports {
             devices.carry((taps.site, taps.buffer), (self.site, *landing), rows)?;
         }
@@ -113,7 +101,7 @@ impl TapFeed {
         Ok(())
     }
 
-    /// Brings the taps of some nodes of the target's latest tree, and returns their rows in the buffer.
+    /// Brings the taps of some rows of the target's latest forest, and returns their rows in the buffer.
     pub fn fetch_nodes(&self, devices: &mut Devices, nodes: &[usize]) -> Result<Vec<usize>> {
         if self.imports.is_empty() && self.joins.is_none() {
             return Ok(nodes.to_vec());

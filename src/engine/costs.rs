@@ -9,29 +9,35 @@ use super::identity::fingerprint;
 use super::loaded::Engine;
 use crate::budget::auto::Costs;
 use crate::budget::{BudgetSweep, Tuning, TuningFile, measure};
-use crate::decode::{Budget, Request, Run};
+use crate::decode::{Budget, Request, RunState};
 use crate::draft::{Draft, Shape};
 use crate::support::Interrupted;
 use crate::support::setting::BUDGET;
 
 impl Engine {
-    /// Starts a comparison of these shapes and `auto`. No shape may be empty, or larger than the engine was loaded for.
+    /// Starts a comparison of these shapes and `auto`. No shape may be empty, or larger than the engine was loaded for,
+    /// and no run may be in progress.
     pub(crate) fn sweep<'a>(&'a mut self, request: &'a Request, shapes: &[Shape]) -> Result<BudgetSweep<'a>> {
         let (costs, auto) = (self.measure(request)?, self.shape(Budget::Auto, request.chain)?);
         let (widest, context) = (Shape { budget: self.plan.budget, chain: false }, self.plan.context);
         let tokenizer = self.pair.models.tokenizer.clone();
-        let new_run = Box::new(move |prompt: &[u32]| Run::new(prompt, request, widest, &tokenizer, context));
-        Ok(BudgetSweep::new(self.decoder(), request, new_run, shapes, (auto, costs)))
+        let new_run = Box::new(move |prompt: &[u32]| RunState::new(prompt, request, widest, &tokenizer, context));
+        Ok(BudgetSweep::new(&mut self.decoder, request, new_run, shapes, (auto, costs)))
     }
 
-    /// As stored, or else measured now. That counts as loading, and no failure of it ends the run.
-    pub(super) fn tuning(&mut self) -> Tuning {
-        if let Some(tuning) = &self.policies.tuning {
-            return tuning.clone();
+    /// Gives `auto` its costs, as stored or else measured now. That counts as loading, and no failure of it ends a run.
+    /// A measurement needs the devices to itself, so it is left to a later request if runs are in progress.
+    pub(super) fn find_costs(&mut self) {
+        if self.has_costs {
+            return;
         }
         let (began, monitor) = (Instant::now(), self.pair.monitor.clone());
         let file = self.tuning_file();
-        let tuning = file.as_ref().ok().and_then(|file| file.read(&*monitor)).map(Ok).unwrap_or_else(|| {
+        let stored = file.as_ref().ok().and_then(|file| file.read(&*monitor));
+        if stored.is_none() && !self.scheduler.is_idle() {
+            return;
+        }
+        let tuning = stored.map(Ok).unwrap_or_else(|| {
             let tuning = Tuning { costs: self.measure(&Request::default())?, tuned: None };
             if let Err(cause) = file.and_then(|file| file.write(&tuning)) {
                 monitor.notice(&format!("{BUDGET} auto will measure its costs again in the next run: {cause:#}"));
@@ -39,13 +45,12 @@ impl Engine {
             anyhow::Ok(tuning)
         });
         self.load_time += began.elapsed();
-        let assumed = Tuning { costs: Costs::assumed(self.pair.placement.is_on_gpu()), tuned: None };
+        self.has_costs = !tuning.as_ref().is_err_and(|cause| cause.is::<Interrupted>());
         match tuning {
-            Ok(tuning) => self.policies.tuning.insert(tuning).clone(),
-            Err(cause) if cause.is::<Interrupted>() => assumed,
+            Ok(tuning) => self.policy = tuning.into_policy(),
+            Err(cause) if cause.is::<Interrupted>() => {}
             Err(cause) => {
-                monitor.notice(&format!("{BUDGET} auto cannot measure its costs, and starts from a guess: {cause:#}"));
-                self.policies.tuning.insert(assumed).clone()
+                monitor.notice(&format!("{BUDGET} auto cannot measure its costs, and starts from a guess: {cause:#}"))
             }
         }
     }
@@ -81,8 +86,7 @@ impl Engine {
     fn measure(&mut self, request: &Request) -> Result<Costs> {
         ensure!(!self.pair.setup.checks.fail_measurement, "out of memory, as asked");
         let shape = self.shape(Budget::Auto, false)?;
-        self.current = None;
-        self.cache.iter_mut().try_for_each(|cache| cache.vacate_all(&mut self.devices))?;
-        measure(&mut self.decoder(), shape, request)
+        self.scheduler.pool.evict_all(&mut self.decoder.devices)?;
+        measure(&mut self.decoder, shape, request)
     }
 }

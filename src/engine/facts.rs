@@ -17,6 +17,11 @@ impl Engine {
         self.plan.context
     }
 
+    /// The most runs that share a pass.
+    pub fn parallel(&self) -> usize {
+        self.plan.slots
+    }
+
     /// The time that opening, planning, uploading and measuring took, downloads excluded.
     pub(crate) fn load_time(&self) -> Duration {
         self.load_time
@@ -54,12 +59,12 @@ impl Engine {
 
     /// The most bytes that each site has held.
     pub(crate) fn peak_bytes(&self) -> Vec<u64> {
-        self.devices.peak_bytes()
+        self.decoder.devices.peak_bytes()
     }
 
     /// A line for each pair of sites that rows travel between.
     pub(crate) fn describe_links(&self) -> impl Iterator<Item = String> {
         let name = |site: Site| self.pair.placement.entries[site.0].name;
-        self.devices.links().map(move |([from, to], way)| format!("{} to {}: {way}", name(from), name(to)))
+        self.decoder.devices.links().map(move |([from, to], way)| format!("{} to {}: {way}", name(from), name(to)))
     }
 }

@@ -53,6 +53,12 @@ impl Pair {
         Ok(Self { setup: setup.clone(), files, models, placement, monitor, open_time: began.elapsed() })
     }
 
+    /// Gives the setup, which asks for one slot, as many up to `most` as memory can spare. Returns their number.
+    pub fn add_spare_slots(&mut self, most: usize, context: Option<usize>) -> Result<usize> {
+        self.setup.parallel = self.timed(|planner| planner.spare_slots(most, context))?;
+        Ok(self.setup.parallel)
+    }
+
     /// Settles the placement and the kernels. What cannot fit is refused, with the numbers and with what would.
     pub fn plan(&mut self, context: usize) -> Result<Plan> {
         self.timed(|planner| planner.plan(context))
@@ -68,7 +74,7 @@ impl Pair {
         self.timed(|planner| planner.dry_plan(context))
     }
 
-    fn timed(&mut self, plan: impl FnOnce(&mut Planner<'_>) -> Result<Plan>) -> Result<Plan> {
+    fn timed<T>(&mut self, plan: impl FnOnce(&mut Planner<'_>) -> Result<T>) -> Result<T> {
         let (began, Self { setup, models, placement, monitor, .. }) = (Instant::now(), &mut *self);
         let plan = plan(&mut Planner { setup, models, placement, monitor: &**monitor });
         self.open_time += began.elapsed();

@@ -1,21 +1,18 @@
 //! A request is started, advanced step by step, and finished.
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use anyhow::Result;
 
 use super::loaded::Engine;
-use super::overrides::Overrides;
 use super::prompt::Prompt;
-use crate::budget::Mode;
-use crate::budget::auto::Record;
+use super::run::Run;
 use crate::chat::{ChatPrompt, Conversation};
 use crate::constraint::{Constraint, parse_schema};
-use crate::decode::{Budget, Generation, Request, Run, StepOutput};
-use crate::draft::Script;
-use crate::prefix::Miss;
+use crate::decode::{Budget, FirstGuesses, Generation, Mode, Overrides, Profile, Request, RunState, Stats, StepOutput};
+use crate::support::Monitor;
 use crate::support::setting::DRAFT;
-use crate::support::{Interrupted, Monitor, Refusal};
 
 /// How far a script knows the answer beyond the last token asked for.
 const REFERENCE_EXTRA: usize = 16;
@@ -36,36 +33,60 @@ impl Engine {
         self.pair.models.grammars.json_schema(&parse_schema(schema)?)
     }
 
-    /// Starts to answer a prompt. An engine runs one request at a time, so any earlier [`Run`] cannot go on.
+    /// Starts to answer a prompt. Up to [`Setup::parallel`](crate::Setup::parallel) runs go on together, and
+    /// any others wait for them to end.
     ///
     /// An error means that the request was refused and nothing ran.
     pub fn start(&mut self, prompt: &[u32], request: &Request) -> Result<Run> {
         self.start_with(prompt, request, &Overrides::default())
     }
 
-    /// Runs one pass over a part of the prompt, which gives no token unless it is the last, or one step of decoding.
+    /// Runs one pass for the runs in progress: over parts of their prompts, or one step of decoding. Each keeps its new tokens
+    /// until they are [collected](Self::collect).
     ///
-    /// A failure ends the run with a [`Finish::Error`](crate::Finish::Error). A run that has ended gives nothing more.
-    pub fn step(&mut self, run: &mut Run) -> StepOutput {
-        if self.current != Some(run.began) {
-            run.fail(
-                Refusal("the engine has started another request since this one".into()).into(),
-                &*self.pair.monitor,
-            );
+    /// A failure ends a run with a [`Finish::Error`](crate::Finish::Error). Only a failure of the devices ends all.
+    pub fn advance(&mut self) {
+        self.scheduler.advance(&mut self.decoder, &mut self.policy);
+    }
+
+    /// Brings a run's handle up to date, and returns what its answer has gained. A run that has ended gives nothing more.
+    ///
+    /// # Panics
+    /// If the run is another engine's.
+    pub fn collect(&mut self, run: &mut Run) -> StepOutput {
+        if run.answer.is_some() {
+            return StepOutput::default();
         }
-        self.decoder().step(run)
+        let state = self.scheduler.find(&run.handle).expect("a run belongs to the engine that started it");
+        (run.is_waiting, run.is_prefilling) = (!state.lease.is_admitted(), state.is_prefilling());
+        run.stats.update(state.stats());
+        let output = state.output.drain();
+        if state.finish().is_some() {
+            run.answer = Some(self.conclude(&run.handle));
+        }
+        output
+    }
+
+    /// [Advances](Self::advance) the engine, unless this run has ended, and [collects](Self::collect) this run. A pass over
+    /// its prompt gives no token unless it is the last.
+    pub fn step(&mut self, run: &mut Run) -> StepOutput {
+        if run.answer.is_none() {
+            self.advance();
+        }
+        self.collect(run)
     }
 
     /// The answer and its figures. A run that has not ended is [`Finish::Interrupted`](crate::Finish::Interrupted).
-    pub fn finish(&mut self, mut run: Run) -> Generation {
-        // A prompt that was given up is often sent again.
-        let is_half_read = run.is_prefilling() && run.position > run.stats().cached_tokens;
-        let cache = self.cache.as_mut().filter(|_| self.current == Some(run.began) && is_half_read);
-        let saved = cache.map_or(Ok(()), |cache| cache.checkpoint(&mut self.devices, run.position));
-        run.fail(saved.err().unwrap_or_else(|| Interrupted.into()), &*self.pair.monitor);
+    pub fn finish(&mut self, run: Run) -> Generation {
+        run.answer.unwrap_or_else(|| self.conclude(&run.handle))
+    }
+
+    fn conclude(&mut self, handle: &Arc<()>) -> Generation {
+        let run =
+            self.scheduler.remove(&mut self.decoder, handle).expect("a run belongs to the engine that started it");
         // A text that does not repeat is no fault of n-gram lookup.
-        if self.current == Some(run.began) && self.pair.models.draft_has_weights() && run.shape.budget > 0 {
-            judge_draft(&run, self.policies.current().map(|policy| policy.record), &*self.pair.monitor);
+        if self.pair.models.draft_has_weights() && run.shape.budget > 0 {
+            judge_draft(&run, &*self.pair.monitor);
         }
         run.into_generation()
     }
@@ -101,33 +122,47 @@ impl Engine {
         self.pair.check_prompt(prompt, self.plan.context)?;
         let budget = request.budget.unwrap_or(self.pair.setup.budget);
         let shape = self.shape(budget, request.chain)?;
-        let script = overrides.script.as_ref().filter(|_| shape.budget > 0);
-        let script: Option<(&Script, _)> = script.zip(script.map(|_| self.reference_run(prompt, request)).transpose()?);
-
-        self.remove_overrides();
-        self.policies.release();
+        let overrides = self.complete_overrides(overrides, prompt, request, shape.budget > 0)?;
+        self.scheduler.sweep(&mut self.decoder);
+        self.started += 1;
         // One token takes no step, and so needs no measurement.
-        if budget == Budget::Auto && shape.budget > 0 && request.max_tokens > 1 {
-            let tuning = self.tuning();
-            // What a script teaches a policy says nothing about the draft.
-            let mode = script.is_none().then(|| Mode::of(request));
-            self.policies.choose(mode, self.pair.uses_lookup(request, request.chain), &tuning);
+        let profile = (budget == Budget::Auto && shape.budget > 0 && request.max_tokens > 1).then(|| Profile {
+            mode: Mode::of(request),
+            lookup: self.pair.uses_lookup(request, request.chain),
+            // What a script teaches the policy says nothing about the draft.
+            apart: if overrides.script.is_some() { self.started } else { 0 },
+        });
+        if let Some(profile) = profile {
+            self.find_costs();
+            self.policy.start_prompt(profile);
         }
-        self.apply_overrides(overrides, script, prompt.len());
 
         // A forced reply need not follow the grammar.
         let request = &Request {
             constraint: request.constraint.clone().filter(|_| overrides.reply.is_none()),
             ..request.clone()
         };
-        let mut run = Run::new(prompt, request, shape, &self.pair.models.tokenizer, self.plan.context);
-        (run.position, run.output.stats.cache_miss) = match &mut self.cache {
-            Some(cache) => cache.begin(prompt, &request.checkpoints, !request.prompt_logprobs),
-            None => (0, Some(Miss::Off)),
-        };
-        run.output.stats.cached_tokens = run.position;
-        self.current = Some(run.began);
+        let mut state = RunState::new(prompt, request, shape, &self.pair.models.tokenizer, self.plan.context);
+        let handle = Arc::new(());
+        (state.handle, state.profile, state.overrides) = (Arc::downgrade(&handle), profile, overrides);
+        state.lease = self.scheduler.pool.lease(prompt, &request.checkpoints, !request.prompt_logprobs);
+        self.scheduler.add(&mut self.decoder, state);
+        let mut run = Run { handle, stats: Stats::default(), is_waiting: true, is_prefilling: true, answer: None };
+        self.collect(&mut run);
         Ok(run)
+    }
+
+    fn complete_overrides(
+        &mut self,
+        given: &Overrides,
+        prompt: &[u32],
+        request: &Request,
+        has_trees: bool,
+    ) -> Result<Overrides> {
+        let script = given.script.clone().filter(|_| has_trees);
+        let reference = script.as_ref().map(|_| self.reference_run(prompt, request)).transpose()?.unwrap_or_default();
+        let stop = self.pair.models.tokenizer.stop_tokens().iter().copied().max();
+        Ok(Overrides { script, reference, stop, ..given.clone() })
     }
 
     /// A script learns the answer from a plain run, which goes on past every stop so that one can fall inside a step.
@@ -145,13 +180,14 @@ impl Engine {
 }
 
 /// A mistake in a draft raises no error and changes no output, so a poor result is the only sign of one.
-fn judge_draft(run: &Run, record: Option<Record>, monitor: &dyn Monitor) {
+fn judge_draft(run: &RunState, monitor: &dyn Monitor) {
     let (steps, drafted, accepted) = (run.stats().steps(), run.stats().drafted(), run.stats().accepted_by.draft);
     // `auto` may pass over a draft that is right but slow, so there it is judged by its guesses, verified or not.
-    let Record { guesses, right } = record.unwrap_or(Record { guesses: steps, right: accepted });
+    let FirstGuesses { steps: drafted_steps, made, right } = run.first_guesses;
+    let (guesses, right) = if run.profile.is_some() { (made, right) } else { (steps, accepted) };
     if steps == 0 {
         monitor.notice("the draft was not used: the run ended before its first step");
-    } else if run.has_guessed == Some(false) {
+    } else if drafted_steps > 0 && made == 0 {
         monitor.notice("the draft proposed nothing: its logits may not be finite");
     } else if (guesses >= 12 || guesses >= 4 && steps >= 64) && right * 8 < guesses {
         monitor.notice(&format!(

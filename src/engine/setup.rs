@@ -5,11 +5,11 @@ use std::str::FromStr;
 
 use anyhow::Result;
 
-use crate::backend::{CacheType, Checks};
+use crate::backend::{CacheType, Checks, MAX_SLOTS};
 use crate::decode::Budget;
 use crate::hub::DEFAULT_MODEL;
 use crate::support::refuse;
-use crate::support::setting::{DEVICE, SPLIT, THREADS};
+use crate::support::setting::{DEVICE, PARALLEL, SPLIT, THREADS};
 
 const MAX_THREADS: usize = 1024;
 
@@ -69,6 +69,8 @@ pub struct Setup {
     pub chat_template: Option<String>,
     /// The largest budget that a request may use.
     pub budget: Budget,
+    /// The most runs that share a pass, from 1 to 64. Each takes a slot of recurrent state, and they share the context's pages.
+    pub parallel: usize,
     /// The devices that take the target's layers, in order.
     pub devices: Vec<DeviceName>,
     /// The layers for each of them. If empty, by free memory.
@@ -109,6 +111,7 @@ impl Default for Setup {
             draft_set: Vec::new(),
             chat_template: None,
             budget: Budget::Auto,
+            parallel: 1,
             devices: vec![DeviceName::Auto],
             split: Vec::new(),
             draft_device: DeviceName::Auto,
@@ -150,6 +153,9 @@ impl Setup {
         }
         if self.split.contains(&0) {
             refuse!("{SPLIT} gives a device no layers; leave that device out of {DEVICE}");
+        }
+        if !(1..=MAX_SLOTS).contains(&self.parallel) {
+            refuse!("{PARALLEL} {} is out of range: it must be 1 to {MAX_SLOTS}", self.parallel);
         }
         if let Some(threads) = self.threads.filter(|threads| !(1..=MAX_THREADS).contains(threads)) {
             refuse!("{THREADS} {threads} is out of range: it must be 1 to {MAX_THREADS}");

@@ -1,43 +1,42 @@
-//! The places where a model keeps what it knows of the text, and their copies on the host.
+//! The sequences in which the models keep what they know of the texts, and their copies on the host.
 
 use anyhow::Result;
 
 use super::{Devices, Site};
-use crate::backend::{BufferId, Part, SequenceId};
+use crate::backend::{Part, SequenceId};
 
 #[derive(Clone, Copy)]
-pub enum Holder {
-    Sequence(Site, SequenceId),
-    /// The first row of a buffer, of so many values. It belongs to the state.
-    Row(Site, BufferId, usize),
+pub struct Holder {
+    pub site: Site,
+    pub sequence: SequenceId,
 }
 
-impl Holder {
-    pub fn bytes(self, devices: &mut Devices, part: Part) -> usize {
-        match (self, part) {
-            (Self::Sequence(site, sequence), _) => devices[site].part_bytes(sequence, part),
-            (Self::Row(_, _, width), Part::State) => width * size_of::<f32>(),
-            (Self::Row(..), Part::Block(_)) => 0,
-        }
+/// The holders of a target and its draft. A copy of a page or a slot has each holder's bytes in turn.
+pub struct Holders(pub Vec<Holder>);
+
+impl Holders {
+    pub fn bytes(&self, devices: &mut Devices, part: Part) -> usize {
+        self.0.iter().map(|holder| devices[holder.site].part_bytes(holder.sequence, part)).sum()
     }
 
-    /// Takes the state, or a run of blocks with one copy for each.
-    pub fn save(self, devices: &mut Devices, first: Part, copies: &mut [&mut [u8]]) -> Result<()> {
-        match (self, first) {
-            (Self::Sequence(site, sequence), _) => devices[site].save(sequence, first, copies),
-            (Self::Row(..), Part::Block(_)) => Ok(()),
-            (Self::Row(site, buffer, _), Part::State) => {
-                devices[site].read(buffer, 1).map(|row| copies[0].copy_from_slice(bytemuck::cast_slice(&row)))
-            }
-        }
+    pub fn reset(&self, devices: &mut Devices, slot: usize) -> Result<()> {
+        self.0.iter().try_for_each(|holder| devices[holder.site].reset(holder.sequence, slot))
     }
 
-    pub fn restore(self, devices: &mut Devices, first: Part, copies: &[&[u8]]) -> Result<()> {
-        match (self, first) {
-            (Self::Sequence(site, sequence), _) => devices[site].restore(sequence, first, copies),
-            (Self::Row(..), Part::Block(_)) => Ok(()),
-            (Self::Row(site, buffer, _), Part::State) => devices[site]
-                .write(buffer, &Vec::from_iter(copies[0].as_chunks().0.iter().copied().map(f32::from_ne_bytes))),
-        }
+    /// Fills the start of each copy: with a slot's state, or with one page after another.
+    pub fn save(&self, devices: &mut Devices, first: Part, mut rests: Vec<&mut [u8]>) -> Result<()> {
+        self.0.iter().try_for_each(|&Holder { site, sequence }| {
+            let length = devices[site].part_bytes(sequence, first);
+            let own = rests.iter_mut().map(|rest| rest.split_off_mut(..length).expect("the sizes add up"));
+            devices[site].save(sequence, first, &mut Vec::from_iter(own))
+        })
+    }
+
+    pub fn restore(&self, devices: &mut Devices, first: Part, mut rests: Vec<&[u8]>) -> Result<()> {
+        self.0.iter().try_for_each(|&Holder { site, sequence }| {
+            let length = devices[site].part_bytes(sequence, first);
+            let own = rests.iter_mut().map(|rest| rest.split_off(..length).expect("the sizes add up"));
+            devices[site].restore(sequence, first, &Vec::from_iter(own))
+        })
     }
 }

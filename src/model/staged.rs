@@ -7,18 +7,17 @@ use rayon::prelude::*;
 
 use super::{Devices, Holder, Installed, Model, Route, Site};
 use crate::backend::{
-    Backend, Blueprint, Buffer, BufferId, Choice, MAX_ROWS, MatrixId, Op, Pass, Program, ProgramId, ProgramKind, Rows,
-    Selection, Sequence, SequenceId, Steering,
+    Blueprint, Buffer, BufferId, Choice, Commit, MAX_ROWS, MatrixId, Op, Pass, Place, Program, ProgramId, ProgramKind,
+    Rows, Selection, Sequence, SequenceId, batch_rows, with_first_rows,
 };
 use crate::format::Tensor;
-use crate::tree::Tree;
 
 /// Where a model goes, and what it must have room for.
 pub struct StagePlan<'a> {
     /// Each stage's site and number of layers.
     pub stages: &'a [(Site, usize)],
     pub sequence: Sequence,
-    /// The most rows in a pass over a tree.
+    /// The most rows in a pass over the trees of all texts.
     pub rows: usize,
     /// The most rows in a pass over a prompt: at least as many, and a multiple of [`PREFILL_GRID`](crate::backend::PREFILL_GRID).
     pub prefill_rows: usize,
@@ -35,9 +34,18 @@ pub struct Taps {
     pub places: Range<usize>,
 }
 
-/// Stands between a model and its last back end, in each pass that chooses a token of the answer. Only checks use it.
-pub trait PassWrapper {
-    fn run(&mut self, backend: &mut dyn Backend, program: ProgramId, pass: &Pass<'_>) -> Result<Vec<Choice>>;
+/// Tokens that follow a text's committed ones, and are committed as they are read.
+#[derive(Clone, Copy)]
+pub struct Chunk<'a> {
+    pub place: Place<'a>,
+    pub start: usize,
+    pub tokens: &'a [u32],
+}
+
+impl<'a> Chunk<'a> {
+    pub fn pass(&self) -> Pass<'a> {
+        Pass { place: self.place, ..Pass::new(self.start, Rows::Consecutive(self.tokens.len())) }
+    }
 }
 
 struct Stage {
@@ -55,12 +63,10 @@ pub struct Staged {
     pub prefill_rows: usize,
     /// The output matrix, on the last stage's site.
     pub output: (Site, MatrixId),
-    pub wrapper: Option<Box<dyn PassWrapper>>,
-    /// Gives the logits of up to `head_rows` rows of a prompt chunk.
+    /// The most rows that [`evaluate`](Self::evaluate) and [`predict`](Self::predict) take at once.
+    pub rows: usize,
+    /// The program that gives the logits of some rows of the latest chunks.
     head: ProgramId,
-    head_rows: usize,
-    /// The position of the latest chunk's first row.
-    chunk_start: usize,
     embedding: Tensor,
     embedding_scale: f32,
     /// A tree repeats tokens, so each is decoded and sent once, to here, and gathered into the stream.
@@ -96,17 +102,15 @@ impl Staged {
         let head = blueprint.add_program(Program { kind: ProgramKind::Block, rows: plan.rows, ops });
 
         let (output, embedding) = ((last.site, matrix), model.embedding.clone());
-        let (wrapper, chunk_start, distinct_tokens, sources, decoded) = Default::default();
+        let (distinct_tokens, sources, decoded) = Default::default();
         let embedding_scale = model.embedding_scale;
         Self {
             stages,
             taps,
             prefill_rows: plan.prefill_rows,
             output,
-            wrapper,
             head,
-            head_rows: plan.rows,
-            chunk_start,
+            rows: plan.rows,
             embedding,
             embedding_scale,
             distinct_rows,
@@ -130,104 +134,68 @@ impl Staged {
     }
 
     pub fn holders(&self) -> Vec<Holder> {
-        self.stages.iter().map(|stage| Holder::Sequence(stage.site, stage.sequence)).collect()
+        self.stages.iter().map(|&Stage { site, sequence, .. }| Holder { site, sequence }).collect()
     }
 
-    pub fn reset(&self, devices: &mut Devices) -> Result<()> {
-        self.stages.iter().try_for_each(|stage| devices[stage.site].reset(stage.sequence))
-    }
-
-    /// Runs and commits one chunk of a prompt.
-    pub fn prefill(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
-        let first = &self.stages[0];
-        let rows = embed(&self.embedding, tokens, &mut self.decoded);
+    /// Runs and commits the chunks of different texts in one pass.
+    pub fn prefill(&mut self, devices: &mut Devices, chunks: &[Chunk<'_>]) -> Result<()> {
+        let (first, tokens) = (&self.stages[0], Vec::from_iter(chunks.iter().flat_map(|chunk| chunk.tokens).copied()));
+        let rows = embed(&self.embedding, &tokens, &mut self.decoded);
         devices[first.site].write(first.stream, scaled(rows, self.embedding_scale))?;
-        let pass = Pass::new(start, Rows::Consecutive(tokens.len()));
-        let (last, pass) = forward(&self.stages, devices, |stage| stage.prefill, pass)?;
-        devices[last.site].run(last.prefill, &pass)?;
-        self.chunk_start = start;
-        Ok(())
+        forward(&self.stages, devices, |stage| stage.prefill, chunks.iter().map(Chunk::pass).collect()).map(drop)
     }
 
-    /// What follows a prompt of `length` tokens, whose last chunk has just run.
-    pub fn predict(
-        &mut self,
-        devices: &mut Devices,
-        length: usize,
-        selection: Selection,
-        steering: Option<Steering<'_>>,
-    ) -> Result<Choice> {
-        let (start, rows) = (length - 1, Rows::Consecutive(1));
-        let pass = Pass { sources: &[start - self.chunk_start], selection, steering, ..Pass::new(start, rows) };
-        Ok(choose(&mut self.wrapper, &mut devices[self.output.0], self.head, &pass)?.remove(0))
+    /// What follows the rows of the latest chunks that the passes name as their sources.
+    pub fn predict(&self, devices: &mut Devices, batch: &[Pass<'_>]) -> Result<Vec<Choice>> {
+        devices[self.output.0].run_batch(self.head, batch)
     }
 
-    /// For each of the first rows of the chunk that has just run, what it makes of the token that follows it in `next`.
-    pub fn score(&self, devices: &mut Devices, next: &[u32], top: usize) -> Result<Vec<Choice>> {
+    /// For each row of the latest chunks from `first_row` on, what it makes of the token that follows it in `next`.
+    pub fn score(&self, devices: &mut Devices, first_row: usize, next: &[u32], top: usize) -> Result<Vec<Choice>> {
         let (mut choices, selection) = (Vec::new(), Selection { top, ..Selection::default() });
-        for given in next.chunks(self.head_rows) {
-            let sources = &Vec::from_iter((choices.len()..).take(given.len()));
-            let pass = Pass::new(self.chunk_start + choices.len(), Rows::Consecutive(given.len()));
-            choices.extend(devices[self.output.0].run(self.head, &Pass { sources, selection, given, ..pass })?);
+        for given in next.chunks(self.rows) {
+            let sources = &Vec::from_iter((first_row + choices.len()..).take(given.len()));
+            let pass = Pass { sources, selection, given, ..Pass::new(0, Rows::Consecutive(given.len())) };
+            choices.extend(self.predict(devices, &[pass])?);
         }
         Ok(choices)
     }
 
-    /// What follows each node from `first` on, for a tree whose root is at `start`.
-    pub fn evaluate(
-        &mut self,
-        devices: &mut Devices,
-        start: usize,
-        tree: &Tree,
-        first: usize,
-        selection: Selection,
-        steering: Option<Steering<'_>>,
-    ) -> Result<Vec<Choice>> {
+    /// What follows each node of the passes, which are over trees and need no sources.
+    pub fn evaluate(&mut self, devices: &mut Devices, batch: &[Pass<'_>]) -> Result<Vec<Choice>> {
         self.distinct_tokens.clear();
         self.sources.clear();
-        for token in &tree.tokens()[first..] {
+        for token in batch.iter().flat_map(Pass::tokens) {
             let known = self.distinct_tokens.iter().position(|earlier| earlier == token);
             self.sources.push(known.unwrap_or(self.distinct_tokens.len()));
             self.distinct_tokens.extend(known.is_none().then_some(token));
         }
         let rows = embed(&self.embedding, &self.distinct_tokens, &mut self.decoded);
         devices[self.stages[0].site].write(self.distinct_rows, scaled(rows, self.embedding_scale))?;
-        let pass =
-            Pass { sources: &self.sources, selection, steering, ..Pass::new(start, Rows::Nodes { tree, first }) };
-        let (last, pass) = forward(&self.stages, devices, |stage| stage.verify, pass)?;
-        choose(&mut self.wrapper, &mut devices[last.site], last.verify, &pass)
+        let sourced = with_first_rows(batch)
+            .map(|(row, pass)| Pass { sources: &self.sources[row..][..pass.row_count()], ..*pass });
+        forward(&self.stages, devices, |stage| stage.verify, sourced.collect())
     }
 
-    pub fn commit(&self, devices: &mut Devices, start: usize, path: &[usize]) -> Result<()> {
-        self.stages.iter().try_for_each(|stage| devices[stage.site].commit(stage.sequence, start, path))
+    pub fn commit(&self, devices: &mut Devices, commits: &[Commit<'_>]) -> Result<()> {
+        self.stages.iter().try_for_each(|stage| devices[stage.site].commit_batch(stage.sequence, commits))
     }
 }
 
-/// Runs each stage but the last, carrying the stream from one to the next. Returns the last stage and its pass.
-fn forward<'s, 'p>(
-    stages: &'s [Stage],
+/// Runs each stage, carrying the stream from one to the next.
+fn forward(
+    stages: &[Stage],
     devices: &mut Devices,
     program: fn(&Stage) -> ProgramId,
-    mut pass: Pass<'p>,
-) -> Result<(&'s Stage, Pass<'p>)> {
-    for (stage, next) in stages.iter().zip(&stages[1..]) {
-        devices[stage.site].run(program(stage), &pass)?;
-        devices.carry((stage.site, stage.stream), (next.site, next.stream), pass.row_count())?;
-        pass.sources = &[];
-    }
-    Ok((&stages[stages.len() - 1], pass))
-}
-
-fn choose(
-    wrapper: &mut Option<Box<dyn PassWrapper>>,
-    backend: &mut dyn Backend,
-    program: ProgramId,
-    pass: &Pass<'_>,
+    mut batch: Vec<Pass<'_>>,
 ) -> Result<Vec<Choice>> {
-    match wrapper {
-        Some(wrapper) => wrapper.run(backend, program, pass),
-        None => backend.run(program, pass),
+    for (stage, next) in stages.iter().zip(&stages[1..]) {
+        devices[stage.site].run_batch(program(stage), &batch)?;
+        devices.carry((stage.site, stage.stream), (next.site, next.stream), batch_rows(&batch))?;
+        batch.iter_mut().for_each(|pass| pass.sources = &[]);
     }
+    let last = &stages[stages.len() - 1];
+    devices[last.site].run_batch(program(last), &batch)
 }
 
 impl Stage {

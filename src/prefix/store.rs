@@ -9,17 +9,25 @@ pub type Digest = [u8; 32];
 /// So many of the latest losses are remembered, to explain a miss.
 const REMEMBERED_LOSSES: usize = 1024;
 
-/// Bytes on the host, and the number of the last request that wanted them.
-pub struct Checkpoint {
-    pub state: Vec<u8>,
+/// What ranks lowest is dropped first. A checkpoint goes before its block, and a block before those that lead to it.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    /// The store's time when a request last wanted it.
     pub used: u64,
+    /// False for a checkpoint that was only a guess.
+    pub is_wanted: bool,
+    pub index: Reverse<usize>,
 }
 
-/// It is resident, or has its keys on the host, or both.
+pub struct Checkpoint {
+    pub state: Vec<u8>,
+    pub rank: Rank,
+}
+
+/// A block has a page, or its keys on the host, or both. It never ranks below a block after it.
 pub struct Block {
-    pub index: usize,
-    /// The number of the last request that began with it, which is never below that of a block after it.
-    pub used: u64,
+    pub rank: Rank,
+    pub page: Option<u32>,
     pub keys: Option<Vec<u8>>,
     pub checkpoint: Option<Checkpoint>,
 }
@@ -28,26 +36,14 @@ pub struct Block {
 pub struct Store {
     pub limit: u64,
     pub held: u64,
-    /// The number of the current request.
+    /// The time, which moves on whenever a request comes or goes.
     pub now: u64,
     pub blocks: HashMap<Digest, Block>,
-    /// By index, the block that the devices hold there.
-    pub resident: Vec<Option<Digest>>,
-    /// The places that could once be resumed from.
+    /// The blocks that could once be resumed from.
     losses: VecDeque<Digest>,
 }
 
 impl Store {
-    pub fn is_resident(&self, index: usize, digest: &Digest) -> bool {
-        self.resident.get(index).is_some_and(|resident| resident.as_ref() == Some(digest))
-    }
-
-    pub fn make_resident(&mut self, index: usize, digest: Digest) {
-        self.blocks.entry(digest).or_insert(Block { index, used: self.now, keys: None, checkpoint: None });
-        self.resident.resize(self.resident.len().max(index + 1), None);
-        self.resident[index] = Some(digest);
-    }
-
     pub fn was_lost(&self, digest: &Digest) -> bool {
         self.losses.contains(digest)
     }
@@ -57,11 +53,22 @@ impl Store {
         self.losses.push_front(digest);
     }
 
-    /// Drops what was used least recently until `bytes` more fit beside a block. False if they cannot, or if that block
-    /// was itself the next to go.
-    pub fn make_room(&mut self, bytes: usize, digest: &Digest) -> bool {
+    /// Marks a prompt's blocks as used now, and its checkpoints after so many blocks as `wanted` lists.
+    pub fn touch(&mut self, path: &[Digest], wanted: &[usize]) {
+        self.now += 1;
+        for (index, digest) in path.iter().enumerate() {
+            let Some(block) = self.blocks.get_mut(digest) else { continue };
+            block.rank.used = self.now;
+            if let Some(checkpoint) = block.checkpoint.as_mut().filter(|_| wanted.contains(&(index + 1))) {
+                checkpoint.rank = block.rank;
+            }
+        }
+    }
+
+    /// Drops what ranks lowest, up to `most`, until `bytes` more fit. False if they cannot. No block loses its page.
+    pub fn make_room(&mut self, bytes: usize, most: Rank) -> bool {
         while self.held + bytes as u64 > self.limit {
-            if bytes as u64 > self.limit || !self.evict() || !self.blocks.contains_key(digest) {
+            if bytes as u64 > self.limit || !self.evict(most) {
                 return false;
             }
         }
@@ -70,9 +77,6 @@ impl Store {
 
     pub fn remove(&mut self, digest: &Digest) {
         let Some(block) = self.blocks.remove(digest) else { return };
-        if self.is_resident(block.index, digest) {
-            self.resident[block.index] = None;
-        }
         self.release(block.keys);
         self.release(block.checkpoint.map(|checkpoint| checkpoint.state));
         self.note_loss(*digest);
@@ -82,26 +86,22 @@ impl Store {
         self.held -= bytes.map_or(0, |bytes| bytes.len() as u64);
     }
 
-    /// False if only the current request's blocks are left.
-    fn evict(&mut self) -> bool {
-        // The host's copy of a resident block only saves time.
-        let copied = self.resident.iter().flatten().find(|digest| self.blocks[*digest].keys.is_some());
-        if let Some(keys) = copied.and_then(|digest| self.blocks.get_mut(digest)).map(|block| block.keys.take()) {
-            self.release(keys);
-            return true;
-        }
-        // A checkpoint goes before its block, and a block before those that lead to it.
-        let candidates = self.blocks.iter().filter_map(|(&digest, block)| match &block.checkpoint {
-            Some(checkpoint) => Some((checkpoint.used, Reverse(block.index), digest)),
-            None => (block.used < self.now).then_some((block.used, Reverse(block.index), digest)),
+    fn evict(&mut self, most: Rank) -> bool {
+        let candidates = self.blocks.iter().filter_map(|(&digest, block)| match block {
+            // The host's copy of a block that has a page only saves time.
+            Block { page: Some(_), keys: Some(_), .. } => Some((Rank::default(), digest)),
+            Block { checkpoint: Some(checkpoint), .. } => Some((checkpoint.rank, digest)),
+            Block { rank, page, .. } => page.is_none().then_some((*rank, digest)),
         });
-        let Some((_, _, digest)) = candidates.min() else { return false };
-        match self.blocks.get_mut(&digest).and_then(|block| block.checkpoint.take()) {
-            Some(checkpoint) => {
-                self.release(Some(checkpoint.state));
-                self.note_loss(digest);
-            }
-            None => self.remove(&digest),
+        let Some((_, digest)) = candidates.min().filter(|&(rank, _)| rank <= most) else { return false };
+        let block = self.blocks.get_mut(&digest).expect("the block was just found");
+        if let Some(keys) = block.keys.take_if(|_| block.page.is_some()) {
+            self.release(Some(keys));
+        } else if let Some(checkpoint) = block.checkpoint.take() {
+            self.release(Some(checkpoint.state));
+            self.note_loss(digest);
+        } else {
+            self.remove(&digest);
         }
         true
     }

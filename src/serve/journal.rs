@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::error::ApiError;
 use crate::decode::Stats;
+use crate::prefix::Occupancy;
 
 /// Clients choose the names of unknown fields, so only so many notices are remembered and given.
 const MAX_NOTICES: usize = 200;
@@ -25,7 +26,7 @@ pub struct Load {
 }
 
 pub enum Outcome {
-    /// With the finish reason of its last choice.
+    /// It has the finish reason of its last choice.
     Answered(&'static str),
     Abandoned,
     Failed(ApiError),
@@ -34,11 +35,13 @@ pub enum Outcome {
 /// What the engine did for a request, over all its choices.
 #[derive(Default)]
 pub struct Record {
-    pub queued: Duration,
-    /// From the request's arrival.
+    /// The time from the request's arrival until its first run had a slot.
+    queued: Duration,
+    has_begun: bool,
+    /// The time from the request's arrival.
     pub first_token: Option<Duration>,
     /// Why no more of the first prompt was cached.
-    pub cache_miss: Option<String>,
+    cache_miss: Option<String>,
     pub counts: Counts,
 }
 
@@ -52,6 +55,7 @@ pub struct Counts {
     steps: usize,
     drafted: usize,
     accepted: usize,
+    swaps: usize,
     prefill: Duration,
     decode: Duration,
 }
@@ -64,6 +68,7 @@ struct Totals {
     /// One for each bucket, then one for all.
     first_tokens: [usize; FIRST_TOKEN_BUCKETS.len() + 1],
     first_token_time: Duration,
+    occupancy: Occupancy,
     cache_bytes: u64,
     notices: HashSet<String>,
 }
@@ -78,6 +83,7 @@ impl Counts {
             steps: stats.steps(),
             drafted: stats.drafted(),
             accepted: stats.accepted(),
+            swaps: stats.swaps,
             prefill: stats.prefill,
             decode: stats.decode(),
         }
@@ -91,6 +97,7 @@ impl Counts {
         self.steps += other.steps;
         self.drafted += other.drafted;
         self.accepted += other.accepted;
+        self.swaps += other.swaps;
         self.prefill += other.prefill;
         self.decode += other.decode;
     }
@@ -101,8 +108,15 @@ impl Record {
         Self { queued: arrived.elapsed(), ..Self::default() }
     }
 
+    /// One of the request's runs has got its slot.
+    pub fn begin(&mut self, arrived: Instant, stats: &Stats) {
+        if !std::mem::replace(&mut self.has_begun, true) {
+            (self.queued, self.cache_miss) = (arrived.elapsed(), stats.cache_miss.as_ref().map(ToString::to_string));
+        }
+    }
+
     fn describe(&self) -> String {
-        let Counts { prompt, cached, generated, stepped, steps, decode, .. } = self.counts;
+        let Counts { prompt, cached, generated, stepped, steps, swaps, decode, .. } = self.counts;
         let mut parts = vec![format!("waited {:.3} s", self.queued.as_secs_f64())];
         if prompt > 0 {
             let why = self.cache_miss.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
@@ -115,6 +129,7 @@ impl Record {
             let (speed, per_step) = (stepped as f64 / decode.as_secs_f64(), stepped as f64 / steps as f64);
             parts.push(format!("{speed:.1} tokens/s, {per_step:.2} tokens per step"));
         }
+        parts.extend((swaps > 0).then(|| format!("swaps {swaps}")));
         parts.join("; ")
     }
 }
@@ -135,8 +150,9 @@ impl Journal {
         }
     }
 
-    pub fn set_cache_bytes(&self, bytes: u64) {
-        self.totals().cache_bytes = bytes;
+    pub fn set_memory(&self, occupancy: Occupancy, cache_bytes: u64) {
+        let mut totals = self.totals();
+        (totals.occupancy, totals.cache_bytes) = (occupancy, cache_bytes);
     }
 
     /// For a request that never joined the queue.
@@ -147,7 +163,8 @@ impl Journal {
         self.count(route, error.status.as_u16(), &format!("{}{}", error.code, field.or(sizes).unwrap_or_default()));
     }
 
-    pub fn finished(&self, route: &'static str, record: &Record, outcome: &Outcome) {
+    /// `others` are the requests beside one that has reached the engine.
+    pub fn finished(&self, route: &'static str, record: &Record, outcome: &Outcome, others: Option<Load>) {
         let (status, word) = match outcome {
             Outcome::Answered(reason) => (200, *reason),
             // nginx's status for a client that left.
@@ -155,7 +172,12 @@ impl Journal {
             Outcome::Failed(error) => (error.status.as_u16(), error.code),
         };
         self.totals().add(record);
-        self.count(route, status, &format!("{word}; {}", record.describe()));
+        let Occupancy { used_pages, cached_pages, free_pages, .. } = self.totals().occupancy;
+        let others = others.filter(|load| load.running + load.waiting > 0).map(|Load { waiting, running }| {
+            let pages = used_pages + cached_pages + free_pages;
+            format!("; {running} running, {waiting} waiting, {used_pages} of {pages} pages in use")
+        });
+        self.count(route, status, &format!("{word}; {}{}", record.describe(), others.unwrap_or_default()));
     }
 
     fn count(&self, route: &'static str, status: u16, details: &str) {
@@ -174,19 +196,31 @@ impl Journal {
         let by_route = by_route
             .map(|((route, status), &count)| (format!("{{route=\"{route}\",status=\"{status}\"}}"), count as f64));
         family("requests_total", "counter", "Requests that have ended.", &Vec::from_iter(by_route));
-        let counts = &totals.counts;
+        let (counts, occupancy) = (&totals.counts, totals.occupancy);
         for (name, help, value) in [
             ("requests_waiting", "Requests in the queue.", load.waiting as f64),
             ("requests_running", "Requests that the engine is answering.", load.running as f64),
+            ("runs_running", "Choices that have a slot and their pages.", occupancy.running as f64),
+            ("runs_waiting", "Choices that wait for pages, or for a prompt that they share.", occupancy.waiting as f64),
+            ("runs_swapped", "Choices whose pages are in host memory for now.", occupancy.swapped as f64),
+            ("slots_free", "Slots that no choice holds.", occupancy.free_slots as f64),
+            ("pages_used", "Pages of 64 tokens that choices hold.", occupancy.used_pages as f64),
+            ("pages_cached", "Pages that only the prefix cache holds.", occupancy.cached_pages as f64),
+            ("pages_free", "Pages that nothing holds.", occupancy.free_pages as f64),
+            ("swaps_total", "Times that a choice gave up its pages for a while.", occupancy.swaps as f64),
             ("cache_bytes", "Host memory that holds conversations.", totals.cache_bytes as f64),
             ("prompt_tokens_total", "Tokens of prompts, cached or not.", counts.prompt as f64),
             ("cached_tokens_total", "Tokens of prompts that came from the cache.", counts.cached as f64),
             ("generated_tokens_total", "New tokens.", counts.generated as f64),
-            ("steps_total", "Passes of the target after a prompt.", counts.steps as f64),
+            ("steps_total", "Steps, counted for each choice that took part.", counts.steps as f64),
             ("drafted_tokens_total", "Guesses that the target verified.", counts.drafted as f64),
             ("accepted_tokens_total", "Guesses that were kept.", counts.accepted as f64),
-            ("prefill_seconds_total", "Time spent on prompts.", counts.prefill.as_secs_f64()),
-            ("decode_seconds_total", "Time spent on steps.", counts.decode.as_secs_f64()),
+            ("prefill_seconds_total", "Time to first tokens, summed over choices.", counts.prefill.as_secs_f64()),
+            (
+                "decode_seconds_total",
+                "Time from first to last tokens, summed over choices.",
+                counts.decode.as_secs_f64(),
+            ),
         ] {
             family(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help, &[(String::new(), value)]);
         }

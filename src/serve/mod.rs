@@ -7,6 +7,7 @@
 
 mod answer;
 mod call_grammar;
+mod choices;
 mod error;
 #[cfg(any(fuzzing, test))]
 pub mod fuzzing;
@@ -57,7 +58,7 @@ pub struct Settings {
 }
 
 /// Serves until `monitor` is interrupted or the engine fails. The engine's own monitor decides how long the running
-/// request may then go on.
+/// requests may then go on.
 pub fn serve(
     engine: Engine,
     socket: Socket,
@@ -75,7 +76,7 @@ pub fn serve(
         runtime.block_on(async { socket.listen() }).with_context(|| format!("cannot listen on {address}"))?;
 
     let journal = Arc::new(Journal::new(log));
-    let queue = Arc::new(Queue::new(queue_limit, Arc::clone(&journal)));
+    let queue = Arc::new(Queue::new(queue_limit, engine.parallel(), Arc::clone(&journal)));
     let preparer = Preparer::new(&engine, defaults);
     let replies = replies.iter().map(|reply| preparer.tokenizer().encode_reply(reply)).collect();
     let guard = Guard::new(access, address.ip());

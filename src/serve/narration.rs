@@ -1,5 +1,7 @@
 //! Turns the tokens of one choice into updates. It takes them one by one, so their grouping into steps changes nothing.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::answer::{Ending, Reason, Scored, Update};
@@ -7,9 +9,10 @@ use super::prepare::{Prompt, Work};
 use crate::chat::{Event, Parser};
 use crate::decode::{Finish, Generation, Token};
 
-pub struct Narration<'a> {
-    work: &'a Work,
-    prompt: &'a Prompt,
+pub struct Narration {
+    work: Arc<Work>,
+    /// The index of the choice's prompt.
+    prompt: usize,
     /// Raw text is passed on as it is.
     parser: Option<Parser>,
     updates: Vec<Update>,
@@ -19,9 +22,9 @@ pub struct Narration<'a> {
     has_cut_call: bool,
 }
 
-impl<'a> Narration<'a> {
-    pub fn new(work: &'a Work, prompt: &'a Prompt) -> Self {
-        let (parser, echo) = match prompt {
+impl Narration {
+    pub fn new(work: Arc<Work>, prompt: usize) -> Self {
+        let (parser, echo) = match &work.prompts[prompt] {
             Prompt::Chat(prompt) => (Some(Parser::new(prompt, &work.tools)), None),
             Prompt::Raw { echo, .. } => (None, echo.clone()),
         };
@@ -90,7 +93,7 @@ impl<'a> Narration<'a> {
         };
         let mut updates = Vec::new();
         if self.work.request.prompt_logprobs {
-            let tokens = self.prompt.tokens();
+            let tokens = self.work.prompts[self.prompt].tokens();
             let later = tokens[1..].iter().zip(&generation.prompt_logprobs);
             updates.extend(self.scored(tokens[0], None, &[]));
             updates.extend(

@@ -14,8 +14,8 @@ use super::prepare::Work;
 pub struct Job {
     pub route: &'static str,
     pub arrived: Instant,
-    pub work: Work,
-    /// Unbounded, so that a client that does not read never holds up the engine. The answer's limits bound it.
+    pub work: Arc<Work>,
+    /// The channel is unbounded, so that a client that does not read never holds up the engine. The answer's limits bound it.
     pub updates: UnboundedSender<Vec<Update>>,
 }
 
@@ -33,8 +33,9 @@ impl Job {
 }
 
 pub struct Queue {
-    /// How many may wait, beside the one that runs.
+    /// How many requests may wait, and how many may run beside them.
     limit: usize,
+    parallel: usize,
     journal: Arc<Journal>,
     state: Mutex<State>,
     changed: Condvar,
@@ -43,14 +44,14 @@ pub struct Queue {
 #[derive(Default)]
 struct State {
     waiting: VecDeque<Job>,
-    is_running: bool,
+    running: usize,
     /// What all requests are told from now on.
     closed: Option<ApiError>,
 }
 
 impl Queue {
-    pub fn new(limit: usize, journal: Arc<Journal>) -> Self {
-        Self { limit, journal, state: Mutex::default(), changed: Condvar::new() }
+    pub fn new(limit: usize, parallel: usize, journal: Arc<Journal>) -> Self {
+        Self { limit, parallel, journal, state: Mutex::default(), changed: Condvar::new() }
     }
 
     /// The state, without the requests whose clients have left.
@@ -59,7 +60,7 @@ impl Queue {
         state.waiting.retain(|job| {
             let has_left = job.is_abandoned();
             if has_left {
-                self.journal.finished(job.route, &Record::unstarted(job.arrived), &Outcome::Abandoned);
+                self.journal.finished(job.route, &Record::unstarted(job.arrived), &Outcome::Abandoned, None);
             }
             !has_left
         });
@@ -72,7 +73,7 @@ impl Queue {
     }
 
     fn check(&self, state: &State) -> Result<()> {
-        if state.closed.is_none() && state.waiting.len() + usize::from(state.is_running) > self.limit {
+        if state.closed.is_none() && state.waiting.len() + state.running >= self.limit.saturating_add(self.parallel) {
             return Err(ApiError::busy(format!("the queue is full: its limit is {} waiting requests", self.limit)));
         }
         state.closed.clone().map_or(Ok(()), Err)
@@ -86,24 +87,25 @@ impl Queue {
         Ok(())
     }
 
-    /// Waits for a job, which counts as running until [`Self::finish`]. `None` once the queue is closed.
-    pub fn next(&self) -> Option<Job> {
-        let is_idle = |state: &mut State| state.waiting.is_empty() && state.closed.is_none();
+    /// Takes the jobs that there is room for, each of which counts as running until [`Self::finish`]. If none runs, it waits
+    /// for one, and so gives none only when the queue is closed.
+    pub fn take(&self) -> Vec<Job> {
+        let is_idle = |state: &mut State| state.running == 0 && state.waiting.is_empty() && state.closed.is_none();
         let mut state = self.changed.wait_while(self.state(), is_idle).unwrap_or_else(PoisonError::into_inner);
-        let job = state.waiting.pop_front();
-        state.is_running = job.is_some();
-        job
+        let count = state.waiting.len().min(self.parallel - state.running);
+        state.running += count;
+        state.waiting.drain(..count).collect()
     }
 
     pub fn finish(&self) {
-        self.state().is_running = false;
+        self.state().running -= 1;
     }
 
     /// Fails the waiting requests and all later ones.
     pub fn close(&self, error: &ApiError) {
         let mut state = self.state();
         for job in state.waiting.drain(..) {
-            self.journal.finished(job.route, &Record::unstarted(job.arrived), &Outcome::Failed(error.clone()));
+            self.journal.finished(job.route, &Record::unstarted(job.arrived), &Outcome::Failed(error.clone()), None);
             job.send(vec![Update::Failed(error.clone())]);
         }
         state.closed.get_or_insert_with(|| error.clone());
@@ -116,6 +118,6 @@ impl Queue {
 
     pub fn load(&self) -> Load {
         let state = self.state();
-        Load { waiting: state.waiting.len(), running: usize::from(state.is_running) }
+        Load { waiting: state.waiting.len(), running: state.running }
     }
 }

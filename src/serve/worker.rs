@@ -1,19 +1,16 @@
-//! The engine's thread: it takes jobs from the queue, and runs each one step by step.
+//! The engine's thread: it takes jobs from the queue, and advances all their runs together.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Error, Result, anyhow};
 
-use super::answer::{Prompted, Update};
+use super::answer::Update;
+use super::choices::Choices;
 use super::error::ApiError;
-use super::journal::{Counts, Journal, Outcome, Record};
-use super::narration::Narration;
-use super::prepare::Prompt;
-use super::queue::{Job, Queue};
-use crate::decode::{Finish, Request, StatsDocument};
+use super::journal::{Journal, Load, Outcome};
+use super::queue::Queue;
 use crate::engine::{Engine, Overrides};
 use crate::support::{Refusal, RequestFailure};
-use crate::tree::Sampling;
 
 pub struct Worker<'a> {
     pub engine: Engine,
@@ -27,92 +24,72 @@ pub struct Worker<'a> {
 impl Worker<'_> {
     /// Returns when the queue is closed, or with the error that has left the engine unusable.
     pub fn run(mut self) -> Result<()> {
-        let mut replies = std::mem::take(&mut self.replies).into_iter().cycle();
-        while let Some(job) = self.queue.next() {
-            let overrides =
-                Overrides { reply: replies.next(), fail_at_step: self.fail_at_step, ..Overrides::default() };
-            let mut record = Record::unstarted(job.arrived);
-            let answered = catch_unwind(AssertUnwindSafe(|| self.answer(&job, &overrides, &mut record)));
-            match answered.unwrap_or_else(|_| Err(anyhow!("the engine panicked"))) {
-                Ok(outcome) => self.conclude(&job, &record, outcome),
-                Err(error) if error.is::<Refusal>() || error.is::<RequestFailure>() => {
-                    self.conclude(&job, &record, Outcome::Failed(error.into()))
-                }
-                Err(error) => {
-                    let message = format!("the engine has failed, and the server is exiting: {error:#}");
-                    self.queue.close(&ApiError::unavailable(&message));
-                    self.conclude(&job, &record, Outcome::Failed(ApiError::internal(message)));
-                    return Err(error);
-                }
+        let (mut replies, mut requests) = (std::mem::take(&mut self.replies).into_iter().cycle(), Vec::new());
+        loop {
+            self.publish();
+            for job in self.queue.take() {
+                let overrides =
+                    Overrides { reply: replies.next(), fail_at_step: self.fail_at_step, ..Overrides::default() };
+                requests.push(Choices::new(job, overrides));
             }
+            if requests.is_empty() {
+                return Ok(());
+            }
+            let turn = catch_unwind(AssertUnwindSafe(|| self.take_turn(&mut requests)));
+            if let Err(error) = turn.unwrap_or_else(|_| Err(anyhow!("the engine panicked"))) {
+                let message = format!("the engine has failed, and the server is exiting: {error:#}");
+                self.queue.close(&ApiError::unavailable(&message));
+                requests
+                    .into_iter()
+                    .for_each(|request| self.conclude(request, Outcome::Failed(ApiError::internal(&message))));
+                return Err(error);
+            }
+        }
+    }
+
+    /// Gives each free slot to the request that has the fewest, runs one pass, and passes its tokens on.
+    fn take_turn(&mut self, requests: &mut Vec<Choices>) -> Result<()> {
+        while requests.iter().map(Choices::running).sum::<usize>() < self.engine.parallel() {
+            let wanting = (0..requests.len()).filter(|&index| requests[index].has_more());
+            let Some(index) = wanting.min_by_key(|&index| requests[index].running()) else { break };
+            // The client hears that its answer has begun before the first pass, which may be long.
+            let outcome =
+                requests[index].start(&mut self.engine).and_then(|()| requests[index].relay(&mut self.engine));
+            self.settle(requests, index, outcome)?;
+        }
+        self.engine.advance();
+        let mut index = 0;
+        while index < requests.len() {
+            let outcome = requests[index].relay(&mut self.engine);
+            index += usize::from(!self.settle(requests, index, outcome)?);
         }
         Ok(())
     }
 
-    /// The client hears last, so that its next request finds the engine free and the totals up to date.
-    fn conclude(&self, job: &Job, record: &Record, outcome: Outcome) {
-        self.journal.finished(job.route, record, &outcome);
-        self.journal.set_cache_bytes(self.engine.cache_bytes());
+    /// Concludes a request that has an outcome or an error of its own, and returns whether it did.
+    fn settle(&mut self, requests: &mut Vec<Choices>, index: usize, outcome: Result<Option<Outcome>>) -> Result<bool> {
+        let is_its_own = |error: &Error| error.is::<Refusal>() || error.is::<RequestFailure>();
+        let outcome = match outcome {
+            Ok(None) => return Ok(false),
+            Ok(Some(outcome)) => outcome,
+            Err(error) if is_its_own(&error) => Outcome::Failed(error.into()),
+            Err(error) => return Err(error),
+        };
+        requests[index].call_off(&mut self.engine);
+        self.publish();
+        self.conclude(requests.remove(index), outcome);
+        Ok(true)
+    }
+
+    fn publish(&mut self) {
+        self.journal.set_memory(self.engine.occupancy(), self.engine.cache_bytes());
+    }
+
+    /// The client hears last, so that its next request finds its slot free and the totals up to date.
+    fn conclude(&self, Choices { job, record, .. }: Choices, outcome: Outcome) {
+        let load = self.queue.load();
+        self.journal.finished(job.route, &record, &outcome, Some(Load { running: load.running - 1, ..load }));
         self.queue.finish();
         job.send(vec![if let Outcome::Failed(error) = outcome { Update::Failed(error) } else { Update::Done }]);
-    }
-
-    fn answer(&mut self, job: &Job, overrides: &Overrides, record: &mut Record) -> Result<Outcome> {
-        let mut outcome = Outcome::Abandoned;
-        for prompt in &job.work.prompts {
-            for choice in 0..job.work.choices as u64 {
-                let reseeded = |sampling: Sampling| Sampling { seed: sampling.seed.wrapping_add(choice), ..sampling };
-                let request = Request { sampling: job.work.request.sampling.map(reseeded), ..job.work.request.clone() };
-                outcome = self.one_choice(job, prompt, (&request, overrides), record)?;
-                if !matches!(outcome, Outcome::Answered(_)) {
-                    return Ok(outcome);
-                }
-            }
-        }
-        Ok(outcome)
-    }
-
-    fn one_choice(
-        &mut self,
-        job: &Job,
-        prompt: &Prompt,
-        (request, overrides): (&Request, &Overrides),
-        record: &mut Record,
-    ) -> Result<Outcome> {
-        let tokens = prompt.tokens();
-        let mut run = self.engine.start_with(tokens, request, overrides)?;
-        if record.first_token.is_none() {
-            record.cache_miss = run.stats().cache_miss.as_ref().map(ToString::to_string);
-        }
-        job.send(vec![Update::Begin(Prompted { tokens: tokens.len(), cached: run.stats().cached_tokens })]);
-
-        let mut narration = Narration::new(&job.work, prompt);
-        while run.finish().is_none() && !narration.is_complete() && !job.is_abandoned() {
-            for token in self.engine.step(&mut run).tokens {
-                record.first_token.get_or_insert_with(|| job.arrived.elapsed());
-                narration.push(token);
-            }
-            job.send(narration.take());
-        }
-        let generation = self.engine.finish(run);
-        record.counts.add(&Counts::of_run(tokens.len(), narration.generated, &generation.stats));
-
-        match generation.finish {
-            Finish::Error(error) => Err(error),
-            Finish::Interrupted if job.is_abandoned() => Ok(Outcome::Abandoned),
-            Finish::Interrupted if !narration.is_complete() => Ok(Outcome::Failed(ApiError::shutting_down())),
-            _ => {
-                let stats = serde_json::to_value(StatsDocument::new(
-                    generation.tokens.len(),
-                    &generation.stats,
-                    self.engine.load_time(),
-                ))?;
-                let (mut updates, ending) = narration.finish(&generation, stats);
-                let outcome = Outcome::Answered(ending.reason.name());
-                updates.push(Update::End(ending));
-                job.send(updates);
-                Ok(outcome)
-            }
-        }
     }
 }

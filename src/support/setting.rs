@@ -45,3 +45,4 @@ pub const MIN_P: Setting = Setting { field: "Sampling::min_p", flag: "--min-p" }
 pub const RAW: Setting = Setting { field: "Prompt::Raw", flag: "--raw" };
 pub const THINK: Setting = Setting { field: "think", flag: "--think" };
 pub const SYSTEM: Setting = Setting { field: "system", flag: "--system" };
+pub const PARALLEL: Setting = Setting { field: "Setup::parallel", flag: "--parallel" };

@@ -160,7 +160,7 @@ class Refusals(TestCase):
 
 class Running(TestCase):
     def test_the_queue_is_first_come_and_a_client_that_leaves_frees_its_place(self):
-        with serve("--queue", "2", replies=["a" * 999, "first", "second"]) as server:
+        with serve("--queue", "2", "--parallel", "1", replies=["a" * 999, "first", "second"]) as server:
             with server.post_unread(COMPLETIONS, ENDLESS):
                 wait_until(lambda: server.metrics()["requests_running"])
                 waiting = [server.send(COMPLETIONS, {"prompt": "a", "stream": True}) for _ in range(2)]
@@ -207,7 +207,7 @@ class Running(TestCase):
 
 class Ending(TestCase):
     def test_sigterm_tells_every_client_before_the_process_ends(self):
-        with serve() as server:
+        with serve("--parallel", "1") as server:
             running = server.send(COMPLETIONS, ENDLESS | {"stream": True})
             wait_until(lambda: server.metrics()["requests_running"])
             waiting = server.send(MESSAGES, BODIES[MESSAGES] | {"stream": True})
@@ -219,7 +219,7 @@ class Ending(TestCase):
 
     def test_after_a_device_error_all_requests_get_a_5xx_and_the_process_fails(self):
         long = {"prompt": code(150), "ignore_eos": True, "max_tokens": 300}
-        with serve("--fail-at-step", "40") as server:
+        with serve("--fail-at-step", "40", "--parallel", "1") as server:
             self.assertEqual(server.exchange(CHAT, {"messages": HELLO, "max_tokens": 3})[0], 200)
             with server.post_unread(COMPLETIONS, long | {"max_tokens": 1, "echo": True, "logprobs": 1, "n": 128}):
                 wait_until(lambda: server.metrics()["requests_running"])

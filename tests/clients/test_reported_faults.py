@@ -138,7 +138,7 @@ class ReportedFaults(TestCase):
 
     def test_a_waiting_stream_gets_heartbeats_and_then_its_answer(self):
         beats = [b": heartbeat\n", b": heartbeat\n", b"event: response.in_progress\n", b"event: ping\n"]
-        with serve("--heartbeat", "20") as server:
+        with serve("--heartbeat", "20", "--parallel", "1") as server:
             with server.post_unread(COMPLETIONS, ENDLESS):
                 wait_until(lambda: server.metrics()["requests_running"])
                 streams = [server.send(path, body | {"stream": True}) for path, body in BODIES.items()]

@@ -21,6 +21,7 @@ mod library;
 mod lookup;
 mod ollama;
 mod own_models;
+mod parallel;
 mod patch;
 mod placements;
 mod prompts;

@@ -1,10 +1,11 @@
 //! Checks of attention and the delta rule: a prompt, then trees and commits, then the prompt in other passes and
-//! the same paths a token at a time.
+//! the same paths a token at a time, and then several texts at once.
 
 use anyhow::Result;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use super::bench::{Bench, Observed};
+use super::forests::{CAPACITY, Mixer};
 use super::prompts::two_cuttings;
 use super::random;
 use crate::backend::{
@@ -60,7 +61,13 @@ pub fn add_quick_attention(bench: &mut Bench, size: usize, kv_type: CacheType) {
 }
 
 fn add_sequence(bench: &mut Bench, prompt: usize, kv_type: CacheType) -> SequenceId {
-    bench.blueprint.add_sequence(Sequence { context: prompt + 100, tree_nodes: MAX_NODES, kv_type })
+    bench.blueprint.capacity = CAPACITY;
+    bench.blueprint.add_sequence(Sequence {
+        context: prompt + 100,
+        tree_nodes: MAX_NODES,
+        forest_nodes: MAX_NODES,
+        kv_type,
+    })
 }
 
 fn attention_op(bench: &mut Bench, shape: &Heads, sequence: SequenceId, window: Option<usize>) -> Attention {
@@ -181,7 +188,7 @@ impl Layer {
     }
 
     fn prefill(self, backend: &mut dyn Backend, prompt: &[f32], passes: &[usize]) -> Result<Vec<Vec<f32>>> {
-        backend.reset(self.sequence)?;
+        backend.reset(self.sequence, 0)?;
         let mut outputs = Vec::new();
         for &rows in passes {
             let (start, inputs) = (outputs.len(), &prompt[outputs.len() * self.width..][..rows * self.width]);
@@ -231,6 +238,8 @@ impl Layer {
             backend.commit(self.sequence, start, &[0])?;
             observed.expect_same_bits(&alone[0], in_tree);
         }
+        let Self { sequence, stream, width, prefill, .. } = self;
+        Mixer { sequence, stream, width, prefill, verify }.observe_forest(backend, &mut observed)?;
         Ok(observed)
     }
 }

@@ -7,6 +7,7 @@
 mod bench;
 mod drafts;
 mod experts;
+mod forests;
 mod layers;
 mod memory;
 mod projection;

@@ -4,6 +4,8 @@
 //! tree never writes the committed state, and a commit only replays the log. The columns of a head's state do not mix,
 //! so it is walked in strips that fit the first-level cache.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 
@@ -13,7 +15,7 @@ use super::memory::{Account, Allocator, Array, largest};
 use super::pool::{Divided, Pool};
 use super::simd::{LANES, Simd, Variant, dispatch};
 use super::table::Table;
-use crate::backend::{Blueprint, CONV_TAPS, DELTA_HEAD, DeltaNet, DeltaState, Op, Pass, Rows, Sequence};
+use crate::backend::{Blueprint, CONV_TAPS, Commit, DELTA_HEAD, DeltaNet, DeltaState, Op, Pass, Rows, with_first_rows};
 use crate::tree::{Step, route};
 
 /// The inputs before a token that its convolution takes.
@@ -38,48 +40,52 @@ struct Update {
 
 pub struct State {
     pub shape: DeltaState,
-    tree_nodes: usize,
-    /// By value head.
+    forest_nodes: usize,
+    /// By slot, then value head.
     matrices: Array<[Strip; STRIPS]>,
-    /// The last inputs of the convolution, oldest first.
-    history: Array<f32>,
-    /// The convolution's input, by node.
+    /// By slot: the last inputs of the convolution, oldest first.
+    histories: Array<f32>,
+    /// The convolution's input, by entry of the log.
     inputs: Array<f32>,
-    /// By value head, then node.
+    /// By value head, then entry of the log.
     updates: Array<Update>,
 }
 
 impl State {
-    pub fn new(shape: &DeltaState, sequence: &Sequence, allocator: &mut Allocator) -> Result<Self> {
+    pub fn new(shape: &DeltaState, blueprint: &Blueprint, allocator: &mut Allocator) -> Result<Self> {
+        let (slots, forest_nodes) = (blueprint.capacity.slots, blueprint[shape.sequence].forest_nodes);
         Ok(Self {
             shape: *shape,
-            tree_nodes: sequence.tree_nodes,
-            matrices: allocator.zeroed(Account::State, &[shape.value_heads])?,
-            history: allocator.zeroed(Account::State, &[HISTORY, shape.channels()])?,
-            inputs: allocator.fresh(Account::State, &[sequence.tree_nodes, shape.channels()])?,
-            updates: allocator.fresh(Account::State, &[shape.value_heads, sequence.tree_nodes])?,
+            forest_nodes,
+            matrices: allocator.zeroed(Account::State, &[slots, shape.value_heads])?,
+            histories: allocator.zeroed(Account::State, &[slots, HISTORY, shape.channels()])?,
+            inputs: allocator.fresh(Account::State, &[forest_nodes, shape.channels()])?,
+            updates: allocator.fresh(Account::State, &[shape.value_heads, forest_nodes])?,
         })
     }
 
-    pub fn reset(&mut self) {
-        bytemuck::fill_zeroes(&mut self.matrices);
-        self.history.fill(0.0);
+    /// Where a slot's history lies among all.
+    fn history(&self, slot: usize) -> Range<usize> {
+        slot * HISTORY * self.shape.channels()..(slot + 1) * HISTORY * self.shape.channels()
     }
 
-    pub fn committed_bytes(&mut self) -> [&mut [u8]; 2] {
-        [bytemuck::cast_slice_mut(&mut self.matrices), bytemuck::cast_slice_mut(&mut self.history)]
+    pub fn committed_bytes(&mut self, slot: usize) -> [&mut [u8]; 2] {
+        let (heads, history) = (self.shape.value_heads, self.history(slot));
+        let matrices = &mut self.matrices[slot * heads..][..heads];
+        [bytemuck::cast_slice_mut(matrices), bytemuck::cast_slice_mut(&mut self.histories[history])]
     }
 
-    pub fn commit(&mut self, path: &[usize], pool: &Pool, variant: Variant) {
-        let channels = self.shape.channels();
+    pub fn commit(&mut self, &Commit { place, log_offset, path, .. }: &Commit<'_>, pool: &Pool, variant: Variant) {
+        let (channels, heads, history) = (self.shape.channels(), self.shape.value_heads, self.history(place.slot));
+        let history = &mut self.histories[history];
         for node in &path[path.len().saturating_sub(HISTORY)..] {
-            push_history(&mut self.history, &self.inputs[node * channels..][..channels]);
+            push_history(history, &self.inputs[(log_offset + node) * channels..][..channels]);
         }
-        let matrices = Divided::new(&mut self.matrices);
-        pool.run_to_end(self.shape.value_heads, &|task| {
+        let matrices = Divided::new(&mut self.matrices[place.slot * heads..][..heads]);
+        pool.run_to_end(heads, &|task| {
             // SAFETY: each task has a head of its own.
             let strips = unsafe { &mut matrices.part(task.index..task.index + 1)[0] };
-            let updates = &self.updates[task.index * self.tree_nodes..];
+            let updates = &self.updates[task.index * self.forest_nodes + log_offset..];
             dispatch!(variant, |simd| for (index, strip) in strips.iter_mut().enumerate() {
                 for &node in path {
                     advance(simd, strip, index, &updates[node]);
@@ -88,17 +94,17 @@ impl State {
         });
     }
 
-    /// The inputs that a row's convolution spans, oldest first.
-    fn window<'a>(&'a self, pass: &Pass<'_>, product: &'a Table, row: usize) -> [&'a [f32]; CONV_TAPS] {
-        let channels = self.shape.channels();
+    /// The inputs that the convolution of a row of the batch spans, oldest first.
+    fn window<'a>(&'a self, context: Context<'_>, product: &'a Table, row: usize) -> [&'a [f32]; CONV_TAPS] {
+        let (channels, (pass, own_row)) = (self.shape.channels(), context.owner(row));
         let mut window: [&[f32]; CONV_TAPS] = [&[]; CONV_TAPS];
-        let mut committed = self.history.chunks_exact(channels).rev();
-        let mut next = Some(row + first_node(pass));
+        let mut committed = self.histories[self.history(pass.place.slot)].chunks_exact(channels).rev();
+        let mut next = Some(own_row + pass.first_node());
         for input in window.iter_mut().rev() {
             (*input, next) = match (next, pass.rows) {
-                (Some(row), Rows::Consecutive(_)) => (&product.row(row)[..channels], row.checked_sub(1)),
+                (Some(at), Rows::Consecutive(_)) => (&product.row(row - own_row + at)[..channels], at.checked_sub(1)),
                 (Some(node), Rows::Nodes { tree, .. }) => {
-                    (&self.inputs[node * channels..][..channels], tree.parent(node))
+                    (&self.inputs[(pass.log_offset + node) * channels..][..channels], tree.parent(node))
                 }
                 (None, _) => (committed.next().unwrap_or_default(), None),
             };
@@ -110,11 +116,6 @@ impl State {
 fn push_history(history: &mut [f32], input: &[f32]) {
     history.copy_within(input.len().., 0);
     history[(HISTORY - 1) * input.len()..].copy_from_slice(input);
-}
-
-/// Consecutive rows count as the nodes of a chain.
-fn first_node(pass: &Pass<'_>) -> usize {
-    if let Rows::Nodes { first, .. } = pass.rows { first } else { 0 }
 }
 
 /// The order in which a pass visits its nodes.
@@ -150,47 +151,55 @@ impl Work {
         &mut self,
         context: Context<'_>,
         layer: &DeltaNet,
-        steps: &[Step],
+        steps: &[Vec<Step>],
         state: &mut State,
         product: &Table,
         operand: &mut Table,
     ) -> Result<()> {
         self.convolve(context, layer, state, product)?;
-        let (rows, shape) = (context.pass.row_count(), state.shape);
-        let (updates, logged) = match context.pass.rows {
-            Rows::Consecutive(_) => (&mut self.updates[..shape.value_heads * rows], rows),
-            Rows::Nodes { .. } => (&mut state.updates[..], state.tree_nodes),
-        };
-        let matrices = Divided::new(&mut state.matrices);
-        let outputs = Divided::new(operand.reshape(rows, shape.value_heads * DELTA_HEAD).as_chunks_mut().0);
-        let walk = Walk { context, layer, shape, steps, mixed: &self.mixed, product };
-        Ok(context.pool.run_chunks(updates, logged, |task, updates| {
-            let own = |at: usize| at + task.index..at + task.index + 1;
-            // SAFETY: each task has a head of its own, in the state and in each row of the operand.
-            let (strips, mut outputs): (_, Vec<&mut Head>) = unsafe {
-                let outputs = (0..rows).map(|row| &mut outputs.part(own(row * shape.value_heads))[0]);
-                (&mut matrices.part(own(0))[0], outputs.collect())
+        let (shape, heads) = (state.shape, state.shape.value_heads);
+        let outputs = Divided::new(operand.reshape(context.rows(), heads * DELTA_HEAD).as_chunks_mut().0);
+        for ((first_row, pass), steps) in with_first_rows(context.batch).zip(steps) {
+            let rows = first_row..first_row + pass.row_count();
+            let (updates, logged, log_offset) = match pass.rows {
+                Rows::Consecutive(count) => (&mut self.updates[..heads * count], count, 0),
+                Rows::Nodes { .. } => (&mut state.updates[..], state.forest_nodes, pass.log_offset),
             };
-            dispatch!(context.variant, |simd| walk.head(simd, task.index, strips, updates, &mut outputs));
-        })?)
+            let matrices = Divided::new(&mut state.matrices[pass.place.slot * heads..][..heads]);
+            let walk = Walk { context, pass, first_row, layer, shape, steps, mixed: &self.mixed, product };
+            context.pool.run_chunks(updates, logged, |task, updates| {
+                let own = |at: usize| at + task.index..at + task.index + 1;
+                // SAFETY: each task has a head of its own, in the state and in each row of the operand.
+                let (strips, mut outputs): (_, Vec<&mut Head>) = unsafe {
+                    let outputs = rows.clone().map(|row| &mut outputs.part(own(row * heads))[0]);
+                    (&mut matrices.part(own(0))[0], outputs.collect())
+                };
+                let updates = &mut updates[log_offset..];
+                dispatch!(context.variant, |simd| walk.head(simd, task.index, strips, updates, &mut outputs));
+            })?;
+        }
+        Ok(())
     }
 
     fn convolve(&mut self, context: Context<'_>, layer: &DeltaNet, state: &mut State, product: &Table) -> Result<()> {
-        let Context { blueprint, pass, pool, variant } = context;
-        let (rows, channels) = (pass.row_count(), state.shape.channels());
-        if let Rows::Nodes { first, .. } = pass.rows {
-            for (row, input) in state.inputs.chunks_exact_mut(channels).skip(first).take(rows).enumerate() {
+        let Context { blueprint, batch, pool, variant, .. } = context;
+        let channels = state.shape.channels();
+        for (row, (pass, own_row)) in (0..context.rows()).map(|row| (row, context.owner(row))) {
+            if let Rows::Nodes { first, .. } = pass.rows {
+                let input = &mut state.inputs[(pass.log_offset + first + own_row) * channels..][..channels];
                 input.copy_from_slice(&product.row(row)[..channels]);
             }
         }
         let weights = &blueprint[layer.convolution].as_chunks::<CONV_TAPS>().0[..channels];
-        pool.run_chunks(self.mixed.reshape(rows, channels), channels, |task, mixed| {
-            let window = state.window(pass, product, task.index);
+        pool.run_chunks(self.mixed.reshape(context.rows(), channels), channels, |task, mixed| {
+            let window = state.window(context, product, task.index);
             dispatch!(variant, |simd| mix(simd, weights, window, 2 * state.shape.key_heads, layer.norm.epsilon, mixed));
         })?;
-        if let Rows::Consecutive(_) = pass.rows {
-            for row in rows.saturating_sub(HISTORY)..rows {
-                push_history(&mut state.history, &product.row(row)[..channels]);
+        for (first_row, pass) in with_first_rows(batch) {
+            let Rows::Consecutive(count) = pass.rows else { continue };
+            for row in count.saturating_sub(HISTORY)..count {
+                let history = state.history(pass.place.slot);
+                push_history(&mut state.histories[history], &product.row(first_row + row)[..channels]);
             }
         }
         Ok(())
@@ -220,6 +229,8 @@ fn mix<S: Simd>(
 /// One layer's pass, as each value head sees it.
 struct Walk<'a> {
     context: Context<'a>,
+    pass: &'a Pass<'a>,
+    first_row: usize,
     layer: &'a DeltaNet,
     shape: DeltaState,
     steps: &'a [Step],
@@ -246,11 +257,10 @@ impl Walk<'_> {
         updates: &mut [Update],
         outputs: &mut [&mut Head],
     ) {
-        let Context { blueprint, pass, .. } = self.context;
-        let first = first_node(pass);
+        let (blueprint, pass, first) = (self.context.blueprint, self.pass, self.pass.first_node());
         let mut tokens = Vec::with_capacity(outputs.len());
         for row in 0..outputs.len() {
-            tokens.push(self.token(simd, head, row, &mut updates[first + row]));
+            tokens.push(self.token(simd, head, self.first_row + row, &mut updates[first + row]));
         }
         let borrows = matches!(pass.rows, Rows::Nodes { .. }) && self.steps.iter().any(|step| step.advance);
         for (index, committed) in strips.iter_mut().enumerate() {
@@ -280,14 +290,14 @@ impl Walk<'_> {
         }
         for (row, output) in outputs.iter_mut().enumerate() {
             math::rms_norm(simd, *output, &blueprint[self.layer.norm.weight], self.layer.norm.epsilon);
-            let gates = &self.product.row(row)[self.shape.channels() + head * DELTA_HEAD..];
+            let gates = &self.product.row(self.first_row + row)[self.shape.channels() + head * DELTA_HEAD..];
             for (value, &gate) in output.iter_mut().zip(gates) {
                 *value *= math::silu(simd, gate);
             }
         }
     }
 
-    /// Also logs the key and the decay.
+    /// Reads a row of the batch, and logs its key and its decay.
     #[inline(always)]
     fn token<S: Simd>(&self, simd: S, head: usize, row: usize, update: &mut Update) -> Token<'_> {
         let (blueprint, DeltaState { key_heads, value_heads, .. }) = (self.context.blueprint, self.shape);

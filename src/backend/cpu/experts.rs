@@ -73,7 +73,7 @@ impl Experts {
 
     pub fn run(&mut self, context: Context<'_>, id: ExpertsId, from: &Table, norm: Norm, to: &mut Table) -> Result<()> {
         let Context { blueprint, pool, variant, .. } = context;
-        let (layer, rows, router) = (&blueprint[id], context.pass.row_count(), self.routers[id.0]);
+        let (layer, rows, router) = (&blueprint[id], context.rows(), self.routers[id.0]);
         let (count, width) = (layer.count(), layer.width());
         pool.run_chunks(self.normed.reshape(rows, width), width, |task, row| {
             row.copy_from_slice(from.row(task.index));
@@ -117,7 +117,7 @@ impl Experts {
             dispatch!(context.variant, |simd| math::swiglu(simd, product.row(task.index), row));
         })?;
         weights.project_groups(context, &groups(1), operand, product, work)?;
-        let rows = context.pass.row_count();
+        let rows = context.rows();
         let used = pairs / rows;
         Ok(pool.run_chunks(sums.rows_mut(rows), width, |task, row| {
             for &(pair, weight) in &routing.terms[task.index * used..][..used] {

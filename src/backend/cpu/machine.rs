@@ -10,7 +10,9 @@ use super::pool::Pool;
 use super::simd::{Variant, dispatch};
 use super::store::Store;
 use super::{attention, delta, math, select};
-use crate::backend::{Backend, Blueprint, BufferId, Choice, Convolution, Meter, Op, Part, Pass, ProgramId, SequenceId};
+use crate::backend::{
+    Backend, Blueprint, BufferId, Choice, Commit, Convolution, Meter, Op, Part, Pass, ProgramId, SequenceId,
+};
 
 pub struct Machine {
     pub blueprint: Blueprint,
@@ -35,11 +37,14 @@ impl Backend for Machine {
         Ok(buffer.rows(rows).to_vec())
     }
 
-    fn run(&mut self, program: ProgramId, pass: &Pass<'_>) -> Result<Vec<Choice>> {
+    fn run_batch(&mut self, program: ProgramId, batch: &[Pass<'_>]) -> Result<Vec<Choice>> {
         let program = &self.blueprint[program];
-        self.blueprint.check_room(program, pass)?;
-        let context = Context { blueprint: &self.blueprint, pass, pool: &self.pool, variant: self.variant };
-        let (sight, steps) = (attention::Sight::new(pass), delta::steps(pass));
+        self.blueprint.check_room(program, batch)?;
+        let owners =
+            batch.iter().enumerate().flat_map(|(index, pass)| (0..pass.row_count()).map(move |row| (index, row)));
+        let owners = &Vec::from_iter(owners);
+        let context = Context { blueprint: &self.blueprint, batch, owners, pool: &self.pool, variant: self.variant };
+        let (sights, steps) = (attention::Sight::of(batch), Vec::from_iter(batch.iter().map(delta::steps)));
         let store = &mut self.store;
         store.attention_work.begin_pass();
         for op in &program.ops {
@@ -57,7 +62,7 @@ impl Backend for Machine {
                 }
                 Op::Attend(layer) => {
                     let cache = &mut store.caches[layer.keys.cache.0];
-                    store.attention_work.attend(context, &layer, &sight, cache, &store.product, &mut store.operand)?
+                    store.attention_work.attend(context, &layer, &sights, cache, &store.product, &mut store.operand)?
                 }
                 Op::DeltaNet(layer) => {
                     let state = &mut store.states[layer.state.0];
@@ -74,20 +79,23 @@ impl Backend for Machine {
         Ok(Vec::new())
     }
 
-    fn commit(&mut self, sequence: SequenceId, start: usize, path: &[usize]) -> Result<()> {
-        self.blueprint[sequence].check_path(start, path)?;
-        for cache in self.store.caches.iter_mut().filter(|cache| cache.shape.sequence == sequence) {
-            cache.commit(start, path);
-        }
-        for state in self.store.states.iter_mut().filter(|state| state.shape.sequence == sequence) {
-            state.commit(path, &self.pool, self.variant);
+    fn commit_batch(&mut self, sequence: SequenceId, commits: &[Commit<'_>]) -> Result<()> {
+        for commit in commits {
+            self.blueprint.check_commit(sequence, commit)?;
+            for cache in self.store.caches.iter_mut().filter(|cache| cache.shape.sequence == sequence) {
+                cache.commit(commit);
+            }
+            for state in self.store.states.iter_mut().filter(|state| state.shape.sequence == sequence) {
+                state.commit(commit, &self.pool, self.variant);
+            }
         }
         Ok(())
     }
 
-    /// Caches need nothing, as no slot is read before it is written again.
-    fn reset(&mut self, sequence: SequenceId) -> Result<()> {
-        self.store.states.iter_mut().filter(|state| state.shape.sequence == sequence).for_each(delta::State::reset);
+    /// Caches need nothing, as no cell is read before it is written again.
+    fn reset(&mut self, sequence: SequenceId, slot: usize) -> Result<()> {
+        let states = self.store.states.iter_mut().filter(|state| state.shape.sequence == sequence);
+        states.flat_map(|state| state.committed_bytes(slot)).for_each(|bytes| bytes.fill(0));
         Ok(())
     }
 
@@ -124,9 +132,9 @@ impl Backend for Machine {
 
 /// The operations that make each row from one other row.
 fn move_rows(context: Context<'_>, op: &Op, store: &mut Store) -> Result<()> {
-    let Context { blueprint, pass, pool, variant } = context;
+    let Context { blueprint, pool, variant, .. } = context;
     let Store { buffers, operand, product, .. } = store;
-    let rows = pass.row_count();
+    let rows = context.rows();
     match *op {
         Op::Load { from } => {
             let from = &buffers[from.0];
@@ -161,9 +169,9 @@ fn move_rows(context: Context<'_>, op: &Op, store: &mut Store) -> Result<()> {
         }
         Op::Gather { from, to } => {
             let [from, to] = buffers.get_disjoint_mut([from.0, to.0])?;
-            let sources = pass.sources;
+            let sources = Vec::from_iter(context.batch.iter().flat_map(|pass| pass.sources).copied());
             ensure!(sources.len() == rows && sources.iter().all(|&row| row < from.capacity()), "no such rows");
-            for (row, &source) in to.rows_mut(rows).chunks_exact_mut(from.width).zip(sources) {
+            for (row, source) in to.rows_mut(rows).chunks_exact_mut(from.width).zip(sources) {
                 row.copy_from_slice(from.row(source));
             }
         }
@@ -182,11 +190,12 @@ fn convolve(context: Context<'_>, convolution: Convolution, store: &mut Store) -
     let Convolution { from, to, add, base, dynamic, column, group } = convolution;
     let [from, dynamic, to] = store.buffers.get_disjoint_mut([from.0, dynamic.0, to.0])?;
     let (from, dynamic, width) = (&*from, &*dynamic, to.width);
-    context.pool.run_chunks(to.rows_mut(context.pass.row_count()), width, |task, row| {
+    context.pool.run_chunks(to.rows_mut(context.rows()), width, |task, row| {
         if !add {
             row.fill(0.0);
         }
-        for (tap, base) in context.blueprint[base].chunks_exact(width).take(task.index + 1).enumerate() {
+        let (_, own_row) = context.owner(task.index);
+        for (tap, base) in context.blueprint[base].chunks_exact(width).take(own_row + 1).enumerate() {
             let dynamic = &dynamic.row(task.index)[column + tap * width / group..];
             for (at, (sum, value)) in row.iter_mut().zip(from.row(task.index - tap)).enumerate() {
                 *sum += (base[at] + dynamic[at / group]) * value;
@@ -197,11 +206,13 @@ fn convolve(context: Context<'_>, convolution: Convolution, store: &mut Store) -
 }
 
 fn choose(context: Context<'_>, store: &mut Store) -> Result<Vec<Choice>> {
-    let (pass, vocabulary) = (context.pass, store.product.width);
-    let masks = pass.steering.and_then(|steering| steering.masks).map(|make| make());
-    let choices = vec![OnceLock::new(); pass.row_count()];
+    let make_masks = |pass: &Pass<'_>| pass.steering.and_then(|steering| steering.masks).map(|make| make());
+    let (masks, vocabulary) = (Vec::from_iter(context.batch.iter().map(make_masks)), store.product.width);
+    let choices = vec![OnceLock::new(); context.rows()];
     context.pool.run_chunks(store.product.rows_mut(choices.len()), vocabulary, |task, logits| {
-        choices[task.index].get_or_init(|| select::choose(context.variant, logits, pass, task.index, masks.as_ref()));
+        let (index, row) = context.owners[task.index];
+        let choice = select::choose(context.variant, logits, &context.batch[index], row, masks[index].as_ref());
+        choices[task.index].get_or_init(|| choice);
     })?;
     Ok(choices.into_iter().filter_map(OnceLock::into_inner).collect())
 }

@@ -36,10 +36,8 @@ impl Store {
             weights: PackedWeights::new(&blueprint.matrices, reference, allocator)?,
             experts: Experts::new(blueprint, reference, allocator)?,
             buffers: each(&blueprint.buffers, |buffer| Table::new(buffer.rows, buffer.width, allocator))?,
-            caches: each(&blueprint.caches, |cache| {
-                attention::Cache::new(cache, &blueprint[cache.sequence], allocator)
-            })?,
-            states: each(&blueprint.states, |state| delta::State::new(state, &blueprint[state.sequence], allocator))?,
+            caches: each(&blueprint.caches, |cache| attention::Cache::new(cache, blueprint, allocator))?,
+            states: each(&blueprint.states, |state| delta::State::new(state, blueprint, allocator))?,
             operand: Table::new(1, operand, allocator)?,
             product: Table::new(1, product, allocator)?,
             matmul_work: matmul::Work::new(operand, allocator)?,
@@ -52,7 +50,8 @@ impl Store {
     pub fn pieces(&mut self, sequence: SequenceId, part: Part) -> impl Iterator<Item = &mut [u8]> {
         let caches = self.caches.iter_mut().filter(move |cache| cache.shape.sequence == sequence);
         let states = self.states.iter_mut().filter(move |state| state.shape.sequence == sequence);
-        let states = states.filter(move |_| matches!(part, Part::State)).flat_map(delta::State::committed_bytes);
+        let slot = if let Part::State(slot) = part { Some(slot) } else { None };
+        let states = states.filter_map(move |state| Some(state.committed_bytes(slot?))).flatten();
         caches.filter_map(move |cache| cache.piece(part)).chain(states)
     }
 }

@@ -44,10 +44,11 @@ macro_rules! mirrored {
 
 mirrored! {
     Frame { pass: Address, stamp: Address }
-    Pass {
-        start: u32, rows: u32, first_node: u32, is_tree: u32, step_count: u32, mask_stride: u32,
-        rule: u32, top: u32, top_k: u32, temperature: f32, top_p: f32, min_p: f32,
-        parents: [u8; MAX_ROWS], depths: [u8; MAX_ROWS], sources: [u16; MAX_ROWS], noise: [u64; MAX_ROWS],
+    Pass { rows: u32, top: u32, owners: [u8; MAX_ROWS], sources: [u16; MAX_ROWS], noise: [u64; MAX_ROWS] }
+    Member {
+        start: u32, rows: u32, first_row: u32, first_node: u32, slot: u32, log_offset: u32, first_chunk: u32,
+        rule: u32, top_k: u32, temperature: f32, top_p: f32, min_p: f32, step_count: u32, mask_stride: u32,
+        pages_at: u32, depths_at: u32, parents_at: u32, mask_at: u32, steps_at: u32,
     }
     Operand { data: Address, squares: Address, chunks: u32, width: u32, epsilon: f32, padding: u32 }
     Product { data: Address, bias: Address, slice_stride: u64, slices: u32, pitch: u32 }
@@ -64,9 +65,9 @@ mirrored! {
         bands: u32, stages: u32, band_bytes: u32, codebook_bytes: u32,
     }
     Chunks { keys: Address, values: Address }
-    DeltaLayer { state: Address, log: Address, key_heads: u32, value_heads: u32, log_nodes: u32, log_pitch: u32 }
+    DeltaLayer { state: Address, log: Address, slot_stride: u64, key_heads: u32, value_heads: u32, log_nodes: u32, log_pitch: u32 }
     DeltaWeights { convolution: Address, decay_rate: Address, decay_bias: Address, norm: Address, epsilon: f32, padding: u32 }
-    Cache { data: Address, kv_heads: u32, slots: u32 }
+    Cache { data: Address, slot_stride: u64, kv_heads: u32, cells: u32 }
     HeadForm {
         query_norm: Address, key_norm: Address, frequencies: Address, query_epsilon: f32, key_epsilon: f32,
         magnitude: f32, pairs: u32, adjacent_pairs: u32, size: u32,

@@ -1,7 +1,7 @@
 //! How attention's work is cut into blocks. See `kernels/attention.cu`.
 
 use super::arguments::AttentionBlock;
-use super::sources::HeadLayout;
+use super::head_layout::HeadLayout;
 use super::variant::{Mma, Variant};
 
 /// Positions are dealt to the segments so many at a time. Mirrors `STRETCH` in `kernels/attention/tiles.cuh`.
@@ -33,7 +33,7 @@ impl AttentionShape {
         if variant.mma == Mma::Warpgroup {
             let (tile, unit) = (64, 4 * WARP_PLACES);
             let stages_quants = head.kv_type.keys.bits().max(head.kv_type.values.bits()) < 16;
-            let staging_bytes = if stages_quants { tile * head.slot_bytes() } else { 0 };
+            let staging_bytes = if stages_quants { tile * head.cell_bytes() } else { 0 };
             return Self { tile, consumer_warps: 8, unit, vector_bytes, shared_bytes, staging_bytes };
         }
         // Only warpgroups can take registers from the producers, so wide heads leave room for fewer warps.

@@ -11,9 +11,9 @@ use anyhow::Result;
 use super::driver::{Address, Gpu, Timer};
 use super::kernels::Kernels;
 use super::launch::Launch;
-use super::pass::encode_commit;
+use super::pass::encode_commits;
 use super::translate::Placed;
-use crate::backend::{Blueprint, Op, Program, ProgramId, SequenceId};
+use crate::backend::{Blueprint, Commit, Op, Program, ProgramId, SequenceId};
 
 /// What commits one sequence.
 struct Launches {
@@ -28,6 +28,7 @@ struct Launches {
 struct Pending {
     sequence: SequenceId,
     pass: Vec<u8>,
+    members: usize,
     moves_keys: bool,
 }
 
@@ -57,18 +58,21 @@ impl Commits {
     pub fn add(
         &mut self,
         sequence: SequenceId,
-        start: usize,
-        path: &[usize],
+        commits: &[Commit<'_>],
         drafting: bool,
         kernels: &Kernels,
     ) -> Result<()> {
         let launches = &self.sequences[sequence.0];
-        // Along a chain, the keys and values are already in their slots.
-        let moves_keys = path.iter().enumerate().any(|(depth, &node)| node != depth);
-        if path.is_empty() || (!moves_keys && launches.states.is_empty()) {
+        // Along a chain, the keys and values are already in their cells.
+        let moves_keys = |commit: &&Commit<'_>| commit.path.iter().enumerate().any(|(depth, &node)| node != depth);
+        let has_work =
+            |commit: &&Commit<'_>| !commit.path.is_empty() && (moves_keys(commit) || !launches.states.is_empty());
+        let commits = Vec::from_iter(commits.iter().filter(has_work));
+        if commits.is_empty() {
             return Ok(());
         }
-        let commit = Pending { sequence, pass: encode_commit(start, path), moves_keys };
+        let (pass, moves_keys) = (encode_commits(&commits), commits.iter().any(moves_keys));
+        let commit = Pending { sequence, pass, members: commits.len(), moves_keys };
         let waits = drafting && launches.may_wait;
         if waits || self.pending.as_ref().is_some_and(|pending| pending.sequence == sequence) {
             self.settle(kernels)?;
@@ -98,8 +102,9 @@ impl Commits {
     fn launch(&mut self, commit: &Pending, kernels: &Kernels) -> Result<()> {
         let Launches { caches, states, .. } = &self.sequences[commit.sequence.0];
         kernels.gpu.upload(self.pass, &commit.pass)?;
-        let launches = caches.iter().filter(|_| commit.moves_keys).chain(states);
-        self.timer.time(|| kernels.launch(launches))
+        let mut launches = Vec::from_iter(caches.iter().filter(|_| commit.moves_keys).chain(states).cloned());
+        launches.iter_mut().for_each(|launch| launch.geometry.grid[2] = commit.members);
+        self.timer.time(|| kernels.launch(&launches))
     }
 }
 

@@ -5,7 +5,8 @@ use rayon::prelude::*;
 
 use super::compiler::{Compiler, TURING, Target, WORKER_STACK_BYTES};
 use super::experts::{PROMPT_GROUP_ROWS, STEP_GROUP_ROWS};
-use super::sources::{HeadLayout, ModuleKind};
+use super::head_layout::HeadLayout;
+use super::sources::ModuleKind;
 use super::tiling::stored_type;
 use super::translate::bucket;
 use super::variant::{Mma, VARIANTS, Variant};

@@ -17,7 +17,6 @@ use anyhow::{Result, ensure};
 
 use super::driver::{Address, Event, Gpu, Staging};
 use super::loaded::Loaded;
-use super::pass::PASS_BYTES;
 use crate::backend::{Backend, BufferId};
 
 /// The way from one back end to one other.
@@ -114,14 +113,15 @@ impl Bridge {
     /// Some boards lose peer writes although every call succeeds. A pass's description is free to try them on, as each
     /// pass begins by writing its own.
     fn probe(&self, sender: &Loaded, receiver: &Loaded) -> Result<()> {
-        let pattern: Vec<u8> = (0..PASS_BYTES).map(|at| (at % 251) as u8).collect();
-        let (from, to, mut arrived) = (sender.map.pass, receiver.map.pass, vec![0; PASS_BYTES]);
-        self.receiver.fill(to, PASS_BYTES, 0)?;
+        let bytes = sender.map.pass_bytes.min(receiver.map.pass_bytes);
+        let pattern: Vec<u8> = (0..bytes).map(|at| (at % 251) as u8).collect();
+        let (from, to, mut arrived) = (sender.map.pass, receiver.map.pass, vec![0; bytes]);
+        self.receiver.fill(to, bytes, 0)?;
         self.sender.upload(from, &pattern)?;
-        self.copy(to, from, PASS_BYTES)?;
+        self.copy(to, from, bytes)?;
         self.receiver.download(to, &mut arrived)?;
         for end in [sender, receiver] {
-            end.gpu.fill(end.map.pass, PASS_BYTES, end.heap.filler)?;
+            end.gpu.fill(end.map.pass, bytes, end.heap.filler)?;
         }
         ensure!(arrived == pattern, "a trial copy did not arrive intact");
         Ok(())

@@ -7,50 +7,47 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::commits::Commits;
 use super::device::CudaDevice;
 use super::driver::{Address, Gpu, Staging};
-use super::experts::{self, Pager, paged};
+use super::experts::{self, Pager};
+use super::extent::Extent;
 use super::faults::Faults;
 use super::kernels::Kernels;
 use super::launch::Launch;
-use super::memory_map::{MemoryMap, Use};
+use super::memory_map::{Hardware, MemoryMap, Use};
 use super::pass::encode;
 use super::profile::Profile;
 use super::requirements::{Heap, Requirements};
-use super::routes::Routing;
-use super::routine::Routine;
+use super::routines::Routines;
 use super::saving::{Saver, pieces};
 use super::selector::Selector;
-use super::streaming::{Streamer, streamed};
+use super::streaming::Streamer;
 use super::translate::{Placed, bucket, buckets};
 use super::upload::upload;
 use crate::backend::{
-    Backend, Blueprint, BufferId, Checks, Choice, ExpertTraffic, Meter, Part, Pass, ProgramId, ProgramKind, SequenceId,
+    Backend, Blueprint, BufferId, Checks, Choice, Commit, ExpertTraffic, Meter, Part, Pass, ProgramId, ProgramKind,
+    SequenceId, batch_rows,
 };
 use crate::support::Monitor;
 
 /// The writes that go through pinned memory. The driver sends smaller ones with its commands, which is quicker.
 const STAGED_BYTES: Range<usize> = 64 << 10..2 << 20;
 
-/// What runs a pass, and how its tree must be cut into routes for that.
-type Routed = (Box<dyn Routine>, Option<Routing>);
-
 pub struct Loaded {
     blueprint: Blueprint,
     pub(super) map: MemoryMap,
-    /// By program and bucket.
-    routines: HashMap<(ProgramId, usize), Routed>,
+    hardware: Hardware,
+    routines: Routines,
     /// By program.
     selectors: Vec<Option<Selector>>,
     commits: Commits,
-    /// Whether the latest tree had more than its root.
+    /// Whether the latest forest had more than its roots.
     drafting: bool,
     /// Pinned memory for a step's rows, if any could be had.
     staging: Option<Staging>,
-    pager: Option<Rc<RefCell<Pager>>>,
     saver: Saver,
     profile: Option<Profile>,
     kernels: Kernels,
@@ -86,39 +83,28 @@ impl Loaded {
             gpu.fill(landing, landing_bytes, heap.filler)?;
         }
 
-        let (mut routines, mut capturing) = (HashMap::new(), true);
-        for (index, program) in blueprint.programs.iter().enumerate() {
+        let selectors = blueprint.programs.iter().map(|program| placed.selector(program, &mut scratch)).collect();
+        let (lone, forests) = (HashMap::new(), HashMap::new());
+        let mut routines = Routines {
+            scratch,
+            faults,
+            streamer,
+            pager,
+            monitor: Arc::clone(&monitor),
+            is_capturing: true,
+            lone,
+            forests,
+        };
+        for (id, program) in (0..).map(ProgramId).zip(&blueprint.programs) {
             for bucket in buckets(program) {
-                let mut launches = faults.spoil(placed.translate(program, bucket, &mut scratch));
+                let mut launches = routines.translate(placed, id, Extent::lone(bucket))?;
                 if let Some(profile) = &mut profile {
-                    profile.watch(ProgramId(index), program.kind, bucket, &mut launches)?;
+                    profile.watch(id, program.kind, bucket, &mut launches)?;
                 }
-                let mut prepare = |launches: Vec<Launch>| -> Box<dyn Routine> {
-                    if let Some(streamer) = streamer.as_ref().filter(|_| launches.iter().any(|it| it.turn.is_some())) {
-                        return streamed(launches, streamer);
-                    }
-                    let wanted = capturing && program.kind != ProgramKind::Prefill;
-                    match wanted.then(|| gpu.capture(|| kernels.launch(&launches))) {
-                        Some(Ok(graph)) => return Box::new(graph),
-                        Some(Err(error)) => {
-                            monitor.notice(&format!("going on without CUDA graphs, which is slower: {error:#}"));
-                            capturing = false;
-                        }
-                        None => {}
-                    }
-                    Box::new(launches)
-                };
-                let routine = match &pager {
-                    Some(pager) => paged(&launches, pager, prepare),
-                    None => prepare(launches),
-                };
-                routines.insert(
-                    (ProgramId(index), bucket),
-                    (faults.wrap(routine), Routing::of(&blueprint, program, bucket, hardware)),
-                );
+                let routine = routines.prepare(launches, program.kind != ProgramKind::Prefill, &kernels);
+                routines.lone.insert((id, bucket), routine);
             }
         }
-        let selectors = blueprint.programs.iter().map(|program| placed.selector(program, &mut scratch)).collect();
         let commits = Commits::new(placed, &gpu)?;
         let is_large = blueprint.buffers.iter().any(|buffer| 4 * buffer.width * 16 > STAGED_BYTES.start);
         let staging = is_large.then(|| gpu.staging(STAGED_BYTES.end)).and_then(|staging| {
@@ -128,12 +114,12 @@ impl Loaded {
         let mut loaded = Self {
             blueprint,
             map,
+            hardware,
             routines,
             selectors,
             commits,
             drafting: false,
             staging,
-            pager,
             saver: Saver::new(&gpu, &monitor),
             profile,
             kernels,
@@ -142,7 +128,7 @@ impl Loaded {
             checks,
             monitor,
         };
-        (0..loaded.blueprint.sequences.len()).try_for_each(|sequence| loaded.reset(SequenceId(sequence)))?;
+        (0..loaded.blueprint.sequences.len()).try_for_each(|sequence| loaded.reset(SequenceId(sequence), 0))?;
         loaded.synchronize()?;
         Ok(loaded)
     }
@@ -180,35 +166,43 @@ impl Backend for Loaded {
         Ok(values)
     }
 
-    fn run(&mut self, id: ProgramId, pass: &Pass<'_>) -> Result<Vec<Choice>> {
-        let (gpu, program, rows) = (&self.gpu, &self.blueprint[id], pass.row_count());
-        self.blueprint.check_room(program, pass)?;
+    fn run_batch(&mut self, id: ProgramId, batch: &[Pass<'_>]) -> Result<Vec<Choice>> {
+        let (placed, rows) =
+            (Placed { blueprint: &self.blueprint, map: &self.map, hardware: self.hardware }, batch_rows(batch));
+        let (program, selector) = (&self.blueprint[id], &self.selectors[id.0]);
+        self.blueprint.check_room(program, batch)?;
         if program.kind == ProgramKind::Prefill {
             self.monitor.check()?;
         }
-        let (selector, (routine, routing)) = (&self.selectors[id.0], &self.routines[&(id, bucket(rows))]);
         self.commits.settle_for(id, &self.kernels)?;
         if program.kind == ProgramKind::Tree {
-            self.drafting = rows > 1;
+            self.drafting = rows > batch.len();
         }
-        if let Some(pager) = &self.pager {
+        if let Some(pager) = &self.routines.pager {
             pager.borrow_mut().prompt_rows = if program.kind == ProgramKind::Prefill { rows } else { 0 };
         }
-        let encoded = selector.as_ref().map_or_else(|| encode(pass, 0, *routing), |own| own.encode(pass, *routing));
-        gpu.upload(self.map.pass, &encoded)?;
+        let extent = Extent::of(&self.blueprint, batch, bucket);
+        let (routine, routing) =
+            (self.routines.get(placed, id, extent, &self.kernels)?, placed.routing(program, extent));
+        let encoded = match selector {
+            Some(selector) => selector.encode(batch, extent.members, routing),
+            None => encode(batch, extent.members, 0, routing),
+        };
+        ensure!(encoded.len() <= self.map.pass_bytes, "a pass takes more room than was planned");
+        self.gpu.upload(self.map.pass, &encoded)?;
         routine.start(&self.kernels)?;
-        if let Some(profile) = &mut self.profile {
-            profile.record(id, bucket(rows))?;
+        if let Some(profile) = self.profile.as_mut().filter(|_| batch.len() == 1) {
+            profile.record(id, extent.bucket)?;
         }
         let Some(selector) = selector else { return Ok(Vec::new()) };
-        let choices = selector.choices(&self.kernels, pass)?;
+        let choices = selector.choices(&self.kernels, batch)?;
         self.commits.settle(&self.kernels)?;
         Ok(choices)
     }
 
-    fn commit(&mut self, sequence: SequenceId, start: usize, path: &[usize]) -> Result<()> {
-        self.blueprint[sequence].check_path(start, path)?;
-        self.commits.add(sequence, start, path, self.drafting, &self.kernels)
+    fn commit_batch(&mut self, sequence: SequenceId, commits: &[Commit<'_>]) -> Result<()> {
+        commits.iter().try_for_each(|commit| self.blueprint.check_commit(sequence, commit))?;
+        self.commits.add(sequence, commits, self.drafting, &self.kernels)
     }
 
     fn commit_time(&mut self) -> Duration {
@@ -216,13 +210,13 @@ impl Backend for Loaded {
     }
 
     fn take_expert_traffic(&mut self) -> Option<ExpertTraffic> {
-        self.pager.as_ref().map(|pager| std::mem::take(&mut pager.borrow_mut().traffic))
+        self.routines.pager.as_ref().map(|pager| std::mem::take(&mut pager.borrow_mut().traffic))
     }
 
-    fn reset(&mut self, sequence: SequenceId) -> Result<()> {
+    fn reset(&mut self, sequence: SequenceId, slot: usize) -> Result<()> {
         self.commits.settle(&self.kernels)?;
         let mut groups = self.map.state_groups.iter().filter(|group| group.sequence == sequence);
-        groups.try_for_each(|group| self.gpu.fill(group.first.state, group.state_bytes, 0))
+        groups.try_for_each(|group| self.gpu.fill(group.state_of(slot), group.state_bytes, 0))
     }
 
     fn part_bytes(&mut self, sequence: SequenceId, part: Part) -> usize {

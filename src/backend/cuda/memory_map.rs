@@ -11,13 +11,13 @@ use super::arguments::{Cache, DeltaLayer, Span, Weights};
 use super::bands::Bands;
 use super::driver::Address;
 use super::experts::PlacedExperts;
-use super::pass::PASS_BYTES;
-use super::sources::HeadLayout;
+use super::head_layout::HeadLayout;
+use super::pass::pass_bytes;
 use super::streaming::Ring;
 use super::tiling::{Shape, Tiling, stored_type};
 use super::upload::largest_batch;
 use super::variant::Variant;
-use crate::backend::{Blueprint, CONV_TAPS, DELTA_HEAD, DeltaState, MatrixId, SequenceId};
+use crate::backend::{Blueprint, CONV_TAPS, DELTA_HEAD, DeltaState, MatrixId, PAGE_TOKENS, SequenceId};
 use crate::format::{CODEBOOKS, TensorType};
 
 /// What the memory map and the launches depend on.
@@ -62,20 +62,27 @@ pub struct CacheGroup {
     pub head: HeadLayout,
     pub first: Cache,
     pub layers: usize,
-    pub has_window: bool,
 }
 
-/// The same, for delta-net layers.
+/// The delta-net layers of one sequence that have one shape.
 pub struct StateGroup {
     pub sequence: SequenceId,
     pub first: DeltaLayer,
     pub layers: usize,
+    /// The bytes of one slot's states.
     pub state_bytes: usize,
+}
+
+impl StateGroup {
+    pub fn state_of(&self, slot: usize) -> Address {
+        self.first.state + (slot * self.state_bytes) as u64
+    }
 }
 
 #[derive(Default)]
 pub struct MemoryMap {
     pub pass: Address,
+    pub pass_bytes: usize,
     pub matrices: Vec<PlacedMatrix>,
     pub ring: Ring,
     /// Where a streamed matrix lands before it is repacked into the ring. Null if no matrix streams.
@@ -95,7 +102,8 @@ pub struct MemoryMap {
 
 impl MemoryMap {
     pub fn new(blueprint: &Blueprint, hardware: Hardware, allocator: &mut dyn Allocator) -> Result<Self> {
-        let mut map = Self { pass: allocator.allocate(Purpose::Work, PASS_BYTES)?, ..Self::default() };
+        let pass_bytes = pass_bytes(blueprint);
+        let mut map = Self { pass: allocator.allocate(Purpose::Work, pass_bytes)?, pass_bytes, ..Self::default() };
         map.place_matrices(blueprint, hardware, allocator)?;
         map.experts = PlacedExperts::new(blueprint, allocator)?;
         if map.stored_types.iter().chain(&map.experts.stored_types).any(|kind| !kind.codebook().is_empty()) {
@@ -171,13 +179,15 @@ impl MemoryMap {
         for alike in blueprint.caches.chunk_by(|a, b| a == b) {
             let (cache, sequence) = (alike[0], blueprint[alike[0].sequence]);
             let head = HeadLayout::new(cache.head_size, sequence.kv_type);
-            let slots = cache.slots(&sequence);
-            let bytes = cache.kv_heads * slots * head.slot_bytes();
-            let data = allocator.allocate(Purpose::Caches, alike.len() * bytes)?;
-            let first = Cache { data, kv_heads: cache.kv_heads as u32, slots: slots as u32 };
+            // All texts share a cache of pages, and each slot has rings of its own.
+            let (ring, slots) = (cache.ring(&sequence), blueprint.capacity.slots);
+            let cells = PAGE_TOKENS * ring.unwrap_or(blueprint.pages(cache.sequence));
+            let bytes = cache.kv_heads * cells * head.cell_bytes();
+            let data = allocator.allocate(Purpose::Caches, ring.map_or(1, |_| slots) * alike.len() * bytes)?;
+            let slot_stride = ring.map_or(0, |_| (alike.len() * bytes) as u64);
+            let first = Cache { data, slot_stride, kv_heads: cache.kv_heads as u32, cells: cells as u32 };
             self.caches.extend((0..alike.len()).map(|layer| Cache { data: data + (layer * bytes) as u64, ..first }));
-            let (layers, has_window) = (alike.len(), cache.window.is_some());
-            self.cache_groups.push(CacheGroup { sequence: cache.sequence, head, first, layers, has_window });
+            self.cache_groups.push(CacheGroup { sequence: cache.sequence, head, first, layers: alike.len() });
         }
         Ok(())
     }
@@ -185,11 +195,12 @@ impl MemoryMap {
     fn place_states(&mut self, blueprint: &Blueprint, allocator: &mut dyn Allocator) -> Result<()> {
         for alike in blueprint.states.chunk_by(|a, b| a == b) {
             let (state, layers) = (alike[0], alike.len());
-            let log_nodes = blueprint[state.sequence].tree_nodes;
+            let log_nodes = blueprint[state.sequence].forest_nodes;
             let state_bytes = 4 * (state.value_heads * DELTA_HEAD * DELTA_HEAD + (CONV_TAPS - 1) * state.channels());
             let log_bytes = 4 * log_nodes * log_pitch(state);
             let first = DeltaLayer {
-                state: allocator.allocate(Purpose::State, layers * state_bytes)?,
+                state: allocator.allocate(Purpose::State, blueprint.capacity.slots * layers * state_bytes)?,
+                slot_stride: (layers * state_bytes / 4) as u64,
                 log: allocator.allocate(Purpose::State, layers * log_bytes)?,
                 key_heads: state.key_heads as u32,
                 value_heads: state.value_heads as u32,
@@ -219,7 +230,7 @@ fn log_pitch(state: DeltaState) -> usize {
 
 /// Memory that all programs share, since they run one at a time. Programs are first translated to learn the sizes,
 /// and again once those have been allocated.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Scratch {
     regions: [(Address, usize); Use::Choices as usize + 1],
 }

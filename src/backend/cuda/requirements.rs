@@ -6,10 +6,11 @@ use anyhow::Result;
 
 use super::driver::{Address, Gpu, Memory};
 use super::experts::{landing_bytes, repacks};
+use super::extent::Extent;
 use super::kernels::Needs;
 use super::launch::Launch;
 use super::memory_map::{Allocator, Hardware, MemoryMap, Purpose, Scratch, Use, aligned};
-use super::translate::{Placed, buckets};
+use super::translate::{Placed, bucket, buckets};
 use super::upload::batches;
 use crate::backend::{Blueprint, Checks, ExpertShare, Footprint, MatrixId, SequenceId};
 
@@ -47,7 +48,9 @@ impl Requirements {
 /// Visits a launch of each kind that loading and running a blueprint can make, and sizes the scratch memory for them.
 pub fn each_launch(placed: Placed<'_>, scratch: &mut Scratch, mut visit: impl FnMut(Launch)) {
     for program in &placed.blueprint.programs {
-        buckets(program).flat_map(|bucket| placed.translate(program, bucket, scratch)).for_each(&mut visit);
+        let forest = Some(Extent::largest(placed.blueprint, program, bucket)).filter(|forest| forest.members > 1);
+        let extents = buckets(program).map(Extent::lone).chain(forest);
+        extents.flat_map(|extent| placed.translate(program, extent, scratch)).for_each(&mut visit);
         let steered = placed.selector(program, scratch).map(|selector| selector.steered(Default::default(), 1));
         steered.into_iter().flatten().for_each(&mut visit);
     }

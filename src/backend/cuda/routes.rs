@@ -2,7 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use super::memory_map::Hardware;
+use super::extent::Extent;
+use super::variant::Variant;
 use crate::backend::{Blueprint, CONV_TAPS, Op, Program, ProgramKind};
 use crate::tree::{MAX_NODES, Step, Tree, parallel_routes};
 
@@ -21,7 +22,7 @@ pub const ROUTE_BYTES: usize = 4 * (MOST_STEPS * MOST_STEP_WORDS + MOST_ROUTES *
 const BATCH_BYTES: usize = 11264;
 const PLACE_BYTES: usize = 3616;
 
-/// How the trees of one program and bucket are walked. No result depends on it.
+/// How the trees of one program and extent are walked. No result depends on it.
 #[derive(Clone, Copy)]
 pub struct Routing {
     pub routes: usize,
@@ -33,18 +34,24 @@ pub struct Routing {
 
 impl Routing {
     /// `None` for a program that takes no trees through a recurrent layer.
-    pub fn of(blueprint: &Blueprint, program: &Program, bucket: usize, hardware: Hardware) -> Option<Self> {
+    pub fn of(
+        blueprint: &Blueprint,
+        program: &Program,
+        extent: Extent,
+        variant: &Variant,
+        multiprocessors: usize,
+    ) -> Option<Self> {
         let heads = program.ops.iter().find_map(|op| match op {
             Op::DeltaNet(layer) if program.kind == ProgramKind::Tree => Some(blueprint[layer.state].value_heads),
             _ => None,
         })?;
         // A block fills a multiprocessor, so more routes than this would run one after another.
-        let routes = (hardware.multiprocessors / heads).clamp(1, MOST_ROUTES);
-        let room = (hardware.variant.shared_bytes - BATCH_BYTES) / PLACE_BYTES;
+        let routes = (multiprocessors / (heads * extent.members)).clamp(1, MOST_ROUTES);
+        let room = (variant.shared_bytes - BATCH_BYTES) / PLACE_BYTES;
         Some(Self {
             routes,
-            batch_visits: room.min(bucket).clamp(*BATCH_VISITS.start(), *BATCH_VISITS.end()),
-            has_spare: bucket > 8,
+            batch_visits: room.min(extent.widest).clamp(*BATCH_VISITS.start(), *BATCH_VISITS.end()),
+            has_spare: extent.widest > 8,
         })
     }
 

@@ -1,4 +1,4 @@
-//! Copies parts of a sequence to the host and back, for the prefix cache.
+//! Copies parts of a sequence to the host and back, for the prefix cache and for swapping.
 
 use std::cell::OnceCell;
 use std::rc::Rc;
@@ -7,27 +7,28 @@ use std::sync::Arc;
 use anyhow::Result;
 use rayon::prelude::*;
 
+use super::arguments::Cache;
 use super::driver::{Address, Gpu, PitchedRows, Staging};
 use super::memory_map::MemoryMap;
-use crate::backend::{PREFILL_GRID, Part, SequenceId};
+use crate::backend::{PAGE_TOKENS, Part, SequenceId};
 use crate::support::Monitor;
 
 const STAGING_BYTES: usize = 16 << 20;
 /// One thread's copy.
 const PIECE_BYTES: usize = 256 << 10;
 
-/// Where the state or a run of blocks lies, in pieces that fit the staging memory. A row has one head's keys
-/// or values, of every block.
-pub fn pieces(map: &MemoryMap, sequence: SequenceId, part: Part, blocks: usize) -> Vec<PitchedRows> {
+/// Where the state or a run of pages lies, in pieces that fit the staging memory. A row has one head's keys
+/// or values, of every page.
+pub fn pieces(map: &MemoryMap, sequence: SequenceId, part: Part, pages: usize) -> Vec<PitchedRows> {
     let mut pieces = Vec::new();
     for group in map.cache_groups.iter().filter(|group| group.sequence == sequence) {
-        let (slots, heads) = (group.first.slots as usize, group.layers * group.first.kv_heads as usize);
-        let ([key_bytes, value_bytes], pitch) = (group.head.vector_bytes(), slots * group.head.slot_bytes());
+        let (cells, heads) = (group.first.cells as usize, group.layers * group.first.kv_heads as usize);
+        let ([key_bytes, value_bytes], pitch) = (group.head.vector_bytes(), cells * group.head.cell_bytes());
         match part {
-            Part::Block(index) if !group.has_window => {
-                for (side_start, vector_bytes) in [(0, key_bytes), (slots * key_bytes, value_bytes)] {
-                    let first = side_start + index * PREFILL_GRID * vector_bytes;
-                    let width = blocks * PREFILL_GRID * vector_bytes;
+            Part::Page(index) if group.first.slot_stride == 0 => {
+                for (side_start, vector_bytes) in [(0, key_bytes), (cells * key_bytes, value_bytes)] {
+                    let first = side_start + index * PAGE_TOKENS * vector_bytes;
+                    let width = pages * PAGE_TOKENS * vector_bytes;
                     pieces.extend((0..heads).step_by(STAGING_BYTES / width).map(|head| PitchedRows {
                         address: group.first.data + (first + head * pitch) as u64,
                         width,
@@ -36,12 +37,17 @@ pub fn pieces(map: &MemoryMap, sequence: SequenceId, part: Part, blocks: usize) 
                     }));
                 }
             }
-            Part::State if group.has_window => pieces.extend(contiguous(group.first.data, heads * pitch)),
+            Part::State(slot) => {
+                let Cache { data, slot_stride, .. } = group.first;
+                pieces.extend(contiguous(data + slot as u64 * slot_stride, slot_stride as usize));
+            }
             _ => {}
         }
     }
-    let states = map.state_groups.iter().filter(|group| group.sequence == sequence && matches!(part, Part::State));
-    pieces.extend(states.flat_map(|group| contiguous(group.first.state, group.state_bytes)));
+    if let Part::State(slot) = part {
+        let states = map.state_groups.iter().filter(|group| group.sequence == sequence);
+        pieces.extend(states.flat_map(|group| contiguous(group.state_of(slot), group.state_bytes)));
+    }
     pieces
 }
 
@@ -73,8 +79,8 @@ impl Saver {
             let (gpu, staging) = self.ends(rows.bytes())?;
             gpu.download_rows(rows, staging)?;
             let (shares, mut moves) = (staging.chunks(rows.width / rests.len()), Vec::new());
-            for (block, share) in (0..rests.len()).cycle().zip(shares) {
-                moves.push((rests[block].split_off_mut(..share.len()).expect("there is room for every piece"), share));
+            for (page, share) in (0..rests.len()).cycle().zip(shares) {
+                moves.push((rests[page].split_off_mut(..share.len()).expect("there is room for every piece"), share));
             }
             copy_in_parallel(moves);
         }
@@ -86,8 +92,8 @@ impl Saver {
         for &rows in pieces {
             let (gpu, staging) = self.ends(rows.bytes())?;
             let (shares, mut moves) = (staging.chunks_mut(rows.width / rests.len()), Vec::new());
-            for (block, share) in (0..rests.len()).cycle().zip(shares) {
-                let saved = rests[block].split_off(..share.len()).expect("every piece was saved");
+            for (page, share) in (0..rests.len()).cycle().zip(shares) {
+                let saved = rests[page].split_off(..share.len()).expect("every piece was saved");
                 moves.push((share, saved));
             }
             copy_in_parallel(moves);

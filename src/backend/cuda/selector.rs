@@ -12,7 +12,9 @@ use super::memory_map::{Scratch, Use};
 use super::pass::{choice_words, decode_choice, encode};
 use super::routes::Routing;
 use super::sources::ModuleKind;
-use crate::backend::{Choice, MAX_ROWS, MAX_TOP, Occurrences, Pass, Rows, Rule, Selection, Steering};
+use crate::backend::{
+    Choice, MAX_ROWS, MAX_TOP, Masks, Occurrences, Pass, Rows, Rule, Selection, Steering, batch_rows, with_first_rows,
+};
 
 /// Mirror `THREADS` and `Stretch` in `kernels/select.cu`.
 const STRETCHES: usize = 1024;
@@ -48,54 +50,71 @@ impl Selector {
 
     pub fn plain(&self, rows: usize) -> [Launch; 2] {
         [
-            self.survey(self.logits, 0, rows),
+            self.reduce_logits(self.logits, 0, rows),
             self.launch("choose", [rows, 1, 1], STRETCHES, self.logits).with(self.choices),
         ]
     }
 
     /// For some rows of a pass whose plain choices have been made.
     pub fn steered(&self, steering: SteeringArguments, rows: usize) -> [Launch; 3] {
-        // The first survey has added the slices and the bias into the first slice.
+        // The first reduction has added the slices and the bias into the first slice.
         let logits = Product { slices: 1, bias: 0, ..self.logits };
         let blocks = (self.vocabulary.size as usize).div_ceil(256 * STEERED_PER_THREAD);
         [
             self.launch("steer", [blocks, rows, 1], 256, logits).with(steering),
-            self.survey(logits, steering.first_row as usize, rows),
+            self.reduce_logits(logits, steering.first_row as usize, rows),
             self.launch("choose_steered", [rows, 1, 1], STRETCHES, logits).with(steering).with(self.choices),
         ]
     }
 
-    /// The pass as its program should see it. If it is steered, the plain choices need not be sampled.
-    pub fn encode(&self, pass: &Pass<'_>, routing: Option<Routing>) -> Vec<u8> {
-        let rule = if pass.steering.is_some() { Rule::Greedy } else { pass.selection.rule };
-        encode(&Pass { selection: Selection { rule, ..pass.selection }, ..*pass }, self.top(pass), routing)
+    /// The batch as its program should see it. The plain choices of a pass that is steered need not be sampled.
+    pub fn encode(&self, batch: &[Pass<'_>], members: usize, routing: Option<Routing>) -> Vec<u8> {
+        let plain = batch.iter().map(|pass| {
+            let rule = if pass.steering.is_some() { Rule::Greedy } else { pass.selection.rule };
+            Pass { selection: Selection { rule, ..pass.selection }, ..*pass }
+        });
+        encode(&Vec::from_iter(plain), members, self.top(batch), routing)
     }
 
-    /// Steers a pass that has been started, if it asks for that, and waits for its choices.
-    pub fn choices(&self, kernels: &Kernels, pass: &Pass<'_>) -> Result<Vec<Choice>> {
-        if let Some(steering) = pass.steering.as_ref().filter(|_| pass.given.is_empty()) {
-            self.steer(kernels, pass, steering)?;
+    /// Steers the passes of a batch that has been started, if they ask for that, and waits for its choices.
+    pub fn choices(&self, kernels: &Kernels, batch: &[Pass<'_>]) -> Result<Vec<Choice>> {
+        let steered = with_first_rows(batch).filter(|(_, pass)| pass.given.is_empty());
+        let steered = steered.filter_map(|(first_row, pass)| Some((first_row, pass, pass.steering?)));
+        // All masks are made before anything is uploaded, which may wait for the card.
+        let steered = Vec::from_iter(steered.map(|own| (own, own.2.masks.map(|make| make()).unwrap_or_default())));
+        if !steered.is_empty() {
+            kernels.gpu.upload(self.frame.pass, &encode(batch, batch.len(), self.top(batch), None))?;
         }
-        let row_words = choice_words(self.top(pass));
-        let mut words = vec![0; pass.row_count() * row_words];
+        for ((first_row, pass, steering), masks) in &steered {
+            self.steer(kernels, (*first_row, pass), steering, masks)?;
+        }
+        let row_words = choice_words(self.top(batch));
+        let mut words = vec![0; batch_rows(batch) * row_words];
         kernels.gpu.download(self.choices, cast_slice_mut(&mut words))?;
-        Ok(words.chunks_exact(row_words).map(decode_choice).collect())
+        let tops = batch.iter().flat_map(|pass| std::iter::repeat_n(pass.selection.top, pass.row_count()));
+        let own = words.chunks_exact(row_words).zip(tops).map(|(row, top)| &row[..row_words.min(choice_words(top))]);
+        Ok(own.map(decode_choice).collect())
     }
 
-    fn top(&self, pass: &Pass<'_>) -> usize {
-        pass.selection.top.min(self.vocabulary.size as usize)
+    /// The card lists as many tokens for each row as any pass wants.
+    fn top(&self, batch: &[Pass<'_>]) -> usize {
+        batch.iter().map(|pass| pass.selection.top).max().unwrap_or(0).min(self.vocabulary.size as usize)
     }
 
-    fn steer(&self, kernels: &Kernels, pass: &Pass<'_>, steering: &Steering<'_>) -> Result<()> {
+    fn steer(
+        &self,
+        kernels: &Kernels,
+        (first_row, pass): (usize, &Pass<'_>),
+        steering: &Steering<'_>,
+        masks: &Masks,
+    ) -> Result<()> {
         let (size, rows, occurrences) = (self.vocabulary.size as usize, pass.row_count(), steering.occurrences);
-        let masks = steering.masks.map(|make| make()).unwrap_or_default();
         let tokens = if let Rows::Nodes { tree, .. } = pass.rows { tree.tokens() } else { &[] };
         assert!(occurrences.len() <= size && masks.words.len() <= rows * size.div_ceil(32));
 
         let parts: [&[u32]; 4] = [tokens, cast_slice(occurrences), &masks.starts, &masks.words];
         let first = self.steering + (4 * SAVED_ROWS * size) as u64;
         let address = |part: usize| first + parts[..part].iter().map(|words| 4 * words.len() as u64).sum::<u64>();
-        kernels.gpu.upload(self.frame.pass, &encode(pass, self.top(pass), None))?;
         kernels.gpu.upload(first, cast_slice(&parts.concat()))?;
 
         let arguments = SteeringArguments {
@@ -113,14 +132,14 @@ impl Selector {
         };
         let turn = SAVED_ROWS * size / occurrences.len().max(1);
         (0..rows).step_by(turn).try_for_each(|first| {
-            let arguments = SteeringArguments { first_row: first as u32, ..arguments };
+            let arguments = SteeringArguments { first_row: (first_row + first) as u32, ..arguments };
             kernels.launch(&self.steered(arguments, turn.min(rows - first)))
         })
     }
 
-    fn survey(&self, logits: Product, first_row: usize, rows: usize) -> Launch {
+    fn reduce_logits(&self, logits: Product, first_row: usize, rows: usize) -> Launch {
         let blocks = self.vocabulary.size.div_ceil(8 * self.vocabulary.stretch_length) as usize;
-        self.launch("survey", [blocks, rows, 1], 256, logits).int(first_row)
+        self.launch("reduce_logits", [blocks, rows, 1], 256, logits).int(first_row)
     }
 
     fn launch(&self, kernel: &'static str, grid: [usize; 3], threads: usize, logits: Product) -> Launch {

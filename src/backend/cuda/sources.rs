@@ -5,8 +5,8 @@ use std::fmt::Write;
 
 use super::arguments::layout_assertions;
 use super::attention::AttentionShape;
+use super::head_layout::HeadLayout;
 use super::variant::{GEMM_ROWS, Mma, Variant};
-use crate::backend::CacheType;
 use crate::format::TensorType;
 
 macro_rules! files {
@@ -64,31 +64,6 @@ const FILES: &[(&str, &str)] = &files![
     "weights/record.cuh",
     "weights/short.cuh",
 ];
-
-/// The form of a cached head.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct HeadLayout {
-    /// The head size, rounded up to 64.
-    pub width: usize,
-    pub kv_type: CacheType,
-}
-
-impl HeadLayout {
-    pub fn new(head_size: usize, kv_type: CacheType) -> Self {
-        Self { width: head_size.next_multiple_of(64), kv_type }
-    }
-
-    /// The bytes of a key and of a value. Mirrors `VECTOR_BYTES` in `kernels/common/kv_cache.cuh`.
-    pub fn vector_bytes(self) -> [usize; 2] {
-        let bits = [self.kv_type.keys.bits(), self.kv_type.values.bits()];
-        bits.map(|bits| self.width * bits / 8 + if bits < 16 { 16 } else { 0 })
-    }
-
-    /// The bytes of a key and its value together.
-    pub fn slot_bytes(self) -> usize {
-        self.vector_bytes().iter().sum()
-    }
-}
 
 /// One source file with one set of constants. Only those that a blueprint uses are compiled.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -6,7 +6,7 @@
 
 use std::sync::LazyLock;
 
-use crate::draft::{Candidate, Standing};
+use crate::draft::{Candidate, SiblingRank};
 use crate::support::KalmanFilter;
 
 pub const FEATURES: usize = 6;
@@ -44,8 +44,8 @@ impl Calibration {
     }
 
     /// The log-probability that the target takes this candidate, once it has reached the parent.
-    pub fn score(&self, standing: Standing, score: f32) -> f32 {
-        unconditional(standing, self.filter.chance(&features(standing, score)))
+    pub fn score(&self, sibling: SiblingRank, score: f32) -> f32 {
+        unconditional(sibling, self.filter.chance(&features(sibling, score)))
     }
 
     pub fn age(&mut self) {
@@ -54,21 +54,21 @@ impl Calibration {
 
     /// The target chose `token` where these were proposed for that depth.
     pub fn observe(&mut self, depth: usize, candidates: &[Candidate], token: u32) {
-        let (mut standing, mut settled, mut best) = (Standing::first(depth), false, [0.0; 2]);
+        let (mut sibling, mut settled, mut best) = (SiblingRank::first(depth), false, [0.0; 2]);
         for &(proposed, score) in candidates.iter().take(RANKS_STUDIED) {
-            let features = features(standing, score);
+            let features = features(sibling, score);
             let chance = self.filter.chance(&features);
             if !settled {
                 settled = proposed == token;
                 self.filter.observe_outcome(&features, chance, settled);
             }
-            let judged = unconditional(standing, chance);
-            match best.get_mut(standing.rank) {
+            let judged = unconditional(sibling, chance);
+            match best.get_mut(sibling.rank) {
                 Some(slot) => *slot = judged.exp(),
                 None if settled => break,
                 None => {}
             }
-            standing = standing.next(score, judged);
+            sibling = sibling.next(score, judged);
         }
         if !candidates.is_empty() {
             self.recent[self.oldest] = best;
@@ -77,17 +77,17 @@ impl Calibration {
     }
 }
 
-/// Of at least one. It is looked up, since a step of a small model on a GPU is short enough for this to show.
+/// The logarithm of a count, or of one if that is larger. It is looked up, since a step of a small model on a GPU is short enough for this to show.
 fn logarithm(count: usize) -> f32 {
     static TABLE: LazyLock<[f32; 64]> = LazyLock::new(|| std::array::from_fn(|count| (count.max(1) as f32).ln()));
     TABLE[count.min(63)]
 }
 
-fn unconditional(standing: Standing, chance: f64) -> f32 {
-    (chance as f32 * (1.0 - standing.judged)).max(f32::MIN_POSITIVE).ln()
+fn unconditional(sibling: SiblingRank, chance: f64) -> f32 {
+    (chance as f32 * (1.0 - sibling.judged)).max(f32::MIN_POSITIVE).ln()
 }
 
-fn features(Standing { depth, rank, claimed, .. }: Standing, score: f32) -> Coefficients {
+fn features(SiblingRank { depth, rank, claimed, .. }: SiblingRank, score: f32) -> Coefficients {
     let own = score.exp();
     // Where the draft has next to nothing left to give, what it says of the rest is rounding.
     let odds = (own / (1.0 - claimed - own).max(1e-6)).ln().clamp(-9.0, 5.0);

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-/// The rows, root included, at which `auto` prices a pass. A size between two costs as much as the larger, as it does
+/// The rows, roots included, at which `auto` prices a pass. A size between two costs as much as the larger, as it does
 /// on a GPU, whose graphs serve multiples of eight.
 pub const LADDER: [usize; 18] = [1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 40, 48, 64, 96, 128, 192, 256];
 

@@ -1,4 +1,5 @@
-//! What drafted steps have yielded and cost lately, and so whether to draft at all. Costs are in plain steps.
+//! What drafted steps have yielded and cost lately, and so whether to draft at all. Tokens are for each run, and costs
+//! are in plain steps.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +9,7 @@ const HORIZON: f64 = 48.0;
 const PRIOR_STEPS: f64 = 3.0;
 /// The share of the time that may be lost on probes.
 const ALLOWANCE: f64 = 0.008;
-const LONGEST_REST: f64 = 512.0;
+const LONGEST_BACK_OFF: f64 = 512.0;
 
 /// The mean of a drafted step.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -54,11 +55,12 @@ impl Ledger {
         (self.tokens / self.cost).max(1.0)
     }
 
-    /// The plain steps to take before the next probe: none unless drafting loses by more than its standard error.
-    pub fn rest(&self) -> usize {
+    /// The plain steps to take before the next probe: none unless drafting loses by more than its standard error. A probe
+    /// costs `overhead` beside its own step.
+    pub fn back_off(&self, overhead: f64) -> usize {
         let gain = (self.tokens - self.cost) / self.weight;
         let variance = (self.squared_gain / self.weight - gain * gain).max(0.0);
         let loss = -gain - (variance * self.squared_weight).sqrt() / self.weight;
-        (loss / ALLOWANCE).clamp(0.0, LONGEST_REST) as usize
+        if loss < ALLOWANCE { 0 } else { ((loss + overhead) / ALLOWANCE).min(LONGEST_BACK_OFF) as usize }
     }
 }

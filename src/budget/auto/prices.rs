@@ -5,9 +5,9 @@
 use super::calibration::Calibration;
 use super::costs::LADDER;
 use super::timing::{RUNGS, rung};
-use crate::draft::{Growth, Judge, Proposer, Standing};
+use crate::draft::{Forest, SiblingRank, TreePolicy};
 
-/// Even a free row is not worth the building of a node less likely than this.
+/// Even a free row is not worth the building of a node less likely than this, in trees of up to 64 rows.
 const LEAST_PROBABILITY: f32 = 0.003;
 /// What the draft's view of one of lookup's guesses is worth, as a share of the token.
 const SECOND_OPINION: f32 = 0.15;
@@ -21,20 +21,29 @@ fn worth(probability: f32) -> f32 {
 }
 
 pub struct Prices<'a> {
-    pub(super) calibration: &'a Calibration,
-    /// Of the target's pass, and of a further pass of the draft, at each rung.
+    /// By tree.
+    pub(super) calibrations: Vec<&'a Calibration>,
+    /// The price of the target's pass, and of a further pass of the draft, at each rung.
     pub(super) steps: [f32; RUNGS],
     pub(super) passes: [f32; RUNGS],
     /// What a token is worth where the text is being copied. A later step would gain it at the speed of copying.
     pub(super) copied_token_worth: f32,
-    /// The fewest and most nodes, root excluded.
+    /// The rows that the pass has without any of these nodes, and the fewest and most nodes.
+    pub(super) other_rows: usize,
     pub(super) least: usize,
     pub(super) most: usize,
 }
 
-impl Judge for Prices<'_> {
-    fn score(&self, standing: Standing, score: f32) -> f32 {
-        self.calibration.score(standing, score)
+impl Prices<'_> {
+    /// Wider trees are for steps so slow that building a node costs next to nothing.
+    fn least_probability(&self) -> f32 {
+        LEAST_PROBABILITY * (64.0 / (self.most / self.calibrations.len() + 1) as f32).min(1.0).powi(2)
+    }
+}
+
+impl TreePolicy for Prices<'_> {
+    fn score(&self, tree: usize, rank: SiblingRank, score: f32) -> f32 {
+        self.calibrations[tree].score(rank, score)
     }
 
     /// The lowest price of a row, on the way to any larger rung. Later nodes are no likelier than this one.
@@ -45,45 +54,50 @@ impl Judge for Prices<'_> {
         if nodes >= self.most {
             return f32::INFINITY;
         }
-        let (rows, own) = (nodes + 1, rung(nodes + 1));
+        let (rows, most_rows) = (self.other_rows + nodes, self.other_rows + self.most);
+        let own = rung(rows);
         if rows < LADDER[own] {
-            return LEAST_PROBABILITY;
+            return self.least_probability();
         }
-        let larger = LADDER.iter().zip(self.steps).take(rung(self.most + 1) + 1).skip(own + 1);
-        let each = larger.map(|(&end, price)| (price - self.steps[own]) / (end.min(self.most + 1) - rows) as f32);
-        each.fold(f32::INFINITY, f32::min).max(LEAST_PROBABILITY)
+        let larger = LADDER.iter().zip(self.steps).take(rung(most_rows) + 1).skip(own + 1);
+        let each = larger.map(|(&end, price)| (price - self.steps[own]) / (end.min(most_rows) - rows) as f32);
+        each.fold(f32::INFINITY, f32::min).max(self.least_probability())
     }
 
-    /// The number of nodes, root included, whose tokens exceed their price by most.
-    fn best_size(&self, growth: &Growth) -> usize {
-        let (mut tokens, mut best) = (0.0, (1, f32::MIN));
-        for (size, (&probability, node)) in (1..).zip(growth.probabilities.iter().zip(&growth.expansions)) {
-            let is_copied = node.match_length() >= COPY_LENGTH;
+    /// The number of nodes whose tokens exceed their price by most. Cost is a staircase, so every number is tried.
+    fn best_size(&self, forest: &Forest) -> usize {
+        let (mut tokens, mut best) = (0.0, (0, -self.steps[rung(self.other_rows)]));
+        for (nodes, &(tree, node)) in (1..).zip(&forest.order) {
+            let (probability, expansion) =
+                (forest.trees[tree].probabilities[node], &forest.trees[tree].expansions[node]);
+            let is_copied = expansion.match_length() >= COPY_LENGTH;
             tokens += if is_copied { self.copied_token_worth * probability } else { worth(probability) };
-            let profit = tokens - self.steps[rung(size)];
-            if profit > best.1 || size <= self.least + 1 {
-                best = (size, profit);
+            let profit = tokens - self.steps[rung(self.other_rows + nodes)];
+            if profit > best.1 || nodes <= self.least {
+                best = (nodes, profit);
             }
         }
         best.0
     }
 
-    /// Leaves only the frontier nodes that are worth a pass of the draft. Deeper passes bring less than this one, so it need
-    /// not look beyond it.
-    fn narrow_frontier(&self, growth: &mut Growth, proposer: &dyn Proposer) {
-        let nodes = self.best_size(growth) - 1;
-        // A new node takes a new row, or the slot of the least likely.
-        let price = self.price(nodes).min(growth.probabilities[nodes]);
-        let (frontier, samples) = (&mut growth.frontier, &self.calibration.recent);
-        frontier.threshold = 0.0;
-        frontier.nodes.retain(|leaf| proposer.can_explore(leaf));
-        let (mut tokens, mut best) = (0.0, (0, 0.0));
-        let mut rows = 0;
-        for (count, leaf) in (1..).zip(&frontier.nodes) {
+    /// Deeper passes bring less than this one, so the choice need not look beyond it.
+    fn narrow_frontier(&self, forest: &mut Forest) {
+        let nodes = self.best_size(forest);
+        // A new node takes a new row, or the place of the least likely.
+        let least_likely =
+            forest.order[..nodes].last().map_or(1.0, |&(tree, node)| forest.trees[tree].probabilities[node]);
+        let price = self.price(nodes).min(least_likely);
+        let frontiers = forest.trees.iter().enumerate();
+        let mut leaves =
+            Vec::from_iter(frontiers.flat_map(|(tree, own)| own.frontier.nodes.iter().map(move |leaf| (tree, leaf))));
+        leaves.sort_by(|left, right| right.1.probability.total_cmp(&left.1.probability));
+        let (mut tokens, mut rows, mut best) = (0.0, 0, (0, 0.0));
+        for (count, &(tree, leaf)) in (1..).zip(&leaves) {
             rows += leaf.rows();
-            if rows > self.most + 1 {
+            if rows > self.most + forest.trees.len() {
                 break;
             }
+            let samples = &self.calibrations[tree].recent;
             tokens += SECOND_OPINION * leaf.run.iter().map(|(_, probability)| probability).sum::<f32>();
             let gains = samples.as_flattened().iter().map(|chance| (worth(leaf.probability * chance) - price).max(0.0));
             tokens += gains.sum::<f32>() / samples.len() as f32;
@@ -92,6 +106,11 @@ impl Judge for Prices<'_> {
                 best = (count, profit);
             }
         }
-        frontier.nodes.truncate(best.0);
+        let mut counts = vec![0; forest.trees.len()];
+        leaves[..best.0].iter().for_each(|&(tree, _)| counts[tree] += 1);
+        for (growth, count) in forest.trees.iter_mut().zip(counts) {
+            growth.frontier.nodes.truncate(count);
+            growth.frontier.threshold = 0.0;
+        }
     }
 }

@@ -13,8 +13,9 @@ const fn block(step: fn(usize) -> f64, first_pass: f64) -> Machine {
     Machine { step, first_pass, further_pass: None }
 }
 
-/// The 27B on an H100, as docs/performance.md has it.
-const STAIRS: Machine = block(|rows| [6.95, 8.4, 9.7, 12.5][rows.next_power_of_two().max(8).ilog2() as usize - 3], 1.2);
+/// The 27B on an H100, as docs/performance.md has it up to 64 rows.
+const STAIRS: Machine =
+    block(|rows| [6.95, 8.4, 9.7, 12.5, 19.0, 33.0][rows.next_power_of_two().max(8).ilog2() as usize - 3], 1.2);
 const FLAT: Machine = block(|_| 10.0, 1.0);
 const GENTLE: Machine = block(|rows| 10.0 + 0.1 * rows as f64, 1.0);
 const SLOPED: Machine = block(|rows| 10.0 + 0.5 * rows as f64, 1.0);
@@ -60,6 +61,19 @@ fn it_keeps_up_with_the_best_fixed_budget_on_every_curve() {
         let text = Text::new(1500, talent, seed);
         for (curve, machine) in MACHINES {
             expect_near_best(&format!("{kind}, {curve}"), &Trial { seed, ..Trial::new(&text, machine) }, false);
+        }
+    }
+}
+
+#[test]
+fn it_shares_one_budget_as_well_as_the_best_fixed_one_or_none() {
+    for (seed, (kind, talent)) in (0..).zip([("honest", HONEST), ("weak", WEAK), ("modest", MODEST)]) {
+        for runs in [2, 4, 8, 32] {
+            let text = Text::new(runs * 400, talent, seed);
+            for (curve, machine) in [("stairs", STAIRS), ("head", HEAD), ("sloped", SLOPED), ("cpu", CPU)] {
+                let trial = Trial { seed, runs, ..Trial::new(&text, machine) };
+                expect_near_best(&format!("{runs} runs, {kind}, {curve}"), &trial, false);
+            }
         }
     }
 }

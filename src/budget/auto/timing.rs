@@ -7,6 +7,7 @@ use std::array::from_fn;
 use std::time::Duration;
 
 use super::costs::{Costs, LADDER};
+use crate::decode::DraftCost;
 use crate::support::KalmanFilter;
 
 pub const RUNGS: usize = LADDER.len();
@@ -23,10 +24,13 @@ const DRIFT: f64 = 0.04;
 const NOISE: (f64, f64) = (0.01 * 0.01, 0.3 * 0.3);
 
 pub fn rung(rows: usize) -> usize {
-    LADDER.partition_point(|&rung| rung < rows)
+    LADDER.partition_point(|&rung| rung < rows).min(RUNGS - 1)
 }
 
+/// The costs of steps that have about one number of runs. Each run brings costs of its own, whatever its tree.
 pub struct Timing {
+    /// The rung of a plain step, which has one row for each run.
+    plain: usize,
     prior: KalmanFilter<RUNGS>,
     filter: KalmanFilter<RUNGS>,
     /// The context that the prior is for.
@@ -41,16 +45,17 @@ pub struct Timing {
 }
 
 impl Timing {
-    pub fn new(costs: &Costs) -> Self {
+    pub fn new(costs: &Costs, runs: usize) -> Self {
         let prior = prior(plausible(costs).map(f64::ln), 0);
-        let plain = prior.mean[0].exp();
-        let [first_pass, further_pass] = [costs.first_pass, costs.further_pass].map(|time| Follower::new(time / plain));
+        let alone = prior.mean[0].exp();
+        let [first_pass, further_pass] = [costs.first_pass, costs.further_pass].map(|time| Follower::new(time / alone));
         Self {
+            plain: rung(runs),
             filter: prior.clone(),
             prior,
             context: 0,
             noise: 0.1 * 0.1,
-            latest: 0,
+            latest: rung(runs),
             was_slow: [false; RUNGS],
             first_pass,
             further_pass,
@@ -68,22 +73,41 @@ impl Timing {
 
     /// The cost of a pass of so many rows, in plain steps.
     pub fn expected(&self, rows: usize) -> f64 {
-        (self.filter.mean[rung(rows)] - self.filter.mean[0]).exp()
+        (self.filter.mean[rung(rows)] - self.filter.mean[self.plain]).exp()
     }
 
-    /// That of each rung, with the benefit of the doubt. No size costs more than a larger one.
-    pub fn hopeful(&self) -> [f32; RUNGS] {
+    /// The cost of each rung, with the benefit of the doubt. No size costs more than a larger one.
+    pub fn optimistic_costs(&self) -> [f32; RUNGS] {
         let mean = &self.filter.mean;
-        rising(from_fn(|rung| mean[rung] - mean[0] - OPTIMISM * self.deviation(rung))).map(|cost| (cost as f32).exp())
+        rising(from_fn(|rung| mean[rung] - mean[self.plain] - OPTIMISM * self.deviation(rung)))
+            .map(|cost| (cost as f32).exp())
+    }
+
+    /// How unsure the cost of a plain step is, as a standard deviation of its logarithm.
+    pub fn plain_deviation(&self) -> f64 {
+        self.deviation(self.plain)
     }
 
     /// The standard deviation of the logarithm of a rung's cost over that of the latest.
-    pub fn deviation(&self, rung: usize) -> f64 {
+    fn deviation(&self, rung: usize) -> f64 {
         let (covariance, latest) = (&self.filter.covariance, self.latest);
         (covariance[rung][rung] + covariance[latest][latest] - 2.0 * covariance[rung][latest]).max(0.0).sqrt()
     }
 
-    pub fn observe_step(&mut self, rows: usize, time: Duration) {
+    /// Learns from a step in which the target took that time for so many rows. Returns what such a step costs, in plain steps.
+    pub fn observe(&mut self, rows: usize, time: Duration, draft: Option<&DraftCost>) -> f64 {
+        self.observe_target(rows, time);
+        let Some(DraftCost { first, further, passes, .. }) = draft else { return self.expected(rows) };
+        self.first_pass.add(self.in_plain_steps(*first));
+        let passes: f64 = passes.iter().map(|&rows| self.expected(rows)).sum();
+        if passes > 0.0 {
+            self.further_pass.add(self.in_plain_steps(*further) / passes);
+        }
+        let [first_pass, further_pass] = self.passes();
+        self.expected(rows) + first_pass + passes * further_pass
+    }
+
+    fn observe_target(&mut self, rows: usize, time: Duration) {
         let rung = rung(rows);
         self.filter.forget(&self.prior, FORGETTING);
         let error = milliseconds(time).ln() - self.filter.mean[rung];
@@ -103,15 +127,6 @@ impl Timing {
         self.latest = rung;
     }
 
-    pub fn observe_first_pass(&mut self, time: Duration) {
-        self.first_pass.add(self.in_plain_steps(time));
-    }
-
-    /// The time was for so many passes of one row.
-    pub fn observe_further_passes(&mut self, passes: f64, time: Duration) {
-        self.further_pass.add(self.in_plain_steps(time) / passes);
-    }
-
     /// The draft's first pass and a further one, in plain steps. The first does all that the other does, and is always
     /// timed. Without that bound, a further pass that once seemed too dear would never be made, and so never timed.
     pub fn passes(&self) -> [f64; 2] {
@@ -119,7 +134,7 @@ impl Timing {
     }
 
     pub fn in_plain_steps(&self, time: Duration) -> f64 {
-        milliseconds(time) / self.filter.mean[0].exp()
+        milliseconds(time) / self.filter.mean[self.plain].exp()
     }
 }
 
@@ -140,7 +155,7 @@ fn rising(mut costs: [f64; RUNGS]) -> [f64; RUNGS] {
     costs
 }
 
-/// Never zero, so that it has a logarithm.
+/// The result is never zero, so that it has a logarithm.
 pub fn milliseconds(time: Duration) -> f64 {
     time.as_nanos().max(1) as f64 / 1e6
 }

@@ -158,8 +158,11 @@ impl Job {
             monitor.notice("--logprobs has no effect without --json");
         }
         arguments.display.report_idle(monitor);
-        let overrides =
-            Overrides { script: arguments.script.clone(), fail_at_step: arguments.fail_at_step, reply: None };
+        let overrides = Overrides {
+            script: arguments.script.clone(),
+            fail_at_step: arguments.fail_at_step,
+            ..Overrides::default()
+        };
         Ok(Self { input: arguments.read_input(monitor)?, arguments, request, overrides })
     }
 

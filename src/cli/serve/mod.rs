@@ -17,12 +17,13 @@ use self::sampling::{describe_sampling, given_sampling, recommended_sampling};
 use super::flags::{CacheFlags, ModelFlags, SamplingFlags, switch};
 use super::terminal::Terminal;
 use crate::decode::{Budget, Request};
-use crate::engine::{Engine, Pair};
+use crate::engine::{Engine, Pair, Setup};
 use crate::hub::RecommendedSampling;
 use crate::serve::{self, Access, Defaults, Settings, Socket};
 use crate::support::{Monitor, Refusal, plain_text, refuse};
 
 const KEY_VARIABLE: &str = "DRAFTREE_API_KEY";
+const USUAL_PARALLEL: usize = 4;
 const MAX_REPLIES_BYTES: u64 = 16 << 20;
 
 #[derive(Parser)]
@@ -47,6 +48,9 @@ pub struct Arguments {
     /// A name that clients may use for this machine, besides localhost, or * for all; may be repeated
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = host_name, help_heading = "Server")]
     allow_host: Vec<String>,
+    /// Requests that run at once, up to 64; they share the context's memory [default: 4, or fewer if memory is short]
+    #[arg(long, value_name = "N", help_heading = "Server")]
+    parallel: Option<usize>,
     /// Waiting requests at most; one more gets 429
     #[arg(long, value_name = "N", default_value_t = 64, help_heading = "Server")]
     queue: usize,
@@ -94,13 +98,19 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
         .map_err(|error| Refusal(format!("cannot listen on {address}: {error}; choose another --host or --port")))?;
 
     let monitor = Arc::new(EngineMonitor::new(terminal));
-    let setup = arguments.models.setup(arguments.budget, false);
+    let setup = Setup { parallel: arguments.parallel.unwrap_or(1), ..arguments.models.setup(arguments.budget, false) };
     if arguments.chain && setup.declines_draft() {
         refuse!("--chain contradicts --draft none: a chain is the draft's best sequence");
     }
     let mut pair = Pair::open(&setup, monitor.clone())?;
     defaults.recommended = recommended_sampling(&pair, terminal)?;
     defaults.request.constraint = arguments.sampling.constraint(&pair.models.grammars)?;
+    if arguments.parallel.is_none() && pair.add_spare_slots(USUAL_PARALLEL, arguments.models.ctx)? < USUAL_PARALLEL {
+        let parallel = pair.setup.parallel;
+        terminal.notice(&format!(
+            "memory is short, so --parallel is {parallel}: more would slow a lone request or shorten its context"
+        ));
+    }
     let plan = match arguments.models.ctx {
         Some(context) => pair.plan(context)?,
         None => pair.plan_largest()?,

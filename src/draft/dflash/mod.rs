@@ -11,20 +11,23 @@ mod taps;
 mod warnings;
 mod weights;
 
+use std::rc::Rc;
+
 use anyhow::Result;
 
 pub use dialect::Dialect;
 pub use weights::DflashWeights;
 
-use self::selector::Lattice;
+use self::selector::{Lattice, Selector};
+use super::candidates::{Candidate, Candidates, DraftNode, candidates_of};
+use super::model::{Anchor, DraftModel, DraftState, DraftTraits, Kept, Room, install_output};
 use super::taps::TapFeed;
-use super::{Anchor, Candidate, DraftNode, Proposer, Room, candidates_of, install_output};
 use crate::backend::{
-    Blueprint, Buffer, BufferId, Op, Pass, Program, ProgramId, ProgramKind, Rows, Rule, Selection, Sequence, SequenceId,
+    Blueprint, Buffer, BufferId, MAX_ROWS, Op, Pass, Program, ProgramId, ProgramKind, Rows, Rule, Selection, Sequence,
+    SequenceId, batch_rows, with_first_rows,
 };
 use crate::format::Tensor;
-use crate::model::{Devices, Holder, Installed, Model, Site, Staged, embed};
-use crate::tree::Tree;
+use crate::model::{Chunk, Devices, Holder, Installed, Model, Site, Staged, embed};
 
 /// Blocks up to this length may be run at twice their length. Drafts guess well some way beyond what they were trained on.
 const LONGEST_TO_DOUBLE: usize = 16;
@@ -33,24 +36,41 @@ pub struct DFlash {
     site: Site,
     sequence: SequenceId,
     feed: TapFeed,
-    /// Extend the context by a prompt chunk, and by accepted nodes.
+    /// The programs that extend the context by chunks of prompts, and by accepted nodes.
     store_kv_chunk: ProgramId,
     store_kv_nodes: ProgramId,
     block: ProgramId,
-    /// Two rows: the anchor's embedding, and the mask token's, which is sent once.
+    /// The most rows in a pass over blocks or accepted nodes.
+    rows: usize,
+    /// The embeddings of a pass's anchors, and in `mask_row` that of the mask token, which is sent once.
     inputs: BufferId,
-    /// The rows of the file's block.
+    mask_row: usize,
+    is_mask_sent: bool,
+    /// The rows of the file's block, and of the longest.
     block_size: usize,
-    /// For each row of the longest block, its row of `inputs`.
-    block_sources: Vec<usize>,
+    longest_block: usize,
     embedding: Tensor,
     embedding_scale: f32,
     mask_token: u32,
     decoded: Vec<f32>,
     output_tokens: Option<Vec<u32>>,
-    candidates: Vec<Vec<Candidate>>,
-    /// DFlash2's scores, which stand in for those candidates, and the buffer of projected hidden states that they need.
-    lattice: Option<(Lattice, BufferId)>,
+    /// DFlash2's selector, and the buffer of projected hidden states that it needs.
+    selector: Option<(Rc<Selector>, BufferId)>,
+    /// The guesses of the latest step, by member.
+    guesses: Vec<Box<dyn Candidates>>,
+}
+
+/// The candidates of each depth, whatever came before.
+struct Block(Vec<Vec<Candidate>>);
+
+impl Candidates for Block {
+    fn after(&self, draft_node: DraftNode) -> &[Candidate] {
+        self.0.get(draft_node.0).map_or(&[], Vec::as_slice)
+    }
+
+    fn follow(&self, draft_node: DraftNode, _: u32, _: Option<usize>) -> Option<DraftNode> {
+        Some(DraftNode(draft_node.0 + 1))
+    }
 }
 
 impl DFlash {
@@ -62,13 +82,15 @@ impl DFlash {
     ) -> Self {
         let ((model, staged), site, block_size) = (target, room.site, weights.block_size);
         let may_double = !weights.is_block_given && block_size <= LONGEST_TO_DOUBLE.min(room.budget);
-        let rows = if may_double { 2 * block_size } else { block_size };
+        let longest_block = if may_double { 2 * block_size } else { block_size };
+        let rows = (room.slots * block_size).min(MAX_ROWS).max(longest_block);
         let width = model.width;
-        let feed = TapFeed::install(&staged.taps, width, rows, room, blueprints);
+        let feed = TapFeed::install(&staged.taps, width, rows, site, blueprints);
         let blueprint = &mut blueprints[site.0];
-        let sequence = Sequence { context: room.context + rows, tree_nodes: 1, kv_type: room.kv_type };
+        let sequence =
+            Sequence { context: room.context + longest_block, tree_nodes: 1, forest_nodes: 1, kv_type: room.kv_type };
         let sequence = blueprint.add_sequence(sequence);
-        let inputs = blueprint.add_buffer(Buffer { rows: 2, width });
+        let inputs = blueprint.add_buffer(Buffer { rows: room.slots + 1, width });
         let stream = blueprint.add_buffer(Buffer { rows, width });
         let shared = Installed { stream, sequence, rope: weights.rotation.install(blueprint) };
 
@@ -77,10 +99,10 @@ impl DFlash {
         ops.extend(wrap_layers(weights, &layers, stream, blueprint));
         let store_kv = install_context(weights, &layers, room.prefill_rows, blueprint);
         ops.push(Op::Normalize { from: stream, norm: weights.output_norm.install(blueprint) });
-        let lattice = weights.selector.as_ref().map(|selector| {
+        let selector = weights.selector.as_ref().map(|selector| {
             let hidden = blueprint.add_buffer(Buffer { rows, width: selector.rank() });
             ops.extend([Op::Project { matrix: selector.projection.install(blueprint) }, Op::Store { to: hidden }]);
-            (Lattice::new(selector.clone()), hidden)
+            (Rc::new(selector.clone()), hidden)
         });
         let matrix = install_output(weights.own_output.as_ref(), target, site, blueprint);
         ops.extend([Op::Project { matrix }, Op::Select]);
@@ -94,14 +116,17 @@ impl DFlash {
             store_kv_nodes: program(ProgramKind::Block, rows, [&from_nodes, &store_kv[..]].concat()),
             block: program(ProgramKind::Block, rows, ops),
             block_size,
-            block_sources: (0..rows).map(|row| row.min(1)).collect(),
+            longest_block,
+            rows,
+            mask_row: room.slots,
+            is_mask_sent: false,
             embedding: weights.embedding.clone(),
             embedding_scale: weights.embedding_scale,
             mask_token: weights.mask_token,
             decoded: Vec::new(),
             output_tokens: weights.output_tokens.clone(),
-            candidates: Vec::new(),
-            lattice,
+            guesses: Vec::new(),
+            selector,
             site,
             sequence,
             feed,
@@ -109,10 +134,57 @@ impl DFlash {
         }
     }
 
-    fn write_inputs(&mut self, devices: &mut Devices, tokens: &[u32]) -> Result<()> {
-        let rows = embed(&self.embedding, tokens, &mut self.decoded);
+    fn write_inputs(&mut self, devices: &mut Devices, mut tokens: Vec<u32>) -> Result<()> {
+        if !self.is_mask_sent {
+            tokens.resize(self.mask_row + 1, self.mask_token);
+        }
+        let rows = embed(&self.embedding, &tokens, &mut self.decoded);
         rows.iter_mut().for_each(|value| *value *= self.embedding_scale);
-        devices[self.site].write(self.inputs, rows)
+        devices[self.site].write(self.inputs, rows)?;
+        self.is_mask_sent = true;
+        Ok(())
+    }
+
+    /// Runs a block of `rows` for each anchor in one pass, and adds their guesses.
+    fn run_blocks(&mut self, devices: &mut Devices, anchors: &[(Anchor<'_>, &DraftState)], rows: usize) -> Result<()> {
+        self.write_inputs(devices, anchors.iter().map(|(anchor, _)| anchor.token).collect())?;
+        let source = |row: usize| if row.is_multiple_of(rows) { row / rows } else { self.mask_row };
+        let sources = Vec::from_iter((0..anchors.len() * rows).map(source));
+        let batch = Vec::from_iter(anchors.iter().zip(sources.chunks(rows)).map(|((anchor, _), sources)| {
+            // Noise goes by the output matrix's row, so it is the target's only where the rows are its tokens.
+            let rule = if self.output_tokens.is_some() { Rule::Greedy } else { anchor.rule };
+            let top = self.selector.as_ref().map_or(anchor.shape.siblings(), |(selector, _)| selector.top);
+            let pass = Pass::new(anchor.start, Rows::Consecutive(rows));
+            Pass { place: anchor.place, sources, selection: Selection { rule, top, lead: 0 }, ..pass }
+        }));
+        let mut choices = devices[self.site].run_batch(self.block, &batch)?.into_iter();
+        let hidden = self.selector.as_ref().map(|(_, hidden)| devices[self.site].read(*hidden, sources.len()));
+        let hidden = hidden.transpose()?.unwrap_or_default();
+        for ((first_row, pass), (anchor, _)) in with_first_rows(&batch).zip(anchors) {
+            let own = choices.by_ref().take(rows).skip(1);
+            let mut candidates = Vec::from_iter(own.map(|choice| candidates_of(choice, self.embedding.rows)));
+            if let Some(tokens) = &self.output_tokens {
+                candidates.iter_mut().flatten().for_each(|candidate| candidate.0 = tokens[candidate.0 as usize]);
+            }
+            self.guesses.push(match &self.selector {
+                None => Box::new(Block(candidates)),
+                Some((selector, _)) => {
+                    let (hidden, temperature) =
+                        (&hidden[(first_row + 1) * selector.rank()..], pass.selection.rule.divisor());
+                    Box::new(Lattice::new(selector, anchor.token, candidates, hidden, temperature))
+                }
+            });
+        }
+        Ok(())
+    }
+
+    /// Extends the context by the nodes of the target's forest that the passes name as their sources.
+    fn store_nodes(&self, devices: &mut Devices, batch: &[Pass<'_>]) -> Result<()> {
+        let sources =
+            self.feed.fetch_nodes(devices, &Vec::from_iter(batch.iter().flat_map(|pass| pass.sources).copied()))?;
+        let fetched =
+            with_first_rows(batch).map(|(row, pass)| Pass { sources: &sources[row..][..pass.row_count()], ..*pass });
+        devices[self.site].run_batch(self.store_kv_nodes, &Vec::from_iter(fetched)).map(drop)
     }
 }
 
@@ -140,78 +212,46 @@ fn install_context(weights: &DflashWeights, layers: &[Vec<Op>], rows: usize, blu
     ops
 }
 
-impl Proposer for DFlash {
-    fn reset(&mut self, devices: &mut Devices) -> Result<()> {
-        self.feed.reset();
-        devices[self.site].reset(self.sequence)?;
-        self.write_inputs(devices, &[self.mask_token; 2])
+impl DraftModel for DFlash {
+    fn traits(&self) -> DraftTraits {
+        let block_depth = (self.longest_block > self.block_size).then_some(self.block_size - 1);
+        DraftTraits { block_depth, ..DraftTraits::default() }
     }
 
     fn holders(&self) -> Vec<Holder> {
-        vec![Holder::Sequence(self.site, self.sequence)]
+        vec![Holder { site: self.site, sequence: self.sequence }]
     }
 
-    fn prefill(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
-        self.feed.fetch_chunk(devices, tokens.len())?;
-        devices[self.site].run(self.store_kv_chunk, &Pass::new(start, Rows::Consecutive(tokens.len())))?;
-        Ok(())
+    fn feed(&self) -> Option<&TapFeed> {
+        Some(&self.feed)
     }
 
-    fn set_aside(&mut self, devices: &mut Devices, path: &[usize]) -> Result<()> {
-        self.feed.set_aside(devices, path)
+    fn prefill(&mut self, devices: &mut Devices, chunks: &mut [(Chunk<'_>, &mut DraftState)]) -> Result<()> {
+        let batch = Vec::from_iter(chunks.iter().map(|(chunk, _)| chunk.pass()));
+        devices[self.site].run_batch(self.store_kv_chunk, &batch).map(drop)
     }
 
-    fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<DraftNode> {
-        self.write_inputs(devices, &[anchor.token])?;
-        // Noise goes by the output matrix's row, so it is the target's only where the rows are its tokens.
-        let rule = if self.output_tokens.is_some() { Rule::Greedy } else { anchor.rule };
-        let top = self.lattice.as_ref().map_or(anchor.shape.siblings(), |(lattice, _)| lattice.selector.top);
-        let rows = if anchor.long_block { self.block_sources.len() } else { self.block_size };
-        let sources = &self.block_sources[..rows];
-        let selection = Selection { rule, top, lead: 0 };
-        let pass = Pass { sources, selection, ..Pass::new(anchor.start, Rows::Consecutive(rows)) };
-        let choices = devices[self.site].run(self.block, &pass)?;
-        self.candidates.clear();
-        self.candidates.extend(choices.into_iter().skip(1).map(|choice| candidates_of(choice, self.embedding.rows)));
-        if let Some(tokens) = &self.output_tokens {
-            self.candidates.iter_mut().flatten().for_each(|candidate| candidate.0 = tokens[candidate.0 as usize]);
+    fn begin(&mut self, devices: &mut Devices, anchors: &[(Anchor<'_>, &DraftState)], long_block: bool) -> Result<()> {
+        let rows = if long_block { self.longest_block } else { self.block_size };
+        self.guesses.clear();
+        anchors.chunks(self.rows / rows).try_for_each(|anchors| self.run_blocks(devices, anchors, rows))
+    }
+
+    fn candidates(&self, member: usize) -> &dyn Candidates {
+        &*self.guesses[member]
+    }
+
+    fn commit(&mut self, devices: &mut Devices, kept: &mut [Kept<'_>]) -> Result<()> {
+        let (rows, mut batch) = (Vec::from_iter(kept.iter().map(|kept| Vec::from_iter(kept.rows()))), Vec::new());
+        for (kept, rows) in kept.iter().zip(&rows) {
+            // With lookup, a path may be longer than a pass.
+            for (start, sources) in (kept.start..).step_by(self.rows).zip(rows.chunks(self.rows)) {
+                if batch_rows(&batch) + sources.len() > self.rows {
+                    self.store_nodes(devices, &std::mem::take(&mut batch))?;
+                }
+                batch.push(Pass { place: kept.place, sources, ..Pass::new(start, Rows::Consecutive(sources.len())) });
+            }
         }
-        if let Some((lattice, hidden)) = &mut self.lattice {
-            let hidden = devices[self.site].read(*hidden, rows)?;
-            let temperature = if let Rule::SharedNoise(sampling) = rule { sampling.temperature } else { 1.0 };
-            lattice.fill(anchor.token, self.candidates.drain(..), &hidden[lattice.selector.rank()..], temperature);
-        }
-        Ok(DraftNode(0))
-    }
-
-    fn candidates(&self, draft_node: DraftNode) -> &[Candidate] {
-        match &self.lattice {
-            Some((lattice, _)) => lattice.candidates(draft_node),
-            None => self.candidates.get(draft_node.0).map_or(&[], Vec::as_slice),
-        }
-    }
-
-    fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode> {
-        self.lattice.as_ref().map_or(Some(DraftNode(draft_node.0 + 1)), |(lattice, _)| lattice.follow(draft_node, rank))
-    }
-
-    /// DFlash2's selector scores only what follows a listed token.
-    fn follow_unlisted(&self, draft_node: DraftNode, _: u32) -> Option<DraftNode> {
-        self.lattice.is_none().then_some(DraftNode(draft_node.0 + 1))
-    }
-
-    fn block_depth(&self) -> Option<usize> {
-        (self.block_sources.len() > self.block_size).then_some(self.block_size - 1)
-    }
-
-    fn commit(&mut self, devices: &mut Devices, start: usize, _tree: &Tree, path: &[usize]) -> Result<()> {
-        // With lookup, a path may be longer than a block.
-        let rows = self.block_sources.len();
-        for (start, nodes) in (start..).step_by(rows).zip(path.chunks(rows)) {
-            let sources = &self.feed.fetch_nodes(devices, nodes)?;
-            let pass = Pass { sources, ..Pass::new(start, Rows::Consecutive(nodes.len())) };
-            devices[self.site].run(self.store_kv_nodes, &pass)?;
-        }
-        Ok(())
+        self.store_nodes(devices, &batch)
     }
 }

@@ -7,11 +7,12 @@
 //! It runs on the host, from the file's codebooks, and only for the parents that enter the tree.
 
 use std::cell::OnceCell;
+use std::rc::Rc;
 
 use anyhow::Result;
 
 use crate::backend::MAX_TOP;
-use crate::draft::{Candidate, DraftNode};
+use crate::draft::{Candidate, Candidates, DraftNode};
 use crate::format::Tensor;
 use crate::model::{Linear, Source};
 
@@ -65,40 +66,39 @@ struct Row {
 
 /// One step's scores. A draft node is a depth and one of that depth's tokens, since nothing earlier matters.
 pub struct Lattice {
-    pub selector: Selector,
+    selector: Rc<Selector>,
     anchor: u32,
     rows: Vec<Row>,
 }
 
-impl Lattice {
-    pub fn new(selector: Selector) -> Self {
-        Self { selector, anchor: 0, rows: Vec::new() }
-    }
-
-    /// `hidden` has one row for each list of top tokens. The anchor's draft node is 0.
-    pub fn fill(
-        &mut self,
-        anchor: u32,
-        top_tokens: impl Iterator<Item = Vec<Candidate>>,
-        hidden: &[f32],
-        temperature: f32,
-    ) {
-        let rows = top_tokens.zip(hidden.chunks_exact(self.selector.rank())).map(|(top_tokens, hidden)| Row {
-            top_tokens,
-            hidden: hidden.iter().map(|value| value / self.selector.hidden_scale / temperature).collect(),
-            codes: OnceCell::new(),
-            candidates: vec![OnceCell::new(); self.selector.top],
-        });
-        (self.anchor, self.rows) = (anchor, rows.collect());
-    }
-
-    pub fn candidates(&self, draft_node: DraftNode) -> &[Candidate] {
+/// The selector scores only what follows a listed token.
+impl Candidates for Lattice {
+    fn after(&self, draft_node: DraftNode) -> &[Candidate] {
         self.ranking(draft_node).map_or(&[], |(candidates, _)| candidates)
     }
 
-    pub fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode> {
-        let top = self.selector.top;
+    fn follow(&self, draft_node: DraftNode, _: u32, rank: Option<usize>) -> Option<DraftNode> {
+        let (top, rank) = (self.selector.top, rank?);
         Some(DraftNode((draft_node.0 / top + 1) * top + self.ranking(draft_node)?.1[rank]))
+    }
+}
+
+impl Lattice {
+    /// `hidden` has one row for each list of top tokens.
+    pub fn new(
+        selector: &Rc<Selector>,
+        anchor: u32,
+        top_tokens: Vec<Vec<Candidate>>,
+        hidden: &[f32],
+        temperature: f32,
+    ) -> Self {
+        let rows = top_tokens.into_iter().zip(hidden.chunks_exact(selector.rank())).map(|(top_tokens, hidden)| Row {
+            top_tokens,
+            hidden: hidden.iter().map(|value| value / selector.hidden_scale / temperature).collect(),
+            codes: OnceCell::new(),
+            candidates: vec![OnceCell::new(); selector.top],
+        });
+        Self { selector: Rc::clone(selector), anchor, rows: rows.collect() }
     }
 
     fn ranking(&self, draft_node: DraftNode) -> Option<&(Vec<Candidate>, Vec<usize>)> {
@@ -110,7 +110,7 @@ impl Lattice {
 
     /// The log-softmax of the top tokens' scores, best first.
     fn score(&self, row: &Row, parent: u32) -> (Vec<Candidate>, Vec<usize>) {
-        let (Selector { predecessors, successors, .. }, rank) = (&self.selector, self.selector.rank());
+        let (Selector { predecessors, successors, .. }, rank) = (&*self.selector, self.selector.rank());
         let codes = row.codes.get_or_init(|| {
             let mut codes = vec![0.0; row.top_tokens.len() * rank];
             for (code, &(token, _)) in codes.chunks_exact_mut(rank).zip(&row.top_tokens) {

@@ -1,7 +1,7 @@
 //! Learns how often lookup's guesses are right, by logistic regression on the length of the match and on what the
 //! model draft thinks of the same token. Where the draft has not looked, the weights are separate ones.
 
-use crate::draft::Proposer;
+use crate::draft::DraftTraits;
 use crate::support::KalmanFilter;
 
 const FEATURES: usize = 8;
@@ -50,8 +50,8 @@ impl Default for Odds {
 
 impl Odds {
     /// For lookup in one tree with this model draft.
-    pub fn beside(draft: Option<&dyn Proposer>) -> Self {
-        let prior = match draft.is_some_and(Proposer::reads_runs) {
+    pub fn beside(draft: Option<DraftTraits>) -> Self {
+        let prior = match draft.is_some_and(|draft| draft.reads_runs) {
             true => KalmanFilter::independent(PRIOR_BESIDE_SMALL_MODEL, DEVIATION_BESIDE_SMALL_MODEL),
             false => KalmanFilter::independent(PRIOR, DEVIATION),
         };

@@ -9,46 +9,44 @@ use anyhow::Result;
 
 pub use weights::Head;
 
-use super::exploration::Exploration;
+use super::candidates::Candidates;
+use super::exploration::Explorations;
+use super::forest::Frontier;
+use super::model::{Anchor, DraftModel, DraftState, DraftTraits, Kept, Room, install_output};
 use super::taps::TapFeed;
-use super::{Anchor, Candidate, DraftNode, Frontier, FrontierNode, Proposer, Room, install_output};
 use crate::backend::{
-    Blueprint, Buffer, BufferId, MAX_ROWS, Op, Pass, Program, ProgramId, ProgramKind, Rows, Sequence, SequenceId,
+    Blueprint, Buffer, BufferId, MAX_ROWS, Op, Pass, Place, Program, ProgramId, ProgramKind, Rows, SequenceId,
+    with_first_rows,
 };
 use crate::format::Tensor;
-use crate::model::{Devices, Holder, Installed, Model, Site, Staged, embed};
-use crate::tree::Tree;
+use crate::model::{Chunk, Devices, Holder, Installed, Model, Site, Staged, embed};
 
 pub struct Mtp {
     site: Site,
     sequence: SequenceId,
     feed: TapFeed,
-    /// The states of the latest pass, the target's or the head's. Between steps the last belongs to the next anchor.
+    /// The states of the latest pass, the target's or the head's. Between steps each request has its own on the host.
     states: BufferId,
-    /// The rows of the taps that the target's latest states were made from, and whether a guess has replaced those.
-    adopted: Vec<usize>,
-    has_guessed: bool,
     embedded: BufferId,
-    /// Makes states of some rows of the taps.
+    /// The program that makes states of some rows of the taps.
     adopt: ProgramId,
-    /// Caches the keys and values of prompt tokens.
+    /// The program that caches the keys and values of prompt tokens.
     store_kv: ProgramId,
     guess: ProgramId,
-    explored: Exploration,
-    /// The node whose state is in row 0.
-    latest_pass: usize,
+    explored: Explorations,
+    /// For each member, the row of the states that belongs to the first node of its latest pass.
+    first_rows: Vec<usize>,
     embedding: Tensor,
     decoded: Vec<f32>,
 }
 
 impl Mtp {
     pub fn install(head: &Head, target: (&Model, &Staged), room: Room, blueprints: &mut [Blueprint]) -> Self {
-        let ((model, staged), site, rows) = (target, room.site, room.budget + 1);
-        let (width, explored) = (model.width, Exploration::new(room.budget, model.vocabulary()));
-        let feed = TapFeed::install(&staged.taps, width, rows, room, blueprints);
+        let ((model, staged), site, rows) = (target, room.site, room.rows);
+        let (width, explored) = (model.width, Explorations::new(room, model.vocabulary()));
+        let feed = TapFeed::install(&staged.taps, width, rows, site, blueprints);
         let blueprint = &mut blueprints[site.0];
-        let sequence = Sequence { context: room.context, tree_nodes: explored.capacity, kv_type: room.kv_type };
-        let sequence = blueprint.add_sequence(sequence);
+        let sequence = blueprint.add_sequence(explored.sequence);
         let [states, picked, embedded, stream, joined] =
             [1, 1, 1, 1, 2].map(|widths| blueprint.add_buffer(Buffer { rows: MAX_ROWS, width: widths * width }));
 
@@ -85,9 +83,7 @@ impl Mtp {
             adopt: program(ProgramKind::Block, MAX_ROWS, adopt),
             store_kv: program(ProgramKind::Prefill, MAX_ROWS, store_kv),
             guess: program(ProgramKind::Tree, rows, guess),
-            adopted: Vec::new(),
-            has_guessed: false,
-            latest_pass: 0,
+            first_rows: Vec::new(),
             embedding: head.embedding.clone(),
             decoded: Vec::new(),
             site,
@@ -99,107 +95,110 @@ impl Mtp {
         }
     }
 
-    fn adopt(&mut self, devices: &mut Devices, sources: Vec<usize>) -> Result<()> {
-        let pass = Pass { sources: &sources, ..Pass::new(0, Rows::Consecutive(sources.len())) };
-        devices[self.site].run(self.adopt, &pass)?;
-        (self.adopted, self.has_guessed) = (sources, false);
-        Ok(())
+    /// Makes the first rows of the states from these rows of the taps.
+    fn adopt(&self, devices: &mut Devices, sources: &[usize]) -> Result<()> {
+        let pass = Pass { sources, ..Pass::new(0, Rows::Consecutive(sources.len())) };
+        devices[self.site].run(self.adopt, &pass).map(drop)
     }
 
-    fn store_kv(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
-        devices[self.site].write(self.embedded, embed(&self.embedding, tokens, &mut self.decoded))?;
-        devices[self.site].run(self.store_kv, &Pass::new(start, Rows::Consecutive(tokens.len())))?;
-        Ok(())
+    fn store_kv(&mut self, devices: &mut Devices, chunk: Chunk<'_>) -> Result<()> {
+        devices[self.site].write(self.embedded, embed(&self.embedding, chunk.tokens, &mut self.decoded))?;
+        devices[self.site].run(self.store_kv, &chunk.pass()).map(drop)
     }
 
-    /// Runs the nodes that have no candidates yet, each from its row of the states.
-    fn evaluate(&mut self, devices: &mut Devices, sources: &[usize]) -> Result<()> {
-        let (Exploration { start, tree, selection, .. }, first) = (&self.explored, self.explored.evaluated());
-        devices[self.site].write(self.embedded, embed(&self.embedding, &tree.tokens()[first..], &mut self.decoded))?;
-        let pass = Pass { sources, selection: *selection, ..Pass::new(*start, Rows::Nodes { tree, first }) };
-        let choices = devices[self.site].run(self.guess, &pass)?;
+    /// Runs the nodes that have no candidates yet, each from its row of the states. Only this pass's states are kept. A
+    /// frontier node below an older node was passed over once, and is no likelier now.
+    fn evaluate(&mut self, devices: &mut Devices, places: Vec<Place<'_>>, sources: &[usize]) -> Result<()> {
+        let passes = self.explored.passes(places.iter().copied());
+        let tokens = Vec::from_iter(passes.iter().flat_map(Pass::tokens).copied());
+        devices[self.site].write(self.embedded, embed(&self.embedding, &tokens, &mut self.decoded))?;
+        let sourced =
+            with_first_rows(&passes).map(|(row, pass)| Pass { sources: &sources[row..][..pass.row_count()], ..*pass });
+        let choices = devices[self.site].run_batch(self.guess, &Vec::from_iter(sourced))?;
+        self.first_rows.clear();
+        let mut row = 0;
+        for member in &mut self.explored.members {
+            self.first_rows.push(row);
+            member.first_parent = member.evaluated();
+            row += member.tree.size() - member.evaluated();
+        }
         self.explored.learn(choices);
-        (self.latest_pass, self.has_guessed) = (first, true);
         Ok(())
     }
 }
 
-impl Proposer for Mtp {
-    /// The state before the first token is zero.
-    fn reset(&mut self, devices: &mut Devices) -> Result<()> {
-        self.explored.pending.clear();
-        self.feed.reset();
-        devices[self.site].reset(self.sequence)?;
-        devices[self.site].write(self.states, &vec![0.0; self.embedding.columns])
+impl DraftModel for Mtp {
+    fn traits(&self) -> DraftTraits {
+        DraftTraits { pays_to_explore: true, state_width: self.embedding.columns, ..DraftTraits::default() }
     }
 
     fn holders(&self) -> Vec<Holder> {
-        vec![Holder::Sequence(self.site, self.sequence), Holder::Row(self.site, self.states, self.embedding.columns)]
+        vec![Holder { site: self.site, sequence: self.sequence }]
     }
 
-    /// Any pending tokens and the first of these go with the states that were left, and the last state is left in turn.
-    fn prefill(&mut self, devices: &mut Devices, start: usize, tokens: &[u32]) -> Result<()> {
-        let last = tokens.len() - 1;
-        self.feed.fetch_chunk(devices, tokens.len())?;
-        let pending = std::mem::take(&mut self.explored.pending);
-        self.store_kv(devices, start - pending.len(), &[&pending, &tokens[..1]].concat())?;
-        for (first, piece) in (0..).step_by(MAX_ROWS).zip(tokens[1..].chunks(MAX_ROWS)) {
-            self.adopt(devices, Vec::from_iter(first..first + piece.len()))?;
-            self.store_kv(devices, start + first + 1, piece)?;
+    fn feed(&self) -> Option<&TapFeed> {
+        Some(&self.feed)
+    }
+
+    /// Any pending tokens and the first of a chunk go with the states that were left, and the last state is left in turn.
+    fn prefill(&mut self, devices: &mut Devices, chunks: &mut [(Chunk<'_>, &mut DraftState)]) -> Result<()> {
+        let mut first_row = 0;
+        for (chunk, state) in chunks {
+            let (Chunk { place, start, tokens }, pending) = (*chunk, std::mem::take(&mut state.pending));
+            devices[self.site].write(self.states, &state.states)?;
+            let opening = &[&pending, &tokens[..1]].concat();
+            self.store_kv(devices, Chunk { place, start: start - pending.len(), tokens: opening })?;
+            for (first, tokens) in (0..).step_by(MAX_ROWS).zip(tokens[1..].chunks(MAX_ROWS)) {
+                self.adopt(devices, &Vec::from_iter((first_row + first..).take(tokens.len())))?;
+                self.store_kv(devices, Chunk { place, start: start + first + 1, tokens })?;
+            }
+            first_row += tokens.len();
+            self.adopt(devices, &[first_row - 1])?;
+            state.states = devices[self.site].read(self.states, 1)?;
         }
-        self.adopt(devices, vec![last])
+        Ok(())
     }
 
-    fn set_aside(&mut self, devices: &mut Devices, path: &[usize]) -> Result<()> {
-        self.feed.set_aside(devices, path)
+    fn begin(&mut self, devices: &mut Devices, anchors: &[(Anchor<'_>, &DraftState)], _: bool) -> Result<()> {
+        let states = Vec::from_iter(anchors.iter().map(|(_, state)| &state.states[..])).concat();
+        devices[self.site].write(self.states, &states)?;
+        self.explored.begin(anchors);
+        let sources = Vec::from_iter(0..states.len() / self.embedding.columns);
+        self.evaluate(devices, anchors.iter().map(|(anchor, _)| anchor.place).collect(), &sources)
     }
 
-    fn begin(&mut self, devices: &mut Devices, anchor: Anchor) -> Result<DraftNode> {
-        if self.has_guessed {
-            self.adopt(devices, self.adopted.clone())?;
-        }
-        let draft_node = self.explored.begin(anchor);
-        self.evaluate(devices, &Vec::from_iter(0..=draft_node.0))?;
-        Ok(draft_node)
+    fn candidates(&self, member: usize) -> &dyn Candidates {
+        &self.explored.members[member]
     }
 
-    fn candidates(&self, draft_node: DraftNode) -> &[Candidate] {
-        self.explored.candidates(draft_node)
-    }
-
-    fn follow(&self, draft_node: DraftNode, rank: usize) -> Option<DraftNode> {
-        self.explored.follow(draft_node, rank)
-    }
-
-    fn follow_unlisted(&self, draft_node: DraftNode, token: u32) -> Option<DraftNode> {
-        self.explored.follow_token(draft_node, token)
-    }
-
-    fn pays_to_explore(&self) -> bool {
-        true
-    }
-
-    /// Only the latest pass's states are kept. A frontier node below an older node was passed over once, and is no likelier now.
-    fn can_explore(&self, leaf: &FrontierNode) -> bool {
-        leaf.parent.0 >= self.latest_pass
-    }
-
-    fn explore(&mut self, devices: &mut Devices, frontier: &Frontier) -> Result<bool> {
-        if !self.explored.extend(frontier, self.latest_pass) {
+    fn explore(&mut self, devices: &mut Devices, frontiers: &[(Place<'_>, &Frontier)]) -> Result<bool> {
+        if !self.explored.extend(frontiers) {
             return Ok(false);
         }
-        let tree = &self.explored.tree;
-        let parents = (self.explored.evaluated()..tree.size()).filter_map(|node| tree.parent(node));
-        let sources: Vec<usize> = parents.map(|parent| parent - self.latest_pass).collect();
-        self.evaluate(devices, &sources)?;
+        let mut sources = Vec::new();
+        for (member, first_row) in self.explored.members.iter().zip(&self.first_rows) {
+            let parents = (member.evaluated()..member.tree.size()).filter_map(|node| member.tree.parent(node));
+            sources.extend(parents.map(|parent| first_row + parent - member.first_parent));
+        }
+        self.evaluate(devices, frontiers.iter().map(|(place, _)| *place).collect(), &sources)?;
         Ok(true)
     }
 
-    fn commit(&mut self, devices: &mut Devices, _start: usize, tree: &Tree, path: &[usize]) -> Result<()> {
-        let Exploration { start, anchor_node, .. } = self.explored;
-        devices[self.site].commit(self.sequence, start, &Vec::from_iter(0..=anchor_node))?;
-        self.explored.pending = path[1..].iter().map(|&node| tree.tokens()[node]).collect();
-        let sources = self.feed.fetch_nodes(devices, path)?;
-        self.adopt(devices, sources)
+    fn commit(&mut self, devices: &mut Devices, kept: &mut [Kept<'_>]) -> Result<()> {
+        let chain = Vec::from_iter(0..MAX_ROWS);
+        let commits = kept.iter().map(|kept| {
+            let explored = &self.explored.members[kept.member];
+            explored.commit(kept.place, &chain[..=explored.root().0])
+        });
+        devices[self.site].commit_batch(self.sequence, &Vec::from_iter(commits))?;
+        let sources = self.feed.fetch_nodes(devices, &Vec::from_iter(kept.iter().flat_map(Kept::rows)))?;
+        self.adopt(devices, &sources)?;
+        let states = devices[self.site].read(self.states, sources.len())?;
+        let mut rest = &states[..];
+        for kept in kept {
+            let own = rest.split_off(..kept.path.len() * self.embedding.columns).expect("each node has a state");
+            (kept.state.pending, kept.state.states) = (kept.tokens().skip(1).collect(), own.to_vec());
+        }
+        Ok(())
     }
 }

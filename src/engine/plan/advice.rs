@@ -8,7 +8,7 @@ use super::{Demand, Plan, Planner};
 use crate::backend::{CacheType, ExpertCache};
 use crate::engine::DeviceName;
 use crate::engine::placement::Shortage;
-use crate::support::setting::{BUDGET, CTX, DEVICE, DRAFT, EXPERT_CACHE, KV_TYPE};
+use crate::support::setting::{BUDGET, CTX, DEVICE, DRAFT, EXPERT_CACHE, KV_TYPE, PARALLEL};
 
 impl Planner<'_> {
     /// The single changes that would make a plan fit. Each setting that it names has been priced.
@@ -18,6 +18,9 @@ impl Planner<'_> {
         let mut ways = Vec::new();
         if let Some(context) = largest(2..demand.context, |context| fits(Demand { context, ..demand }))? {
             ways.push(format!("{CTX} {context}"));
+        }
+        if let Some(slots) = largest(1..demand.slots, |slots| fits(Demand { slots, ..demand }))? {
+            ways.push(format!("{PARALLEL} {slots}"));
         }
         for kv_type in self.smaller_cache_types(demand) {
             if fits(Demand { kv_type, ..demand })? {

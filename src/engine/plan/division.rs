@@ -75,10 +75,13 @@ pub fn weight_bytes(layer: &Layer) -> u64 {
 }
 
 /// It errs on the low side, so that a split which may just fit is priced.
-fn estimate(layer: &Layer, Demand { context, budget, kv_type, expert_cache, streamed_share, .. }: Demand) -> u64 {
+fn estimate(
+    layer: &Layer,
+    Demand { context, budget, slots, kv_type, expert_cache, streamed_share, .. }: Demand,
+) -> u64 {
     let memory = match &layer.mixer {
         Mixer::Attention(attention) => context * attention.kv_heads * attention.head_size * kv_type.pair_bits() / 8,
-        Mixer::DeltaNet(delta) => 4 * delta.value_heads * DELTA_HEAD * (DELTA_HEAD + 2 * budget),
+        Mixer::DeltaNet(delta) => 4 * delta.value_heads * DELTA_HEAD * (slots * DELTA_HEAD + 2 * budget),
     };
     let cached = layer.feed_forward.experts().filter(|_| expert_cache != ExpertCache::All);
     let absent: usize = cached.iter().flat_map(|experts| experts.stacks()).map(|stack| stack.bytes().len()).sum();

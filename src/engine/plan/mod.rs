@@ -4,6 +4,7 @@ mod advice;
 mod context;
 mod division;
 mod experts;
+mod parallel;
 mod passes;
 mod streaming;
 
@@ -16,10 +17,12 @@ pub use self::experts::describe_experts;
 use super::models::Models;
 use super::placement::{Placement, Shortage};
 use super::setup::{DeviceName, Setup, comma_list};
-use crate::backend::{Blueprint, CacheType, DevicePlan, ExpertCache, ExpertShare, Footprint, Sequence, Streaming};
+use crate::backend::{
+    Blueprint, CacheType, Capacity, DevicePlan, ExpertCache, ExpertShare, Footprint, Sequence, Streaming,
+};
 use crate::budget;
 use crate::decode::Budget;
-use crate::draft::{Proposer, Room};
+use crate::draft::{DraftModel, Room};
 use crate::model::{Site, StagePlan, Staged};
 use crate::support::setting::{CTX, DEVICE, MAX_MEMORY, SPLIT};
 use crate::support::{Monitor, refuse};
@@ -30,6 +33,7 @@ struct Demand {
     context: usize,
     /// Zero leaves the draft out.
     budget: usize,
+    slots: usize,
     kv_type: CacheType,
     prefill_rows: usize,
     expert_cache: ExpertCache,
@@ -49,13 +53,17 @@ struct Allowance {
 pub struct Design {
     pub device_plans: Vec<Box<dyn DevicePlan>>,
     pub target: Staged,
-    pub proposer: Option<Box<dyn Proposer>>,
+    pub draft: Option<Box<dyn DraftModel>>,
+    pub capacity: Capacity,
+    /// The most cells beyond its committed length that a run writes in a step.
+    pub overhang: usize,
 }
 
 pub struct Plan {
     pub context: usize,
     /// The most nodes in a tree, root excluded.
     pub budget: usize,
+    pub slots: usize,
     pub split: Vec<usize>,
     /// One per site.
     pub footprints: Vec<Footprint>,
@@ -203,8 +211,8 @@ impl Planner<'_> {
     /// What a budget of `auto` stands for depends on the devices.
     fn demand(&self, context: usize) -> Demand {
         let budget = most_nodes(self.setup.budget, self.setup, self.models, self.placement);
-        let (kv_type, prefill_rows) = (self.setup.cache_type, passes::LEAST_PREFILL_ROWS);
-        Demand { context, budget, kv_type, prefill_rows, expert_cache: ExpertCache::All, streamed_share: None }
+        let (slots, kv_type, prefill_rows) = (self.setup.parallel, self.setup.cache_type, passes::LEAST_PREFILL_ROWS);
+        Demand { context, budget, slots, kv_type, prefill_rows, expert_cache: ExpertCache::All, streamed_share: None }
     }
 
     fn price(&self, demand: Demand, split: Vec<usize>) -> Result<Plan> {
@@ -215,14 +223,15 @@ impl Planner<'_> {
 
     /// Prices a demand with an allowance of its own for each site.
     fn price_with(&self, demand: Demand, split: Vec<usize>, allowances: Vec<Allowance>) -> Result<Plan> {
-        let Demand { context, budget, kv_type, prefill_rows, .. } = demand;
+        let Demand { context, budget, slots, kv_type, prefill_rows, .. } = demand;
+        let rows = budget::most_rows(self.setup.budget, budget, slots);
         let mut blueprints = vec![Blueprint::default(); allowances.len()];
         let (model, draft) = (&self.models.target, self.models.draft.as_ref().filter(|_| budget > 0));
         let stages: Vec<(Site, usize)> = (0..).map(Site).zip(split.iter().copied()).collect();
         let layout = StagePlan {
             stages: &stages,
-            sequence: Sequence { context, tree_nodes: budget + 1, kv_type },
-            rows: budget + 1,
+            sequence: Sequence { context, tree_nodes: budget + 1, forest_nodes: rows, kv_type },
+            rows,
             prefill_rows,
             taps: draft.map_or(&[], |draft| draft.taps()),
         };
@@ -233,8 +242,9 @@ impl Planner<'_> {
             let streaming = allowance.resident_bytes.map(|resident_bytes| Streaming { matrices, resident_bytes });
             (blueprint.expert_cache, blueprint.streaming) = (allowance.expert_cache, streaming.unwrap_or_default());
         }
-        let room = Room { site: self.placement.draft_site, context, budget, kv_type, prefill_rows };
-        let proposer = draft.and_then(|draft| draft.install((model, &target), room, &mut blueprints));
+        let room = Room { site: self.placement.draft_site, context, budget, slots, rows, kv_type, prefill_rows };
+        let draft = draft.and_then(|draft| draft.install((model, &target), room, &mut blueprints));
+        let (capacity, overhang) = parallel::share(&mut blueprints, context, slots);
 
         let device_plans =
             self.placement.entries.iter().zip(blueprints).map(|(entry, blueprint)| entry.device.plan(blueprint));
@@ -244,12 +254,13 @@ impl Planner<'_> {
         Ok(Plan {
             context,
             budget,
+            slots,
             split,
             footprints,
             experts,
             demand,
             allowances,
-            design: Some(Design { device_plans, target, proposer }),
+            design: Some(Design { device_plans, target, draft, capacity, overhang }),
         })
     }
 

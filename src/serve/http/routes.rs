@@ -136,7 +136,7 @@ async fn answer(server: &Arc<Server>, protocol: Protocol, request: Request) -> R
 
     let (sender, updates) = mpsc::unbounded_channel();
     match work {
-        Ok(work) => queue.push(Job { route: protocol.path(), arrived, work, updates: sender })?,
+        Ok(work) => queue.push(Job { route: protocol.path(), arrived, work: work.into(), updates: sender })?,
         // Codex compacts its history only if the overflow comes as an event.
         Err(error) if protocol == Protocol::Responses && stream && error.overflow.is_some() => {
             server.shared.journal.refused(protocol.path(), &error);

@@ -126,7 +126,7 @@ fn random_requests_get_their_cold_answers_from_attention_alone() {
     let sandbox = Sandbox::new();
     let model =
         Patch::of("tests/fixtures/qwen3.gguf").set("qwen3.context_length", 1024_u32).save(&sandbox, "long.gguf");
-    check_random_requests(setup(model.to_str().unwrap(), model.to_str().unwrap()), 400 << 10, 5);
+    check_random_requests(setup(model.to_str().unwrap(), model.to_str().unwrap()), 96 << 10, 5);
 }
 
 /// A draft whose caches were not restored would change no token, but it would guess worse.

@@ -3,7 +3,7 @@
 //! A tile holds its keys by dimension and then slot, and its values by slot and then dimension, so both of attention's
 //! products run along vectors. A quantised tile ends with the scales, in the same two orders. In q4_0, the first half of a
 //! key or value is in the bytes' low nibbles and the second in their high ones. The heads' tiles for the same slots are
-//! adjacent, so a cache fills its pages from the front.
+//! adjacent, and make up a page.
 
 use std::ops::Range;
 
@@ -16,9 +16,9 @@ use super::rotation::rotate;
 use crate::backend::cpu::math;
 use crate::backend::cpu::memory::{Account, Allocator, Array};
 use crate::backend::cpu::simd::{LANES, Simd};
-use crate::backend::{CacheType, KvCache, MAX_HEAD, PREFILL_GRID, Part, Precision, Sequence};
+use crate::backend::{Blueprint, CacheType, Commit, KvCache, MAX_HEAD, PAGE_TOKENS, Part, Place, Precision};
 
-pub const TILE: usize = 64;
+pub const TILE: usize = PAGE_TOKENS;
 /// Values to a scale.
 const BLOCK: usize = 32;
 
@@ -260,15 +260,16 @@ fn split_nibbles(pairs: &[i8], quants: &mut [i8]) {
 /// Where a cache's tiles lie in its bytes.
 #[derive(Clone, Copy)]
 pub struct Tiles {
-    per_head: usize,
+    /// The pages of each text, if the cache keeps only a window.
+    ring: Option<usize>,
     heads: usize,
     bytes_each: usize,
 }
 
 impl Tiles {
-    /// The bytes of the tile that holds a slot.
-    pub fn range(self, head: usize, slot: usize) -> Range<usize> {
-        let first = (slot / TILE % self.per_head * self.heads + head) * self.bytes_each;
+    /// The bytes of the tile that holds a cell of a text.
+    pub fn range(self, place: Place<'_>, head: usize, cell: usize) -> Range<usize> {
+        let first = (place.page(cell, self.ring) * self.heads + head) * self.bytes_each;
         first..first + self.bytes_each
     }
 }
@@ -281,40 +282,40 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(shape: &KvCache, sequence: &Sequence, allocator: &mut Allocator) -> Result<Self> {
+    pub fn new(shape: &KvCache, blueprint: &Blueprint, allocator: &mut Allocator) -> Result<Self> {
         anyhow::ensure!(
             shape.head_size <= MAX_HEAD,
             "heads of {} values exceed the limit of {MAX_HEAD}",
             shape.head_size
         );
+        let sequence = &blueprint[shape.sequence];
         let format = TileFormat { kv_type: sequence.kv_type, head_size: shape.head_size };
-        let tiles =
-            Tiles { per_head: shape.slots(sequence).div_ceil(TILE), heads: shape.kv_heads, bytes_each: format.bytes() };
-        let bytes = allocator.fresh(Account::Caches, &[tiles.per_head, tiles.heads, tiles.bytes_each])?;
+        let tiles = Tiles { ring: shape.ring(sequence), heads: shape.kv_heads, bytes_each: format.bytes() };
+        let bytes = allocator.fresh(Account::Caches, &[blueprint.cache_pages(shape), tiles.heads, tiles.bytes_each])?;
         bytes.prefer_huge_pages();
         Ok(Self { shape: *shape, format, tiles, bytes })
     }
 
-    pub(super) fn tile(&self, head: usize, slot: usize) -> &[u8] {
-        &self.bytes[self.tiles.range(head, slot)]
+    pub(super) fn tile(&self, place: Place<'_>, head: usize, cell: usize) -> &[u8] {
+        &self.bytes[self.tiles.range(place, head, cell)]
     }
 
-    /// Its share of a part of its sequence, if it has one.
+    /// The cache's share of a part of its sequence, if it has one.
     pub fn piece(&mut self, part: Part) -> Option<&mut [u8]> {
-        const { assert!(TILE == PREFILL_GRID) };
-        match (part, self.shape.window) {
-            (Part::Block(index), None) => self.bytes.chunks_mut(self.tiles.heads * self.tiles.bytes_each).nth(index),
-            (Part::State, Some(_)) => Some(&mut self.bytes),
+        let page_bytes = self.tiles.heads * self.tiles.bytes_each;
+        match (part, self.tiles.ring) {
+            (Part::Page(page), None) => self.bytes.chunks_mut(page_bytes).nth(page),
+            (Part::State(slot), Some(ring)) => self.bytes.chunks_mut(ring * page_bytes).nth(slot),
             _ => None,
         }
     }
 
     /// A node never lies before its depth, so going down the path overwrites nothing that is still to be moved.
-    pub fn commit(&mut self, start: usize, path: &[usize]) {
+    pub fn commit(&mut self, &Commit { place, start, path, .. }: &Commit<'_>) {
         for (depth, &node) in path.iter().enumerate().filter(|&(depth, &node)| depth != node) {
             for head in 0..self.shape.kv_heads {
-                let entry = self.format.read(self.tile(head, start + node), start + node);
-                let tile = &mut self.bytes[self.tiles.range(head, start + depth)];
+                let entry = self.format.read(self.tile(place, head, start + node), start + node);
+                let tile = &mut self.bytes[self.tiles.range(place, head, start + depth)];
                 self.format.write(tile, start + depth, &entry);
             }
         }

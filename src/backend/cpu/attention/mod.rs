@@ -23,7 +23,7 @@ use super::memory::{Account, Allocator, Array, largest};
 use super::pool::{Divided, lock};
 use super::simd::{Simd, dispatch};
 use super::table::Table;
-use crate::backend::{Attention, Blueprint, Keys, KvCache, MAX_HEAD, Norm, Op, Rope, Rows};
+use crate::backend::{Attention, Blueprint, Keys, KvCache, MAX_HEAD, Norm, Op, Rope};
 
 /// Rows that are swept before they are merged. This bounds the memory for running softmaxes.
 const SLAB: usize = 4 * BAND;
@@ -70,19 +70,20 @@ impl Work {
     /// Caches the keys and values that each row of the product ends with.
     pub fn store_kv(&mut self, context: Context<'_>, keys: &Keys, cache: &mut Cache, product: &Table) -> Result<()> {
         self.turns.prepare(context, &keys.rope)?;
-        let (pass, shape, format) = (context.pass, cache.shape, cache.format);
-        let first_slot = pass.start + if let Rows::Nodes { first, .. } = pass.rows { first } else { 0 };
+        let (shape, format) = (cache.shape, cache.format);
         let (size, width) = (shape.head_size, shape.kv_heads * shape.head_size);
         let (tiles, bytes) = (cache.tiles, Divided::new(&mut cache.bytes));
         Ok(context.pool.run(shape.kv_heads, |task| {
-            dispatch!(context.variant, |simd| for row in 0..pass.row_count() {
+            dispatch!(context.variant, |simd| for row in 0..context.rows() {
+                let (pass, own_row) = context.owner(row);
+                let cell = pass.start + pass.first_node() + own_row;
                 let from = &product.row(row)[product.width - 2 * width + task.index * size..];
                 let key = &mut [0.0; MAX_HEAD][..size];
                 key.copy_from_slice(&from[..size]);
                 place(simd, context.blueprint, &self.turns, row, keys.norm, &keys.rope, key);
                 // SAFETY: each task has a head of its own, and heads share no tiles.
-                let tile = unsafe { bytes.part(tiles.range(task.index, first_slot + row)) };
-                format.write(tile, first_slot + row, &format.encode(key, &from[width..][..size]));
+                let tile = unsafe { bytes.part(tiles.range(pass.place, task.index, cell)) };
+                format.write(tile, cell, &format.encode(key, &from[width..][..size]));
             })
         })?)
     }
@@ -91,28 +92,34 @@ impl Work {
         &mut self,
         context: Context<'_>,
         layer: &Attention,
-        sight: &Sight<'_>,
+        sights: &[Sight<'_>],
         cache: &mut Cache,
         product: &Table,
         operand: &mut Table,
     ) -> Result<()> {
         self.store_kv(context, &layer.keys, cache, product)?;
         self.prepare_queries(context, layer, cache.shape, product)?;
-        let (rows, width) = (context.pass.row_count(), layer.heads * cache.shape.head_size);
-        let end = (0..rows).map(|row| sight.positions(layer, row).end).max().unwrap_or(1);
-        for (index, results) in operand.reshape(rows, width).chunks_mut(SLAB * width).enumerate() {
-            let slab = Slab {
-                rows: index * SLAB..index * SLAB + results.len() / width,
-                stripes: end.div_ceil(SEGMENT).min(STRIPES),
-                kv_heads: cache.shape.kv_heads,
-                sharing: layer.heads / cache.shape.kv_heads,
-                format: cache.format,
-            };
-            self.sweep(context, layer, sight, cache, &slab)?;
-            context.pool.run_chunks(results, width, |task, result| {
-                let gates = layer.gated.then(|| product.row(slab.rows.start + task.index));
-                dispatch!(context.variant, |simd| slab.merge(simd, &self.partials, task.index, gates, result));
-            })?;
+        let width = layer.heads * cache.shape.head_size;
+        let operand = operand.reshape(context.rows(), width);
+        for sight in sights {
+            let rows = sight.pass.row_count();
+            let end = (0..rows).map(|row| sight.positions(layer, row).end).max().unwrap_or(1);
+            for (index, results) in
+                operand[sight.first_row * width..][..rows * width].chunks_mut(SLAB * width).enumerate()
+            {
+                let slab = Slab {
+                    rows: index * SLAB..index * SLAB + results.len() / width,
+                    stripes: end.div_ceil(SEGMENT).min(STRIPES),
+                    kv_heads: cache.shape.kv_heads,
+                    sharing: layer.heads / cache.shape.kv_heads,
+                    format: cache.format,
+                };
+                self.sweep(context, layer, sight, cache, &slab)?;
+                context.pool.run_chunks(results, width, |task, result| {
+                    let gates = layer.gated.then(|| product.row(sight.first_row + slab.rows.start + task.index));
+                    dispatch!(context.variant, |simd| slab.merge(simd, &self.partials, task.index, gates, result));
+                })?;
+            }
         }
         Ok(())
     }
@@ -124,7 +131,7 @@ impl Work {
         shape: KvCache,
         product: &Table,
     ) -> Result<()> {
-        let (rows, size, sharing) = (context.pass.row_count(), shape.head_size, layer.heads / shape.kv_heads);
+        let (rows, size, sharing) = (context.rows(), shape.head_size, layer.heads / shape.kv_heads);
         let is_rotated = context.blueprint[shape.sequence].kv_type.is_rotated();
         let stride = if layer.gated { 2 * size } else { size };
         let queries = &mut self.queries[..rows * layer.heads * size];
@@ -155,8 +162,8 @@ impl Work {
             let (stripe, rest) = (task.index % slab.stripes, task.index / slab.stripes);
             let (head, first) = (rest % slab.kv_heads, slab.rows.start + rest / slab.kv_heads * BAND);
             let rows = first..slab.rows.end.min(first + BAND);
-            let queries =
-                &self.queries[(head * context.pass.row_count() + first) * slab.sharing * slab.format.head_size..];
+            let queries = &self.queries
+                [(head * context.rows() + sight.first_row + first) * slab.sharing * slab.format.head_size..];
             let sweep = Sweep { context, layer, sight, cache, head, stripe, rows };
             sweep.run(queries, partials, &mut lock(&self.scratch[task.thread]));
         })?)

@@ -23,16 +23,16 @@ impl Turns {
     }
 
     pub fn prepare(&mut self, context: Context<'_>, rope: &Rope) -> Result<()> {
-        let Context { blueprint, pass, pool, .. } = context;
+        let Context { blueprint, pool, .. } = context;
         let frequencies = &blueprint[rope.frequencies];
         if self.source.is_some_and(|(known, magnitude)| blueprint[known] == *frequencies && magnitude == rope.magnitude)
         {
             return Ok(());
         }
-        pool.run_chunks(&mut self.rows[..pass.row_count()], 1, |task, row| {
+        pool.run_chunks(&mut self.rows[..context.rows()], 1, |task, row| {
             let [sines, cosines] = &mut row[0];
             for ((sine, cosine), frequency) in sines.iter_mut().zip(cosines).zip(frequencies) {
-                let turn = (pass.position(task.index) as f32 * frequency).sin_cos();
+                let turn = (context.position(task.index) as f32 * frequency).sin_cos();
                 (*sine, *cosine) = (turn.0 * rope.magnitude, turn.1 * rope.magnitude);
             }
         })?;

@@ -13,7 +13,7 @@ use super::softmax::{self, Queries};
 use crate::backend::cpu::context::Context;
 use crate::backend::cpu::memory::{Account, Allocator, Array};
 use crate::backend::cpu::simd::dispatch;
-use crate::backend::{Attention, Pass, Rows};
+use crate::backend::{Attention, Pass, Rows, with_first_rows};
 use crate::tree::Mask;
 
 /// Positions are dealt to stripes in segments, and each stripe has a running softmax of its own, so that threads can
@@ -26,14 +26,16 @@ pub const BAND: usize = 16;
 
 /// Where the rows of a pass find the tokens before them.
 pub struct Sight<'a> {
-    pass: &'a Pass<'a>,
+    pub pass: &'a Pass<'a>,
+    /// The pass's first row in the batch.
+    pub first_row: usize,
     mask: Option<Mask>,
 }
 
 impl<'a> Sight<'a> {
-    pub fn new(pass: &'a Pass<'a>) -> Self {
-        let mask = if let Rows::Nodes { tree, first } = pass.rows { Some(Mask::new(tree, first)) } else { None };
-        Self { pass, mask }
+    pub fn of(batch: &'a [Pass<'a>]) -> Vec<Self> {
+        let mask = |rows| if let Rows::Nodes { tree, first } = rows { Some(Mask::new(tree, first)) } else { None };
+        with_first_rows(batch).map(|(first_row, pass)| Self { pass, first_row, mask: mask(pass.rows) }).collect()
     }
 
     pub fn positions(&self, layer: &Attention, row: usize) -> Range<usize> {
@@ -90,8 +92,8 @@ impl Sweep<'_> {
         let own = |first: &usize| first / SEGMENT % STRIPES == self.stripe;
         let mut firsts = (low / TILE * TILE..high).step_by(TILE).filter(own).peekable();
         while let Some(first) = firsts.next() {
-            let stored = self.cache.tile(self.head, first);
-            let next = firsts.peek().map_or(stored, |&next| self.cache.tile(self.head, next));
+            let stored = self.tile(first);
+            let next = firsts.peek().map_or(stored, |&next| self.tile(next));
             let mut visible = [const { 0..0 }; BAND];
             for (visible, seen) in visible.iter_mut().zip(&seen) {
                 *visible = seen.start.clamp(first, first + TILE) - first..seen.end.clamp(first, first + TILE) - first;
@@ -127,10 +129,14 @@ impl Sweep<'_> {
         }
     }
 
+    fn tile(&self, cell: usize) -> &[u8] {
+        self.cache.tile(self.sight.pass.place, self.head, cell)
+    }
+
     fn gather(&self, row: usize, positions: Range<usize>, tile: &mut [u8]) {
         for position in positions.start.max(self.sight.pass.start)..positions.end {
             let slot = self.sight.slot(row, position);
-            let entry = self.cache.format.read(self.cache.tile(self.head, slot), slot);
+            let entry = self.cache.format.read(self.tile(slot), slot);
             self.cache.format.write(tile, position, &entry);
         }
     }

@@ -125,7 +125,7 @@ impl PackedWeights {
         product: &mut Table,
         work: &mut Work,
     ) -> Result<()> {
-        let (matrix, rows) = (&context.blueprint[id], context.pass.row_count());
+        let (matrix, rows) = (&context.blueprint[id], context.rows());
         let width = matrix.outputs();
         self.project_groups(context, &[Group { index: id.0, matrix, rows: 0..rows }], operand, product, work)?;
         if let Some(bias) = matrix.bias {

@@ -37,7 +37,7 @@ fn attend_plainly(tokens: &[Vec<f32>], position: usize, seen: Range<usize>) -> V
 
 fn blueprint(head_size: usize, kv_type: CacheType, window: Option<usize>, causal: bool) -> Blueprint {
     let mut blueprint = Blueprint::default();
-    let sequence = blueprint.add_sequence(Sequence { context: 2400, tree_nodes: 0, kv_type });
+    let sequence = blueprint.add_sequence(Sequence { context: 2400, tree_nodes: 0, forest_nodes: 0, kv_type });
     let [from, to] =
         [HEADS + 2 * KV_HEADS, HEADS].map(|heads| blueprint.add_buffer(Buffer { rows: 100, width: heads * head_size }));
     let cache = blueprint.add_cache(KvCache { sequence, kv_heads: KV_HEADS, head_size, window });

@@ -85,7 +85,7 @@ fn consecutive_rows_give_the_bits_of_plain_decoding_too() {
         let inputs = numbers(100 * WIDTH, &mut StdRng::seed_from_u64(seed));
         let mut backend = device(CpuDevice::variants()[0], 2).load(Builder::model(seed, 100)).unwrap();
         let expected = decode_plainly(&mut *backend, 0, &inputs);
-        backend.reset(SEQUENCE).unwrap();
+        backend.reset(SEQUENCE, 0).unwrap();
         for rows in [0..1, 1..3, 3..100] {
             let cells = rows.start * WIDTH..rows.end * WIDTH;
             let found = forward(&mut *backend, rows.start, Rows::Consecutive(rows.len()), &inputs[cells.clone()]);

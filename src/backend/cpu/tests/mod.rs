@@ -63,7 +63,7 @@ impl Builder {
     fn model(seed: u64, context: usize) -> Blueprint {
         let mut builder = Self { blueprint: Blueprint::default(), rng: StdRng::seed_from_u64(seed) };
         let kv_type = if seed.is_multiple_of(2) { CacheType::F16 } else { CacheType::Q8_0 };
-        builder.blueprint.add_sequence(Sequence { context, tree_nodes: MAX_ROWS, kv_type });
+        builder.blueprint.add_sequence(Sequence { context, tree_nodes: MAX_ROWS, forest_nodes: MAX_ROWS, kv_type });
         builder.blueprint.add_buffer(Buffer { rows: MAX_ROWS, width: WIDTH });
         let ops = [builder.attention(), builder.delta_net(), builder.layer(&[96, 96], Op::SwiGlu, 96)].concat();
         for kind in [ProgramKind::Prefill, ProgramKind::Tree] {
@@ -129,7 +129,7 @@ fn forward(backend: &mut dyn Backend, start: usize, rows: Rows<'_>, inputs: &[f3
 }
 
 fn prefill(backend: &mut dyn Backend, prompt: &[f32]) {
-    backend.reset(SEQUENCE).unwrap();
+    backend.reset(SEQUENCE, 0).unwrap();
     for (index, chunk) in prompt.chunks(MAX_ROWS * WIDTH).enumerate() {
         forward(backend, index * MAX_ROWS, Rows::Consecutive(chunk.len() / WIDTH), chunk);
     }

@@ -58,7 +58,7 @@ fn an_interrupt_ends_a_pass_at_any_point_and_spoils_nothing() {
         monitor.0.store(patience, SeqCst);
         assert!(backend.run(PREFILL, &Pass::new(0, Rows::Consecutive(3))).unwrap_err().is::<Interrupted>());
         monitor.0.store(usize::MAX, SeqCst);
-        backend.reset(SEQUENCE).unwrap();
+        backend.reset(SEQUENCE, 0).unwrap();
         assert!(bits(&forward(&mut *backend, 0, Rows::Consecutive(3), &inputs)) == bits(&expected));
     }
 }

@@ -4,8 +4,10 @@ use super::translator::{Placed, Translator};
 use crate::backend::cuda::arguments::{HeadForm, Partials, Reach};
 use crate::backend::cuda::attention::{AttentionShape, STRETCH, WARP_PLACES};
 use crate::backend::cuda::driver::Address;
+use crate::backend::cuda::extent::Extent;
+use crate::backend::cuda::head_layout::HeadLayout;
 use crate::backend::cuda::memory_map::Use;
-use crate::backend::cuda::sources::{HeadLayout, ModuleKind};
+use crate::backend::cuda::sources::ModuleKind;
 use crate::backend::{Attention, Keys, Pairing, ProgramKind};
 
 /// One segment would leave multiprocessors idle in a short pass, and each further one takes 25 MB for a 27B model.
@@ -48,16 +50,19 @@ impl Translator<'_> {
 
         let (shape, sequence) = (AttentionShape::new(hardware.variant, head), blueprint[cache.sequence]);
         let group = heads / cache.kv_heads;
-        let block = shape.block(self.rows * group);
-        let row_blocks = (self.rows * group).div_ceil(block.places as usize);
+        let Extent { widest, members, stretches, .. } = self.extent;
+        let blocks_for = |rows: usize| (rows * group).div_ceil(shape.block(rows * group).places as usize);
+        let (block, row_blocks) = (shape.block(widest * group), blocks_for(widest));
+        // A forest never takes more segments than a lone text of its rows, and so no more scratch memory.
+        let all_blocks = cache.kv_heads * blocks_for(self.rows).max(members * row_blocks);
         // The number of segments decides the bits, so only a draft's block may choose it by its rows.
         let (segments, used_as) = match self.kind {
             ProgramKind::Tree => (hardware.multiprocessors / cache.kv_heads, Use::Segments),
-            ProgramKind::Block => (hardware.multiprocessors / (cache.kv_heads * row_blocks), Use::Mixed),
+            ProgramKind::Block => (hardware.multiprocessors / all_blocks, Use::Mixed),
             ProgramKind::Prefill => (PROMPT_SEGMENTS, Use::Mixed),
         };
         // Leaving out the segments that no position can reach changes nothing.
-        let segments = segments.clamp(1, sequence.slots().div_ceil(STRETCH));
+        let segments = segments.clamp(1, sequence.cells().div_ceil(STRETCH));
         let results = segments * self.rows * heads;
         let sums = self.scratch.take(used_as, 4 * results * (head.width + 6));
         let scores = sums + (4 * results * head.width) as u64;
@@ -66,7 +71,7 @@ impl Translator<'_> {
         let window = attention.window.unwrap_or(usize::MAX).min(1 << 30) as u32;
         let reach = Reach { window, causal: attention.causal.into(), segments: segments as u32 };
 
-        let grid = block.grid(row_blocks, cache.kv_heads, segments);
+        let grid = block.grid(row_blocks, members * cache.kv_heads, segments.min(stretches));
         let launch = self.placed.launch(ModuleKind::Attention(head), "attend", grid, shape.threads());
         let launch = launch.shared(shape.block_bytes(block)).with(queries).with(map.caches[attention.keys.cache.0]);
         self.launches.push(launch.with(reach).with(partials).with(block));

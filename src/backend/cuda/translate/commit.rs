@@ -6,7 +6,8 @@ use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::sources::ModuleKind;
 
 impl Placed<'_> {
-    /// The launches that commit a path: one for each group of caches, then one for each group of states.
+    /// The launches that commit paths: one for each group of caches, then one for each group of states. The grid is for one
+    /// member, and has further ones along z.
     pub fn commit(self, sequence: SequenceId) -> (Vec<Launch>, Vec<Launch>) {
         let caches = self.map.cache_groups.iter().filter(|group| group.sequence == sequence).map(|group| {
             let grid = [group.layers * group.first.kv_heads as usize, 1, 1];

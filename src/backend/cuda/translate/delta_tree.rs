@@ -16,7 +16,8 @@ impl Translator<'_> {
         let weights = DeltaWeights { convolution, decay_rate, decay_bias, norm, epsilon, padding: 0 };
 
         let kernel = if routing.has_spare { "delta_verify" } else { "delta_verify_few" };
-        let launch = self.placed.launch(ModuleKind::DeltaTree, kernel, [heads, routing.routes, 1], 256);
+        let launch =
+            self.placed.launch(ModuleKind::DeltaTree, kernel, [heads, routing.routes, self.extent.members], 256);
         let launch =
             launch.shared(routing.shared_bytes()).described(String::new(), 4 * heads * DELTA_HEAD * DELTA_HEAD);
         let launch = launch.with(map.states[delta_net.state.0]).with(weights).with(self.product);

@@ -14,6 +14,7 @@ mod translator;
 pub use self::translator::Placed;
 use self::translator::Translator;
 use super::arguments::{Operand, Product};
+use super::extent::Extent;
 use super::launch::Launch;
 use super::memory_map::Scratch;
 use super::routes::Routing;
@@ -30,23 +31,28 @@ pub fn buckets(program: &Program) -> impl Iterator<Item = usize> {
 }
 
 impl<'a> Placed<'a> {
-    pub fn translate(self, program: &Program, bucket: usize, scratch: &mut Scratch) -> Vec<Launch> {
-        self.translated(program, bucket, scratch).launches
+    pub fn translate(self, program: &Program, extent: Extent, scratch: &mut Scratch) -> Vec<Launch> {
+        self.translated(program, extent, scratch).launches
+    }
+
+    pub fn routing(self, program: &Program, extent: Extent) -> Option<Routing> {
+        Routing::of(self.blueprint, program, extent, self.hardware.variant, self.hardware.multiprocessors)
     }
 
     /// Where a program leaves its logits, if it selects. That is the same for every bucket.
     pub fn selector(self, program: &Program, scratch: &mut Scratch) -> Option<Selector> {
-        self.translated(program, bucket(1), scratch).selector
+        self.translated(program, Extent::lone(bucket(1)), scratch).selector
     }
 
-    fn translated(self, program: &Program, bucket: usize, scratch: &'a mut Scratch) -> Translator<'a> {
+    fn translated(self, program: &Program, extent: Extent, scratch: &'a mut Scratch) -> Translator<'a> {
         let mut translator = Translator {
             placed: self,
             scratch,
             kind: program.kind,
-            bucket,
-            routing: Routing::of(self.blueprint, program, bucket, self.hardware),
-            rows: bucket.min(program.rows),
+            bucket: extent.bucket,
+            extent: Extent { widest: extent.widest.min(program.rows), ..extent },
+            routing: self.routing(program, extent),
+            rows: extent.bucket.min(program.rows),
             operand: Operand::default(),
             product: Product::default(),
             product_width: 0,

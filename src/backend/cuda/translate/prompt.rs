@@ -5,6 +5,7 @@ use crate::backend::cuda::arguments::{Chunks, Gemm, Operand, Product, Relay};
 use crate::backend::cuda::bands::{BAND_STRIPS, Bands};
 use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::memory_map::Use;
+use crate::backend::cuda::pass::CHUNK_TOKENS;
 use crate::backend::cuda::sources::ModuleKind;
 use crate::backend::cuda::tiling::{Run, Tiling, operand_chunk_bytes, record_bytes};
 use crate::backend::cuda::variant::{Copying, GEMM_ROWS, Mma, Variant};
@@ -15,8 +16,7 @@ use crate::format::TensorType;
 const RELAY_SUM_BYTES: usize = (GEMM_ROWS / 4 + 1) * 256 * 16;
 const RELAY_FLAG_BYTES: usize = 8 * 4;
 
-/// These mirror `TOKENS` and the structs of `kernels/delta_chunks.cu`.
-const CHUNK_TOKENS: usize = 32;
+/// These mirror the structs of `kernels/delta_chunks.cu`.
 const KEY_CHUNK_BYTES: usize = 16384;
 const VALUE_CHUNK_BYTES: usize = 12544;
 const SCAN_STAGE_BYTES: usize = 24832;
@@ -64,12 +64,15 @@ impl Translator<'_> {
     pub fn delta_chunks(&mut self, delta_net: DeltaNet) {
         let Placed { blueprint, map, hardware } = self.placed;
         let (shape, layer) = (blueprint[delta_net.state], map.states[delta_net.state.0]);
-        let count = self.rows.div_ceil(CHUNK_TOKENS);
+        let (members, own_count) = (self.extent.members, self.extent.widest.div_ceil(CHUNK_TOKENS));
+        // Each member begins a chunk of its own.
+        let count = self.rows.div_ceil(CHUNK_TOKENS) + members - 1;
         let key_bytes = count * shape.key_heads * KEY_CHUNK_BYTES;
         let keys = self.scratch.take(Use::Chunks, key_bytes + count * shape.value_heads * VALUE_CHUNK_BYTES);
         let chunks = Chunks { keys, values: keys + key_bytes as u64 };
 
-        let launch = self.placed.launch(ModuleKind::DeltaChunks, "prepare_chunks", [shape.key_heads, count, 1], 128);
+        let launch =
+            self.placed.launch(ModuleKind::DeltaChunks, "prepare_chunks", [shape.key_heads, own_count, members], 128);
         let mut launch = launch.with(layer).with(self.product);
         for vector in [delta_net.convolution, delta_net.decay_rate, delta_net.decay_bias] {
             launch = launch.with(map.vectors[vector.0]);
@@ -78,7 +81,7 @@ impl Translator<'_> {
 
         let width = shape.value_heads * DELTA_HEAD;
         let outputs = self.scratch.take(Use::Mixed, 4 * self.rows * width);
-        let launch = self.placed.launch(ModuleKind::DeltaChunks, "scan_chunks", [2, shape.value_heads, 1], 128);
+        let launch = self.placed.launch(ModuleKind::DeltaChunks, "scan_chunks", [2, shape.value_heads, members], 128);
         let launch =
             launch.shared(hardware.variant.scan_stages() * SCAN_STAGE_BYTES).spread(2 * shape.value_heads, hardware);
         self.launches.push(launch.with(layer).with(self.product).with(chunks).with(outputs));

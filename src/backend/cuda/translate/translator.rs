@@ -2,6 +2,7 @@
 
 use crate::backend::cuda::arguments::{Frame, Operand, Product};
 use crate::backend::cuda::driver::Address;
+use crate::backend::cuda::extent::Extent;
 use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::memory_map::{Hardware, MemoryMap, Scratch, Use};
 use crate::backend::cuda::routes::Routing;
@@ -37,6 +38,7 @@ pub struct Translator<'a> {
     pub scratch: &'a mut Scratch,
     pub kind: ProgramKind,
     pub bucket: usize,
+    pub extent: Extent,
     /// The most rows that a pass of this bucket can have.
     pub rows: usize,
     pub routing: Option<Routing>,

@@ -2,7 +2,7 @@
 
 /// Where a candidate stands among its siblings.
 #[derive(Clone, Copy)]
-pub struct Standing {
+pub struct SiblingRank {
     /// One for the root's children.
     pub depth: usize,
     pub rank: usize,
@@ -11,12 +11,12 @@ pub struct Standing {
     pub judged: f32,
 }
 
-impl Standing {
+impl SiblingRank {
     pub fn first(depth: usize) -> Self {
         Self { depth, rank: 0, claimed: 0.0, judged: 0.0 }
     }
 
-    /// That of the next sibling, given this one's log-probabilities.
+    /// The rank of the next sibling, given this one's log-probabilities.
     pub fn next(self, claimed: f32, judged: f32) -> Self {
         Self { rank: self.rank + 1, claimed: self.claimed + claimed.exp(), judged: self.judged + judged.exp(), ..self }
     }

@@ -1,0 +1,74 @@
+//! One pass over the prompts of some requests.
+
+use anyhow::Result;
+
+use super::decoder::Decoder;
+use super::run::RunState;
+use super::steering::run_steered;
+use crate::backend::{ExpertTraffic, Pass, Rows};
+use crate::model::Chunk;
+use crate::tree::Tree;
+
+impl Decoder {
+    /// Reads so many more tokens of each run's prompt. After a prompt's last, the target chooses its first token.
+    /// Errors are as for [`step`](Self::step).
+    pub fn prefill(&mut self, runs: &mut [(&mut RunState, usize)]) -> Result<()> {
+        runs.iter().for_each(|(run, _)| run.report_progress(run.position, &*self.monitor));
+        self.monitor.check()?;
+        self.read(runs)?;
+        let (mut first_row, mut read) = (0, Vec::new());
+        for (run, tokens) in runs {
+            let (start, end) = (run.position, run.position + *tokens);
+            if run.request().prompt_logprobs {
+                let (next, top) =
+                    (&run.prompt[start + 1..run.prompt.len().min(end + 1)], run.request().logprobs.max(1));
+                let scored = run.output.score_prompt(self.target.score(&mut self.devices, first_row, next, top)?);
+                scored.unwrap_or_else(|error| run.fail(error, &*self.monitor));
+            }
+            (run.position, first_row) = (end, first_row + *tokens);
+            if end == run.prompt.len() && run.finish().is_none() {
+                run.report_progress(end, &*self.monitor);
+                read.push((&mut **run, [first_row - 1]));
+            }
+        }
+        if read.is_empty() { Ok(()) } else { self.predict(&mut read) }
+    }
+
+    fn read(&mut self, runs: &mut [(&mut RunState, usize)]) -> Result<()> {
+        // A later request may resume from a cached prompt with a draft, even if this one has none.
+        let is_drafted = runs.iter().any(|(run, _)| run.shape.budget > 0 || run.lease.is_cached());
+        let chunks = runs.iter_mut().map(|(run, tokens)| {
+            let tokens = &run.prompt[run.position..][..*tokens];
+            (Chunk { place: run.lease.place(), start: run.position, tokens }, &mut run.draft)
+        });
+        let mut chunks = Vec::from_iter(chunks);
+        self.target.prefill(&mut self.devices, &Vec::from_iter(chunks.iter().map(|(chunk, _)| *chunk)))?;
+        if let Some(draft) = self.draft.as_mut().filter(|_| is_drafted) {
+            let rows = chunks.iter().map(|(chunk, _)| chunk.tokens.len()).sum();
+            draft.feed().map_or(Ok(()), |feed| feed.fetch_chunks(&mut self.devices, rows))?;
+            draft.prefill(&mut self.devices, &mut chunks)?;
+        }
+        // Otherwise a long prompt would queue up on a GPU, beyond the reach of an interrupt.
+        self.devices.synchronize()
+    }
+
+    /// Chooses the first token of each run, whose prompt has ended in that row of the latest pass.
+    fn predict(&mut self, runs: &mut [(&mut RunState, [usize; 1])]) -> Result<()> {
+        let roots = Vec::from_iter(runs.iter().map(|(run, _)| Tree::new(run.prompt[run.position - 1])));
+        let (mut batch, mut rules) = (Vec::new(), Vec::new());
+        for ((run, sources), root) in runs.iter_mut().zip(&roots) {
+            let pass = Pass::new(run.position - 1, Rows::Consecutive(1));
+            batch.push(Pass { place: run.lease.place(), sources, selection: run.request().selection(), ..pass });
+            rules.push((&mut run.rules, root));
+        }
+        let choices = run_steered(batch, &mut rules, &mut |batch| self.target.predict(&mut self.devices, batch))?;
+        // The steps count from here.
+        let traffic = self.devices.take_expert_traffic().map(|_| ExpertTraffic::default());
+        for ((run, _), choices) in runs.iter_mut().zip(choices) {
+            run.output.stats.experts = traffic;
+            let accepted = choices.and_then(|mut choices| run.accept_first(choices.remove(0), self.draft.as_deref()));
+            accepted.unwrap_or_else(|error| run.fail(error, &*self.monitor));
+        }
+        Ok(())
+    }
+}
