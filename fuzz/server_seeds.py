@@ -1,8 +1,13 @@
 #!/usr/bin/env python3
-"""Write the first inputs of the targets `request` and `reply` into fuzz/corpus."""
+"""Write the first inputs of the targets `request` and `reply` into fuzz/corpus. It needs `jsonschema`."""
 
 import json
+import sys
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "scripts"))
+
+from serving.strict_tools import SCHEMAS
 
 CORPUS = Path(__file__).resolve().parent / "corpus"
 SCHEMA = {
@@ -67,6 +72,12 @@ REPLIES = {
 
 def main() -> None:
     seeds = {f"request/{name}": json.dumps(COMMON | body) for name, body in REQUESTS.items()}
+    for name, schema in SCHEMAS.items():
+        question = {"messages": [{"role": "user", "content": "a"}], "reasoning_effort": "none"}
+        tools = [{"type": "function", "function": {**FUNCTION, "parameters": schema}}]
+        seeds[f"request/tool-{name}"] = json.dumps(question | {"tools": tools, "tool_choice": "required"})
+        answer = {"type": "json_schema", "json_schema": {"schema": schema}}
+        seeds[f"request/answer-{name}"] = json.dumps(question | {"response_format": answer})
     # A reply's first byte holds the options of its run.
     seeds |= {f"reply/{name}-{n}": chr(n << 2) + text for name, text in REPLIES.items() for n in range(8)}
     for name, text in seeds.items():

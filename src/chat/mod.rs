@@ -19,11 +19,11 @@ mod variables;
 
 pub use blocks::{block_text, content_text};
 pub use conversation::{Conversation, Message, Role, Tool, ToolCall};
-pub use parser::Parser;
+pub use parser::{FUNCTION, Marker, OPENERS, Parser, Prose};
 pub use preset::Preset;
 pub use prompt::{Chat, ChatPrompt, Reasoning};
 pub use reply::{Event, Reply};
-pub use schema::allows_string;
+pub use schema::{Branch, Kinds, MAX_DEPTH as MAX_SCHEMA_DEPTH, Schema, format_pattern};
 pub use surrogates::mend_surrogates;
 pub use template::MAX_TEMPLATE_BYTES;
 pub use traits::CallFormat;

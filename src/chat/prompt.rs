@@ -59,12 +59,14 @@ pub struct ChatPrompt {
     pub(crate) opens_message: bool,
     /// The tools whose calls are looked for in the answer.
     pub(crate) tools: Vec<Tool>,
+    pub(crate) call_format: CallFormat,
 }
 
 impl ChatPrompt {
     /// `settings`, with what the engine should know of this prompt, such as where to keep checkpoints.
     pub fn request(&self, settings: &Request) -> Request {
-        Request { checkpoints: self.marks.clone(), opens_text: self.opens_message, ..settings.clone() }
+        let constraint = settings.constraint.as_ref().map(|constraint| constraint.going_on_from(&self.begun));
+        Request { constraint, checkpoints: self.marks.clone(), opens_text: self.opens_message, ..settings.clone() }
     }
 }
 
@@ -95,10 +97,6 @@ impl Chat {
 
     pub fn tokenizer(&self) -> &Arc<Tokenizer> {
         &self.tokenizer
-    }
-
-    pub fn call_format(&self) -> CallFormat {
-        self.template().ok().flatten().map_or_else(CallFormat::default, |(_, traits)| traits.call_format)
     }
 
     /// Spellings of control tokens anywhere in the conversation stay text.
@@ -150,6 +148,7 @@ impl Chat {
             opens_message: begun.is_none(),
             begun: if let Some(Begun::Answer(content)) = begun { content } else { String::new() },
             tools: conversation.tools.clone(),
+            call_format: traits.call_format,
         })
     }
 

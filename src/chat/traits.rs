@@ -17,6 +17,8 @@ pub enum CallFormat {
     Json,
     /// `<|tool_call|>[{"name": NAME, "arguments": {…}}, …]`: granite 3.
     JsonList,
+    /// `{"name": NAME, "parameters": {…}}` as the whole answer: Llama 3.
+    Bare,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -98,6 +100,8 @@ impl Traits {
             CallFormat::Xml
         } else if source.contains("<|tool_call|>") {
             CallFormat::JsonList
+        } else if shows(&round_trip, r#"{"name": "F1x", "parameters": {"#) && !source.contains("<tool_call>") {
+            CallFormat::Bare
         } else {
             CallFormat::Json
         };

@@ -4,7 +4,7 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use crate::constraint::{Constraint, GrammarCompiler, MAX_SCHEMA_BYTES, Penalties, json_rule, parse_schema};
+use crate::constraint::{Constraint, GrammarCompiler, MAX_SCHEMA_BYTES, Penalties, check_schema, parse_schema};
 use crate::decode::Request;
 use crate::support::{Monitor, plain_text};
 use crate::tree::Sampling;
@@ -91,5 +91,5 @@ impl SamplingFlags {
 fn read_schema(path: &str) -> Result<Value> {
     // A file may be laid out with far more white space than the schema's own limit counts.
     let schema = parse_schema(&plain_text::read(path.as_ref(), 4 * MAX_SCHEMA_BYTES as u64)?)?;
-    json_rule(&schema).map(|_| schema)
+    check_schema(&schema).map(|()| schema)
 }

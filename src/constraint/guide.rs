@@ -2,14 +2,17 @@
 
 use std::panic::AssertUnwindSafe;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use llguidance::TokenParser;
 use llguidance::panic_utils::catch_unwind;
+use llguidance::toktrie::SimpleVob;
 
 use super::Constraint;
-use super::reasoning::Phase;
+use super::compiler::PARSER_FUEL;
+use super::place::{Move, Place};
 use crate::backend::Masks;
-use crate::support::RequestFailure;
+use crate::chat::Prose;
+use crate::support::{Refusal, refuse};
 use crate::tree::Tree;
 
 /// The grammar's state after the committed text and a run of guesses. It is valid until the next token is committed.
@@ -21,14 +24,13 @@ impl GrammarState {
     pub const ROOT: Self = Self(0);
 }
 
-#[derive(Clone, Copy)]
 struct Node {
     parent: usize,
     depth: usize,
     token: u32,
-    phase: Phase,
-    /// Whether the parser is given the token. It sees neither reasoning nor stop tokens.
-    is_parsed: bool,
+    place: Place,
+    /// What the parser is given for the token. It sees neither free text nor stop tokens.
+    parsed: Vec<u32>,
     /// Equal for the nodes that lie inside one lexeme, such as a string. Known once the parser has been here.
     lexeme: Option<u64>,
     /// The only token that may follow, if that has been asked.
@@ -37,8 +39,9 @@ struct Node {
 
 pub struct Guide {
     constraint: Constraint,
-    parser: TokenParser,
-    /// The committed tokens that the parser has consumed, from which it can be built again.
+    /// Made when it is first needed, which in an answer with no call is never. With it, the fuel that it may reach.
+    parser: Option<(TokenParser, usize)>,
+    /// What the parser is given for the committed text, from which it can be built again.
     parsed: Vec<u32>,
     nodes: Vec<Node>,
     /// The node that the parser is at.
@@ -48,14 +51,24 @@ pub struct Guide {
     cached_lexeme: Option<u64>,
 }
 
+impl Constraint {
+    /// Refuses a begun answer that no text could complete.
+    pub(crate) fn check_begun(&self) -> Result<()> {
+        if !self.begun.is_empty() && Guide::new(self, &[]).mask(0).is_err() {
+            refuse!("the last message cannot be continued: it already breaks the schema or the form of a call");
+        }
+        Ok(())
+    }
+}
+
 impl Guide {
     pub fn new(constraint: &Constraint, prompt: &[u32]) -> Self {
-        let phase = constraint.vocabulary.phase_after(prompt);
-        let root = Node { parent: 0, depth: 0, token: 0, phase, is_parsed: false, lexeme: Some(0), forced: None };
+        let (place, begun) = constraint.place_after(prompt);
+        let root = Node { parent: 0, depth: 0, token: 0, place, parsed: Vec::new(), lexeme: Some(0), forced: None };
         Self {
             constraint: constraint.clone(),
-            parser: constraint.parser(),
-            parsed: Vec::new(),
+            parser: None,
+            parsed: constraint.vocabulary.spell(&begun),
             nodes: vec![root],
             cursor: 0,
             lexemes: 0,
@@ -66,12 +79,13 @@ impl Guide {
     /// Commits a token that the root's mask allowed.
     pub fn push(&mut self, token: u32) -> Result<()> {
         let GrammarState(node) = self.after(GrammarState::ROOT, token);
-        self.visit(node, |_| Ok(()))?;
-        let root = Node { parent: 0, depth: 0, ..self.nodes[node] };
-        self.parsed.extend(root.is_parsed.then_some(token));
-        self.nodes.clear();
-        self.nodes.push(root);
-        self.cursor = 0;
+        if self.nodes[node].place == Place::Grammar || self.parser.is_some() {
+            self.visit(node, |_, _| Ok(()))?;
+        }
+        let mut root = Node { parent: 0, depth: 0, ..self.nodes.swap_remove(node) };
+        root.lexeme.get_or_insert(0);
+        self.parsed.append(&mut root.parsed);
+        (self.nodes, self.cursor) = (vec![root], 0);
         Ok(())
     }
 
@@ -79,24 +93,27 @@ impl Guide {
     pub fn after(&mut self, GrammarState(parent): GrammarState, token: u32) -> GrammarState {
         let is_it = |&node: &usize| (self.nodes[node].parent, self.nodes[node].token) == (parent, token);
         GrammarState((parent + 1..self.nodes.len()).find(is_it).unwrap_or_else(|| {
-            let (vocabulary, above) = (&self.constraint.vocabulary, self.nodes[parent]);
-            let (phase, is_parsed) = match above.phase {
-                Phase::Reasoning(matched) => {
-                    (Phase::after_reasoning(matched, vocabulary.text(token)).unwrap_or(Phase::Answer), false)
+            let (vocabulary, above) = (&self.constraint.vocabulary, &self.nodes[parent]);
+            let (place, parsed) = match above.place {
+                Place::Reasoning(_) | Place::Text(..) => {
+                    let Move { place, opening, .. } = self.constraint.advance(above.place, vocabulary.text(token));
+                    (place, vocabulary.spell(&opening))
                 }
-                Phase::Undecided if vocabulary.opening == Some(token) => (Phase::Reasoning(0), false),
-                Phase::Undecided | Phase::Answer => (Phase::Answer, !vocabulary.is_stop(token)),
+                Place::Undecided if vocabulary.opening == Some(token) => {
+                    (Place::Reasoning(Prose::default()), Vec::new())
+                }
+                _ => (Place::Grammar, Vec::from_iter((!vocabulary.is_stop(token)).then_some(token))),
             };
             let depth = above.depth + 1;
-            self.nodes.push(Node { parent, depth, token, phase, is_parsed, lexeme: None, forced: None });
+            self.nodes.push(Node { parent, depth, token, place, parsed, lexeme: None, forced: None });
             self.nodes.len() - 1
         }))
     }
 
     /// The only token that may come next, where the grammar forces text.
     pub fn forced(&mut self, GrammarState(node): GrammarState) -> Option<u32> {
-        if self.nodes[node].phase == Phase::Answer && self.nodes[node].forced.is_none() {
-            let forced = self.visit(node, |guide| Ok(guide.parser.compute_ff_tokens().first().copied()));
+        if self.nodes[node].place == Place::Grammar && self.nodes[node].forced.is_none() {
+            let forced = self.visit(node, |_, parser| Ok(parser.compute_ff_tokens().first().copied()));
             self.nodes[node].forced = Some(forced.unwrap_or_default());
         }
         self.nodes[node].forced.flatten()
@@ -108,12 +125,22 @@ impl Guide {
             return token == forced;
         }
         let vocabulary = &self.constraint.vocabulary;
-        match self.nodes[state.0].phase {
-            Phase::Reasoning(matched) => vocabulary.allows_in_reasoning(matched, token),
-            Phase::Undecided if vocabulary.opening == Some(token) => true,
+        match self.nodes[state.0].place {
+            // Reasoning is free, except that it must be closed before the model may stop.
+            Place::Reasoning(_) if vocabulary.is_stop(token) => false,
+            Place::Undecided if vocabulary.opening == Some(token) => true,
             _ if vocabulary.text(token).is_empty() && !vocabulary.is_stop(token) => false,
-            _ => self.visit(state.0, |guide| guide.parser.validate_token(token)).unwrap_or(false),
+            Place::Reasoning(_) | Place::Text(..) => self.allows_in_free_text(state.0, token).unwrap_or(false),
+            _ => self.visit(state.0, |_, parser| parser.validate_token(token)).unwrap_or(false),
         }
+    }
+
+    fn allows_in_free_text(&mut self, node: usize, token: u32) -> Result<bool> {
+        let vocabulary = &self.constraint.vocabulary;
+        let Move { opening, is_allowed, .. } = self.constraint.advance(self.nodes[node].place, vocabulary.text(token));
+        let opening = vocabulary.spell(&opening);
+        let fits = |_: &mut Self, parser: &mut TokenParser| Ok(parser.validate_tokens_raw(&opening)? == opening.len());
+        Ok(is_allowed && (opening.is_empty() || self.visit(node, fits)?))
     }
 
     /// A mask for each node of a tree, and the nodes for which the grammar failed, whose masks mean nothing.
@@ -124,86 +151,103 @@ impl Guide {
         }
         // The parser remembers one mask. Inside a string that one serves every node, if they come one after the other.
         let mut order: Vec<usize> = (0..tree.size()).collect();
-        order.sort_by_cached_key(|&row| self.visit(states[row].0, |guide| Ok(guide.nodes[guide.cursor].lexeme)).ok());
+        order.sort_by_cached_key(|&row| {
+            let GrammarState(node) = states[row];
+            let is_parsed = self.nodes[node].place == Place::Grammar;
+            is_parsed.then(|| self.visit(node, |guide, _| Ok(guide.nodes[node].lexeme)).ok())
+        });
 
         let (mut masks, mut failures) = (Masks { words: Vec::new(), starts: vec![0; tree.size()] }, Vec::new());
         for row in order {
-            masks.starts[row] = self.add_mask(states[row].0, &mut masks).unwrap_or_else(|cause| {
+            let mask = self.mask(states[row].0).unwrap_or_else(|cause| {
                 failures.push((row, cause));
-                let vocabulary = &self.constraint.vocabulary;
-                masks.add(vocabulary.words(vocabulary.reasoning_mask(0)))
+                self.constraint.vocabulary.printing.clone()
             });
+            masks.starts[row] = masks.add(self.constraint.vocabulary.words(&mask));
         }
         (masks, failures)
     }
 
-    fn add_mask(&mut self, node: usize, masks: &mut Masks) -> Result<u32> {
-        if let Phase::Reasoning(matched) = self.nodes[node].phase {
-            let vocabulary = &self.constraint.vocabulary;
-            return Ok(masks.add(vocabulary.words(vocabulary.reasoning_mask(matched))));
+    fn mask(&mut self, node: usize) -> Result<SimpleVob> {
+        let (place, vocabulary) = (self.nodes[node].place, self.constraint.vocabulary.clone());
+        if let Place::Reasoning(prose) | Place::Text(prose, _) = &place {
+            let mut mask = vocabulary.printing.clone();
+            for &token in vocabulary.completing_markers(prose) {
+                mask.set(token as usize, self.allows_in_free_text(node, token)?);
+            }
+            vocabulary.stops().iter().for_each(|&stop| mask.set(stop as usize, matches!(place, Place::Text(..))));
+            return Ok(mask);
         }
-        let mut mask = self.visit(node, |guide| {
+        let mut mask = self.visit(node, |guide, parser| {
             // llguidance knows its cached mask by the number of lexemes so far, which two branches can have in common.
             let lexeme = guide.nodes[node].lexeme;
             if std::mem::replace(&mut guide.cached_lexeme, lexeme) != lexeme {
-                guide.parser.invalidate_bias_cache();
+                parser.invalidate_bias_cache();
             }
-            guide.parser.compute_mask()
+            parser.compute_mask()
         })?;
-        let vocabulary = &self.constraint.vocabulary;
-        if let Some(opening) = vocabulary.opening.filter(|_| self.nodes[node].phase == Phase::Undecided) {
+        if let Some(opening) = vocabulary.opening.filter(|_| place == Place::Undecided) {
             mask.allow_token(opening);
         }
-        Ok(masks.add(vocabulary.words(&mask)))
+        Ok(mask)
     }
 
-    /// Does some work with the parser at a node. An error leaves a parser useless, and may be due to limits that other
-    /// branches used up, so a new parser gets a second try. One more then serves the rest of the tree.
-    fn visit<T>(&mut self, node: usize, work: impl Fn(&mut Self) -> Result<T>) -> Result<T> {
+    /// Does some work with the parser at a node.
+    ///
+    /// Whether that fails must not depend on what else the parser has seen, or a draft would change the outcome. So fuel
+    /// is counted over a parser's whole life, which never comes to less than a new one needs for the same work. When it
+    /// runs out a new parser gets a try, and only that one's failure counts.
+    fn visit<T>(&mut self, node: usize, work: impl Fn(&mut Self, &mut TokenParser) -> Result<T>) -> Result<T> {
+        let was_used = self.parser.is_some();
         let mut attempt = || {
-            let outcome = catch_unwind(AssertUnwindSafe(|| self.move_to(node).and_then(|()| work(self))));
-            outcome.or_else(|cause| self.rebuild().and(Err(cause)))
+            catch_unwind(AssertUnwindSafe(|| {
+                let (mut parser, limit) = self.parser.take().map_or_else(|| self.new_parser(), Ok)?;
+                self.move_to(node, &mut parser)?;
+                let outcome = work(self, &mut parser)?;
+                let lexer = parser.parser.lexer_stats();
+                ensure!(lexer.total_fuel_spent <= limit && !lexer.error, "a pattern takes too long to follow");
+                self.parser = Some((parser, limit));
+                Ok(outcome)
+            }))
         };
-        attempt().or_else(|_| attempt()).map_err(|cause| {
+        attempt().or_else(|cause| if was_used { attempt() } else { Err(cause) }).map_err(|cause| {
             let cause = cause.to_string();
             let cause = cause.lines().next().unwrap_or_default();
-            RequestFailure(format!("the grammar cannot go on from this text: {cause}")).into()
+            Refusal(format!("the schema cannot be enforced after the text so far: {cause}")).into()
         })
     }
 
-    fn rebuild(&mut self) -> Result<()> {
-        (self.parser, self.cursor, self.cached_lexeme) = (self.constraint.parser(), 0, None);
-        catch_unwind(AssertUnwindSafe(|| {
-            self.parsed.iter().try_for_each(|&token| self.parser.consume_token(token).map(drop))
-        }))
+    fn new_parser(&mut self) -> Result<(TokenParser, usize)> {
+        let mut parser = self.constraint.parser();
+        let limit = parser.parser.lexer_stats().total_fuel_spent + PARSER_FUEL as usize;
+        (self.cursor, self.cached_lexeme) = (0, None);
+        self.parsed.iter().try_for_each(|&token| parser.consume_token(token).map(drop))?;
+        Ok((parser, limit))
     }
 
-    fn move_to(&mut self, target: usize) -> Result<()> {
+    fn move_to(&mut self, target: usize, parser: &mut TokenParser) -> Result<()> {
         let (mut ancestor, mut descent, mut undone) = (target, Vec::new(), 0);
         while self.cursor != ancestor {
             if self.nodes[self.cursor].depth > self.nodes[ancestor].depth {
-                undone += usize::from(self.nodes[self.cursor].is_parsed);
+                undone += self.nodes[self.cursor].parsed.len();
                 self.cursor = self.nodes[self.cursor].parent;
             } else {
                 descent.push(ancestor);
                 ancestor = self.nodes[ancestor].parent;
             }
         }
-        self.parser.rollback(undone)?;
-        descent.into_iter().rev().try_for_each(|child| self.descend(child))
+        parser.rollback(undone)?;
+        descent.into_iter().rev().try_for_each(|child| self.descend(child, parser))
     }
 
-    fn descend(&mut self, child: usize) -> Result<()> {
-        let Node { token, is_parsed, lexeme, .. } = self.nodes[child];
+    fn descend(&mut self, child: usize, parser: &mut TokenParser) -> Result<()> {
         // The parser adds a row where a lexeme ends. For forced text it has done so in advance.
         let rows = |parser: &TokenParser| parser.parser_stats().rows + parser.parser_stats().cached_rows;
-        let (rows_before, was_forced) = (rows(&self.parser), !self.parser.parser.currently_forced_bytes().is_empty());
-        if is_parsed {
-            self.parser.consume_token(token)?;
-        }
-        if lexeme.is_none() {
+        let (rows_before, was_forced) = (rows(parser), !parser.parser.currently_forced_bytes().is_empty());
+        self.nodes[child].parsed.iter().try_for_each(|&token| parser.consume_token(token).map(drop))?;
+        if self.nodes[child].lexeme.is_none() {
             self.lexemes += 1;
-            let is_new = was_forced || rows(&self.parser) != rows_before;
+            let is_new = was_forced || rows(parser) != rows_before;
             self.nodes[child].lexeme = if is_new { Some(self.lexemes) } else { self.nodes[self.cursor].lexeme };
         }
         self.cursor = child;

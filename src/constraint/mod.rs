@@ -2,19 +2,21 @@
 //! the same text, so its pick is the same.
 
 mod compiler;
+mod grammar;
 mod guide;
 mod history;
-mod reasoning;
+mod place;
+#[cfg(any(fuzzing, test))]
+mod random_answer;
 mod rules;
-mod schema;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
 
-pub use compiler::{Constraint, GrammarCompiler};
+pub use compiler::{Constraint, GrammarCompiler, check_schema, parse_schema};
+pub use grammar::{Calls, MAX_SCHEMA_BYTES, Otherwise};
 pub use guide::GrammarState;
 pub use history::check_penalties;
 pub use rules::Rules;
-pub use schema::{MAX_SCHEMA_BYTES, json_rule, parse_schema};
 
 pub use crate::backend::Penalties;

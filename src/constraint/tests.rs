@@ -7,12 +7,34 @@ use serde_json::json;
 use super::compiler::Factory;
 use super::guide::Guide;
 use super::vocabulary::Vocabulary;
-use super::{Constraint, GrammarState};
+use super::{Calls, Constraint, GrammarState, Otherwise};
+use crate::chat::{CallFormat, Tool};
 use crate::tree::Tree;
 
-const WORDS: [&str; 18] = [
-    "<think>", "</think>", "</", "think", ">\n\n", ">{", "{\"", "\":", "\",", "\"}", "\"]", "\": \"", "\", \"", "name",
-    "true", "12", "],", "}]",
+const WORDS: [&str; 23] = [
+    "<think>",
+    "</think>",
+    "</",
+    "think",
+    ">\n\n",
+    ">{",
+    "{\"",
+    "\":",
+    "\",",
+    "\"}",
+    "\"]",
+    "\": \"",
+    "\", \"",
+    "name",
+    "true",
+    "12",
+    "],",
+    "}]",
+    "<tool_call>",
+    "<|tool_call|>[",
+    "<function=f",
+    "<function=g",
+    "\n</parameter>\n",
 ];
 const THINK: u32 = 128;
 
@@ -22,6 +44,10 @@ fn factory() -> (Factory, u32) {
     let texts: Vec<Vec<u8>> = (0..128).map(|byte| vec![byte]).chain(words).chain([Vec::new()]).collect();
     let size = texts.len() as u32;
     (Factory::new(Vocabulary::new(texts, &[size - 1], Box::new(|_| Vec::new())).unwrap()).unwrap(), size)
+}
+
+fn calls(tool: &Tool, format: CallFormat) -> Calls<'_> {
+    Calls { format, tools: vec![(tool, true)], single_call: false, otherwise: Otherwise::Text }
 }
 
 fn allowed(mask: &[u32], size: u32) -> Vec<u32> {
@@ -46,8 +72,13 @@ fn each_node_has_the_mask_of_its_own_text() {
         json!({"type": "object", "properties": {"name": {"type": "string", "maxLength": 5}, "n": {"minimum": 12}}}),
         json!(true),
     ];
-    for case in 0..48 {
-        let constraint = factory.json_schema(&schemas[case % 4]).unwrap();
+    let tool = Tool::new("f", None, Some(json!({"properties": {"name": text, "a": schemas[1], "b": schemas[2]}})));
+    let formats = [CallFormat::Xml, CallFormat::Json, CallFormat::JsonList, CallFormat::Bare];
+    for case in 0..72 {
+        let constraint = match schemas.get(case % 8) {
+            Some(schema) => factory.json_schema(schema).unwrap().0,
+            None => factory.calls(&calls(&tool, formats[case % 4])).unwrap().0,
+        };
         let prompt: &[u32] = [&[][..], &[THINK], &[THINK, THINK + 1]][case % 3];
         let (mut guide, mut answer) = (Guide::new(&constraint, prompt), Vec::new());
         for _ in 0..6 {
@@ -85,7 +116,7 @@ fn each_node_has_the_mask_of_its_own_text() {
 #[test]
 fn the_grammar_starts_where_the_reasoning_ends() {
     let (factory, size) = factory();
-    let constraint = factory.json_schema(&json!({"type": "object"})).unwrap();
+    let constraint = factory.json_schema(&json!({"type": "object"})).unwrap().0;
     let allows = |prompt: &[u32], text: &[u32], token| allowed_after(&constraint, prompt, text, size).contains(&token);
     let (letter, brace, stop) = (u32::from(b'x'), u32::from(b'{'), size - 1);
     assert!(allows(&[], &[], THINK) && allows(&[], &[], brace) && !allows(&[], &[], letter));
@@ -96,4 +127,34 @@ fn the_grammar_starts_where_the_reasoning_ends() {
     let (spelled, closes, closes_into_json) = ([THINK + 2, THINK + 3], THINK + 4, THINK + 5);
     assert!(allows(&[THINK], &spelled, closes) && !allows(&[THINK], &spelled, closes_into_json));
     assert!(!allows(&[THINK], &[spelled[0], spelled[1], closes], letter));
+}
+
+#[test]
+fn free_text_ends_only_where_a_call_begins_that_is_not_quoted() {
+    let (factory, size) = factory();
+    let tool = Tool::new("f", None, Some(json!({"properties": {"a": {"type": "integer"}}})));
+    for (format, text, is_free) in [
+        (CallFormat::Xml, "So <tool_call> is", true),
+        (CallFormat::Xml, "So:\n<tool_call>\n<function=", false),
+        (CallFormat::Xml, "So:\n<function=", false),
+        (CallFormat::Xml, "```\n<tool_call>\n<function=", true),
+        (CallFormat::Xml, "```\n```\n<tool_call>\n<function=", false),
+        (CallFormat::Xml, "<think>\n<tool_call>\n<function=", true),
+        (CallFormat::Xml, "<think>`</think>`\n<function=", true),
+        (CallFormat::Xml, "<think>`</think>`\n</think><function=", false),
+        (CallFormat::Json, "<tool_call>\n{", false),
+        (CallFormat::Json, "`<tool_call>\n{", true),
+        (CallFormat::JsonList, "<|tool_call|>[", false),
+        (CallFormat::Bare, " {\"name\": \"f\"", false),
+        (CallFormat::Bare, "{\"name\": \"Ann\"", true),
+        (CallFormat::Bare, "So {", true),
+    ] {
+        let constraint = factory.calls(&calls(&tool, format)).unwrap().0;
+        let spelled = Vec::from_iter(text.bytes().map(u32::from));
+        let mut masks = vec![allowed_after(&constraint, &[], &spelled, size)];
+        masks.extend((!text.contains("think")).then(|| allowed_after(&constraint.going_on_from(text), &[], &[], size)));
+        for mask in masks {
+            assert_eq!(mask.contains(&u32::from(b'x')), is_free, "{text:?}");
+        }
+    }
 }

@@ -1,11 +1,9 @@
 //! A model's tokens, as llguidance needs them.
 
-use std::sync::OnceLock;
-
 use anyhow::Result;
 use llguidance::toktrie::{SimpleVob, TokRxInfo, TokTrie, TokenizerEnv};
 
-use super::reasoning::{CLOSING, Phase};
+use crate::chat::Prose;
 use crate::support::refuse;
 
 /// Cuts a text into the tokens that the model is used to.
@@ -16,8 +14,11 @@ pub struct Vocabulary {
     encode: Encoder,
     /// The token that opens reasoning, if there is one.
     pub opening: Option<u32>,
-    /// By the number of bytes of the closing tag that the reasoning ends with.
-    reasoning_masks: [OnceLock<SimpleVob>; CLOSING.len()],
+    /// The tokens that print something.
+    pub printing: SimpleVob,
+    /// The tokens that could complete a marker which has begun, and those of them that could hold a whole one.
+    ending_markers: Vec<u32>,
+    holding_markers: Vec<u32>,
 }
 
 impl Vocabulary {
@@ -32,9 +33,15 @@ impl Vocabulary {
                 text.clear();
             }
         }
-        let opening = texts.iter().position(|text| Phase::opens(text)).map(|token| token as u32);
+        let opening = texts.iter().position(|text| text == b"<think>").map(|token| token as u32);
         let trie = TokTrie::from(&TokRxInfo::new(texts.len() as u32, stop), &texts).with_eos_tokens(stops);
-        Ok(Self { trie, encode, opening, reasoning_masks: Default::default() })
+        let mut printing = trie.alloc_token_set();
+        texts.iter().enumerate().for_each(|(token, text)| printing.set(token, !text.is_empty()));
+        let holds = |token: &u32, bytes: &[u8]| texts[*token as usize].iter().any(|byte| bytes.contains(byte));
+        let ending_markers = Vec::from_iter((0..texts.len() as u32).filter(|token| holds(token, b">={[")));
+        let is_long = |token: &u32| texts[*token as usize].len() >= "<think>".len() && holds(token, b"<");
+        let holding_markers = ending_markers.iter().copied().filter(is_long).collect();
+        Ok(Self { trie, encode, opening, printing, ending_markers, holding_markers })
     }
 
     pub fn text(&self, token: u32) -> &[u8] {
@@ -50,26 +57,18 @@ impl Vocabulary {
         &mask.as_slice()[..self.trie.vocab_size().div_ceil(32)]
     }
 
-    /// Reasoning is free, except that it must be closed before the model may stop.
-    pub fn reasoning_mask(&self, matched: usize) -> &SimpleVob {
-        self.reasoning_masks[matched].get_or_init(|| {
-            let mut mask = self.trie.alloc_token_set();
-            for token in 0..self.trie.vocab_size() as u32 {
-                mask.set(token as usize, self.allows_in_reasoning(matched, token));
-            }
-            mask
-        })
+    pub fn stops(&self) -> &[u32] {
+        self.trie.eos_tokens()
     }
 
-    pub fn allows_in_reasoning(&self, matched: usize, token: u32) -> bool {
-        !self.text(token).is_empty() && Phase::after_reasoning(matched, self.text(token)).is_some()
+    /// The tokens that could complete a marker after some text.
+    pub fn completing_markers(&self, prose: &Prose) -> &[u32] {
+        if prose.is_near_marker() { &self.ending_markers } else { &self.holding_markers }
     }
 
-    pub fn phase_after(&self, prompt: &[u32]) -> Phase {
-        // A turn begins with a control token, which prints nothing.
-        let turn = prompt.rsplit(|&token| self.text(token).is_empty()).next().unwrap_or_default();
-        let text: Vec<u8> = turn.iter().flat_map(|&token| self.text(token)).copied().collect();
-        Phase::after_prompt(&text, self.opening.is_some())
+    /// Some tokens that print these bytes.
+    pub fn spell(&self, bytes: &[u8]) -> Vec<u32> {
+        if bytes.is_empty() { Vec::new() } else { self.trie.greedy_tokenize(bytes) }
     }
 }
 

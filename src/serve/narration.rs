@@ -25,7 +25,7 @@ pub struct Narration {
 impl Narration {
     pub fn new(work: Arc<Work>, prompt: usize) -> Self {
         let (parser, echo) = match &work.prompts[prompt] {
-            Prompt::Chat(prompt) => (Some(Parser::new(prompt, &work.tools)), None),
+            Prompt::Chat(prompt) => (Some(Parser::new(prompt, &work.tools, work.request.constraint.is_some())), None),
             Prompt::Raw { echo, .. } => (None, echo.clone()),
         };
         let updates = Vec::from_iter(echo.map(|text| Update::Parsed(Event::Content(text))));
@@ -84,7 +84,7 @@ impl Narration {
         let reason = match &generation.stop {
             _ if self.work.prompt_only => Reason::Length,
             _ if matches!(generation.finish, Finish::Context) && !self.is_complete() => Reason::Context,
-            _ if self.has_cut_call => Reason::Length,
+            _ if self.has_cut_call && !ended_by_model => Reason::Length,
             _ if self.is_complete() => Reason::ToolCalls,
             None if !ended_by_model => Reason::Length,
             _ if self.has_whole_call => Reason::ToolCalls,

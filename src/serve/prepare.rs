@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use serde_json::Value;
-
-use super::call_grammar::{CallGrammar, Otherwise};
+use super::call_grammar;
 use super::error::{ApiError, Overflow, Result};
 use super::journal::Journal;
-use super::query::{Input, Query, RawPrompt, ToolChoice, ToolUse};
+use super::query::{Input, Query, RawPrompt};
 use crate::chat::{Chat, ChatPrompt, Conversation, Reasoning, Tool};
-use crate::constraint::{Constraint, GrammarCompiler, Penalties};
+use crate::constraint::{GrammarCompiler, Penalties};
 use crate::decode::Request;
 use crate::engine::Engine;
 use crate::format::quoted;
@@ -71,6 +69,7 @@ pub struct Preparer {
 impl Preparer {
     pub fn new(engine: &Engine, defaults: Defaults) -> Self {
         let models = engine.models();
+        models.grammars.warm_up();
         let vocabulary = models.target.vocabulary();
         let lengths = (0..vocabulary as u32).map(|token| models.tokenizer.spelling(token).len());
         Self {
@@ -98,7 +97,7 @@ impl Preparer {
             return Err(ApiError::invalid("`min_tokens` and `stop_token_ids` are not supported"));
         }
         query.ignored.iter().for_each(|what| journal.notice_once(&format!("a request has {what}, which is ignored")));
-        let (prompts, mut tools) = match query.input {
+        let (prompts, tools) = match query.input {
             Input::Conversation(mut conversation) => {
                 check_tools(&conversation.tools)?;
                 self.check_length(text_bytes(&conversation))?;
@@ -116,7 +115,12 @@ impl Preparer {
         let chat = if let [Prompt::Chat(prompt)] = &prompts[..] { Some(prompt) } else { None };
         let thinks = chat.is_some_and(|prompt| prompt.reasoning != Reasoning::Off);
         let settings = query.sampling.or(self.defaults.sampling).or(self.defaults.recommended.when(thinks));
-        let constraint = self.constraint(&tools, &query.tool_use, query.schema.as_ref(), journal)?;
+        let constraint = call_grammar::constraint(&self.grammars, chat, &query.tool_use, query.schema.as_ref())?;
+        if constraint.as_ref().is_some_and(|constraint| constraint.is_loosened) {
+            journal.notice_once(
+                "the schema of a tool that is not strict cannot be enforced, so its arguments need only be well formed",
+            );
+        }
         let request = Request {
             max_tokens: query.max_tokens.unwrap_or(self.defaults.request.max_tokens).clamp(1, self.context),
             sampling: sampling(settings, query.seed.or(self.defaults.seed)),
@@ -130,14 +134,11 @@ impl Preparer {
         };
         let request = chat.map(|prompt| prompt.request(&request)).unwrap_or(request);
         request.check()?;
-        if query.tool_use.choice == ToolChoice::None {
-            tools.clear();
-        }
         Ok(Work {
             prompts,
             request,
             choices: query.choices,
-            tools,
+            tools: query.tool_use.callable(&tools).into_iter().cloned().collect(),
             single_call: query.tool_use.single_call,
             logprobs: query.logprobs,
             prompt_only: query.max_tokens == Some(0),
@@ -189,52 +190,6 @@ impl Preparer {
             None => Ok(()),
         }
     }
-
-    fn constraint(
-        &self,
-        tools: &[Tool],
-        tool_use: &ToolUse,
-        schema: Option<&Value>,
-        journal: &Journal,
-    ) -> Result<Option<Constraint>> {
-        let ToolUse { choice, single_call, strict, allowed } = tool_use;
-        let strict = !strict.is_empty() || allowed.is_some();
-        let is_callable = |tool: &&Tool| match choice {
-            ToolChoice::None => false,
-            ToolChoice::Named(name) => tool.name() == name,
-            _ => allowed.as_ref().is_none_or(|names| names.iter().any(|name| name == tool.name())),
-        };
-        let callable = Vec::from_iter(tools.iter().filter(is_callable));
-        let otherwise = match (choice, schema) {
-            (ToolChoice::Required, _) if callable.is_empty() => {
-                return Err(ApiError::in_field("tool_choice", "requires a call, but there are no tools"));
-            }
-            (ToolChoice::Named(name), _) if callable.is_empty() => {
-                return Err(ApiError::in_field(
-                    "tool_choice",
-                    format_args!("names {}, which is not a tool", quoted(name)),
-                ));
-            }
-            (ToolChoice::Required | ToolChoice::Named(_), _) => Otherwise::Nothing,
-            (_, Some(schema)) if callable.is_empty() => return Ok(Some(self.grammars.json_schema(schema)?)),
-            (_, Some(schema)) => Otherwise::Json(schema),
-            (_, None) if tools.is_empty() || *choice == ToolChoice::Auto && !strict => return Ok(None),
-            (_, None) => Otherwise::Text,
-        };
-        let (format, single_call) = (self.chat.call_format(), *single_call || matches!(choice, ToolChoice::Named(_)));
-        let compile = |follow_schemas| {
-            self.grammars
-                .lark(&CallGrammar { format, tools: &callable, single_call, otherwise, follow_schemas }.lark()?)
-        };
-        match compile(true) {
-            Err(_) if !strict => {
-                let loose = compile(false)?;
-                journal.notice_once("a tool's schema cannot be enforced, so arguments need only be well formed");
-                Ok(Some(loose))
-            }
-            outcome => Ok(Some(outcome?)),
-        }
-    }
 }
 
 fn text_bytes(conversation: &Conversation) -> usize {
@@ -245,7 +200,7 @@ fn text_bytes(conversation: &Conversation) -> usize {
 }
 
 /// The model writes a name bare inside a tag, where it must not be able to end that tag.
-fn check_tools(tools: &[Tool]) -> Result<()> {
+pub fn check_tools(tools: &[Tool]) -> Result<()> {
     if tools.len() > MAX_TOOLS {
         return Err(ApiError::in_field("tools", format_args!("has more than the limit of {MAX_TOOLS} tools")));
     }

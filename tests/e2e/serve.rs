@@ -30,7 +30,7 @@ fn expect_success(command: &mut Command) {
 #[test]
 fn the_official_python_clients_work_on_every_protocol() {
     let sandbox = Sandbox::new();
-    let Some(mut python) = python(&sandbox, &["openai", "anthropic", "jsonschema"]) else { return };
+    let Some(mut python) = python(&sandbox, &["openai", "anthropic", "jsonschema", "jinja2"]) else { return };
     expect_success(python.args(["-m", "unittest", "discover", "-s", "tests/clients", "-t", "tests"]));
 }
 

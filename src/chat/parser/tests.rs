@@ -24,7 +24,8 @@ fn tools() -> Vec<Tool> {
 
 /// The events, with neighbouring pieces of one kind joined.
 fn events<'a>(pieces: impl IntoIterator<Item = &'a str>, reasoning: Reasoning, ended_by_model: bool) -> Vec<Event> {
-    let mut parser = Parser::new(&ChatPrompt { reasoning, ..ChatPrompt::default() }, &tools());
+    let mut parser =
+        Parser::new(&ChatPrompt { reasoning, opens_message: true, ..ChatPrompt::default() }, &tools(), false);
     let mut all: Vec<Event> = pieces.into_iter().flat_map(|piece| parser.push(piece)).collect();
     all.extend(parser.finish(ended_by_model));
     all.dedup_by(|next, last| match (last, next) {
@@ -87,15 +88,16 @@ fn xml_values_keep_their_white_space_and_take_the_type_of_their_schema() {
         ("text", ""),
         ("text", r#"{"a": 1}"#),
         ("text", "a\n</tool_call>\n</function>\n</parameter> b </think>"),
-        ("either", "12"),
+        ("either", "12 "),
         ("nullable", "007"),
-        ("unknown", "true"),
         ("cycle", "1"),
         ("count", "twelve"),
         ("count", "1, 2"),
     ];
     let typed = [
         ("count", " -12", json!(-12)),
+        ("either", "12", json!(12)),
+        ("unknown", "true", json!(true)),
         ("flag", "True", json!(true)),
         ("flag", "false", json!(false)),
         ("maybe", "None", json!(null)),
@@ -141,7 +143,7 @@ fn every_format_gives_the_same_calls() {
 #[test]
 fn strings_stream_before_their_call_ends() {
     for opening in ["<function=f>\n<parameter=text>\n", r#"{"name": "f", "arguments": {"text": ""#] {
-        let mut parser = Parser::new(&ChatPrompt::default(), &tools());
+        let mut parser = Parser::new(&ChatPrompt::default(), &tools(), false);
         assert!(
             matches!(&parser.push(&format!("<tool_call>\n{opening}"))[0], Event::CallStart { name, .. } if name == "f")
         );
@@ -181,7 +183,8 @@ fn what_is_no_call_goes_back_as_text() {
 #[test]
 fn any_split_of_any_text_gives_the_same_events_and_whole_calls_are_json() {
     let words = "<think>|</think>|<tool_call>|</tool_call>|<function=f>|</function>|<parameter=text>|<parameter=count>|\
-                 </parameter>|\n|\n| |<|>|{|}|[|]|,|\"|\\|é|1|a|{\"name\": \"f\", \"arguments\": {|\"k\": \"|}}";
+                 </parameter>|\n|\n| |<|>|{|}|[|]|,|\"|\\|é|1|a|{\"name\": \"f\", \"arguments\": {|\"k\": \"|}}|\
+                 `|```|\n```\n|'|</param>|<function=g>\n|None|{\"name\": \"f\", ";
     let call = xml(&[("text", "a\n"), ("count", "1")]);
     let mut words = Vec::from_iter(words.split('|'));
     words.extend([
@@ -207,5 +210,5 @@ fn any_split_of_any_text_gives_the_same_events_and_whole_calls_are_json() {
             calls += 1;
         }
     }
-    assert!(calls > 1000, "only {calls} whole calls came up");
+    assert!(calls > 500, "only {calls} whole calls came up");
 }

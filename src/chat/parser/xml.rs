@@ -2,125 +2,103 @@
 
 use serde_json::Value;
 
-use super::scan::{Found, Input, Miss, Outcome};
-use crate::chat::conversation::Tool;
-use crate::chat::schema::allows_string;
+use super::arguments::{Parameters, is_surely_string};
+use super::prose::FUNCTION;
+use super::scan::{Found, Input, Miss, Offer, Outcome};
+use super::value::{BareValue, NEXT, PARAMETER};
+use crate::chat::schema::Kinds;
 
-/// What may follow a function's name or a parameter.
-const NEXT: [&str; 3] = ["<parameter=", "</function>", "</tool_call>"];
-
-enum Place {
-    BetweenParameters,
-    BeforeValue,
-    InValue,
+/// A parameter whose value is being read.
+struct Parameter {
+    value: BareValue,
+    kinds: Kinds,
+    /// How much of the value has been passed on, once it is known to be a string.
+    sent: Option<usize>,
 }
 
 /// Reads what follows `<function=NAME>`, and gives the arguments as JSON text.
 pub struct XmlCall {
-    tool: Option<Tool>,
-    place: Place,
-    parameters: usize,
-    /// The value so far, unless it is a string. A string is passed on as it comes.
-    untyped: Option<String>,
+    name: String,
+    /// The parameters so far, with their values as they were written.
+    written: Vec<(String, String)>,
+    current: Option<Box<Parameter>>,
+    /// The types depend on all the arguments, so none is passed on before the end.
+    waits_for_all: bool,
 }
 
 impl XmlCall {
-    pub fn new(tool: Option<Tool>) -> Self {
-        Self { tool, place: Place::BetweenParameters, parameters: 0, untyped: None }
+    /// Takes `<function=NAME>` where a call's next tag follows it. With no opener before it, it must name a tool.
+    pub fn open<'a>(input: &mut Input<'a>, has_opener: bool, offer: &Offer) -> Result<(&'a str, Self), Miss> {
+        input.word(&[FUNCTION])?;
+        let name = input.name()?;
+        let goes_on = { *input }.optional(&NEXT)?.is_some() || has_opener && input.is_cut_within(&NEXT);
+        if !goes_on || !offer.admits(name) || !has_opener && offer.tool(name).is_none() {
+            return Err(Miss::No);
+        }
+        let waits_for_all = Parameters::of(offer.tool(name)).has_several_forms();
+        Ok((name, Self { name: name.to_owned(), written: Vec::new(), current: None, waits_for_all }))
     }
 
-    /// A model that ends its answer after a whole parameter has only left out the closing tags.
-    pub fn read(&mut self, input: &mut Input<'_>, ended_by_model: bool, found: &mut Vec<Found>) -> Outcome {
+    pub fn read(&mut self, input: &mut Input<'_>, offer: &Offer, found: &mut Vec<Found>) -> Outcome {
         let mut json = String::new();
-        let outcome = loop {
-            let step = match self.place {
-                Place::BetweenParameters if ended_by_model && input.text.trim().is_empty() => break Outcome::Done,
-                Place::BetweenParameters => match self.next_parameter(input, &mut json) {
-                    Ok(false) => break Outcome::Done,
-                    other => other.map(drop),
-                },
-                Place::BeforeValue => match input.exactly(&["\n"]) {
-                    Err(Miss::Wait) => Err(Miss::Wait),
-                    _ => {
-                        self.place = Place::InValue;
-                        Ok(())
-                    }
-                },
-                Place::InValue => self.value(input, &mut json),
-            };
-            match step {
-                Ok(()) => {}
-                Err(Miss::Wait) => break Outcome::Waiting,
-                Err(Miss::No) => break Outcome::Broken,
-            }
+        let outcome = match self.read_parameters(input, offer, &mut json) {
+            Ok(()) => Outcome::Done,
+            Err(Miss::Wait) => Outcome::Waiting,
+            Err(Miss::No) => Outcome::Broken,
         };
-        let is_whole = matches!(outcome, Outcome::Done);
-        if is_whole {
-            json += if self.parameters == 0 { "{}" } else { "}" };
-        }
         found.push(Found::Arguments(json));
-        found.extend(is_whole.then_some(Found::End));
+        found.extend(matches!(outcome, Outcome::Done).then_some(Found::End));
         outcome
     }
 
-    /// Whether there is another.
-    fn next_parameter(&mut self, input: &mut Input<'_>, json: &mut String) -> Result<bool, Miss> {
-        let mut ahead = *input;
-        if ahead.word(&NEXT)? != NEXT[0] {
-            *input = ahead;
-            return Ok(false);
+    fn read_parameters(&mut self, input: &mut Input<'_>, offer: &Offer, json: &mut String) -> Result<(), Miss> {
+        let parameters = || Parameters::of(offer.tool(&self.name));
+        loop {
+            if let Some(current) = &mut self.current {
+                let is_new = |name: &str| self.written.iter().all(|(given, _)| given != name);
+                let ended = current.value.read(input, &|name| is_new(name) && parameters().expects(name));
+                if !self.waits_for_all {
+                    *json += &current.more(ended.is_ok(), parameters);
+                }
+                ended?;
+                self.written.extend(self.current.take().map(|current| (current.value.name, current.value.text)));
+            }
+            // A model that ends its turn after a whole parameter has only left out the closing tags.
+            let mut ahead = *input;
+            if input.is_at_end_of_turn() || ahead.word(&NEXT)? != PARAMETER {
+                *input = ahead;
+                break;
+            }
+            let value = BareValue::open(&mut ahead)?;
+            if !self.waits_for_all {
+                *json += &key(self.written.len(), &value.name);
+            }
+            let kinds = parameters().kinds(&value.name);
+            (self.current, *input) = (Some(Box::new(Parameter { value, kinds, sent: None })), ahead);
         }
-        let key = ahead.name()?;
-        let is_string = self.tool.as_ref().is_none_or(|tool| allows_string(tool, key));
-        let separator = if self.parameters == 0 { "{" } else { ", " };
-        *json += &format!("{separator}{}: {}", Value::from(key), if is_string { "\"" } else { "" });
-        (self.place, self.untyped, *input) = (Place::BeforeValue, (!is_string).then(String::new), ahead);
-        self.parameters += 1;
-        Ok(true)
-    }
-
-    fn value(&mut self, input: &mut Input<'_>, json: &mut String) -> Result<(), Miss> {
-        let ends = input
-            .text
-            .match_indices(['\n', '<'])
-            .map(|(at, _)| (at, closing(Input { text: &input.text[at..], ..*input })));
-        let (length, closing) =
-            { ends }.find(|(_, closing)| *closing != Err(Miss::No)).unwrap_or((input.text.len(), Err(input.ran_out())));
-        let text = input.take(length);
-        match &mut self.untyped {
-            Some(value) => *value += text,
-            None => {
-                let quoted = Value::from(text).to_string();
-                *json += &quoted[1..quoted.len() - 1];
+        if self.waits_for_all {
+            for (index, value) in parameters().all_typed(&self.written).iter().enumerate() {
+                *json += &(key(index, &self.written[index].0) + value);
             }
         }
-        input.take(closing?);
-        *json += &self.untyped.take().map_or("\"".to_owned(), |value| typed(&value));
-        self.place = Place::BetweenParameters;
+        *json += if self.written.is_empty() { "{}" } else { "}" };
         Ok(())
     }
 }
 
-/// The length of the closing tag at the start of `input`, with the one newline that belongs to it.
-/// A value may hold that tag too, so it counts only before what can follow a parameter.
-fn closing(mut input: Input<'_>) -> Result<usize, Miss> {
-    let tag = input.exactly(&["\n</parameter>", "</parameter>"])?;
-    match input.word(&NEXT) {
-        Err(Miss::No) if input.is_last && NEXT.iter().any(|next| next.starts_with(input.text.trim_start())) => {
-            Ok(tag.len())
+impl Parameter {
+    /// The JSON text that can be passed on now.
+    fn more<'a>(&mut self, has_ended: bool, parameters: impl Fn() -> Parameters<'a>) -> String {
+        let BareValue { name, text, .. } = &self.value;
+        if self.sent.is_none() && !is_surely_string(self.kinds, text) {
+            return if has_ended { parameters().typed(name, text) } else { String::new() };
         }
-        other => other.map(|_| tag.len()),
+        let sent = self.sent.replace(text.len());
+        let quoted = Value::from(&text[sent.unwrap_or(0)..]).to_string();
+        quoted[usize::from(sent.is_some())..quoted.len() - usize::from(!has_ended)].to_owned()
     }
 }
 
-/// JSON text for a value that is no string. If it is not JSON it stays a string, so that the tool can report it.
-fn typed(text: &str) -> String {
-    match text.trim() {
-        "True" => "true".to_owned(),
-        "False" => "false".to_owned(),
-        "None" => "null".to_owned(),
-        // Inside the brackets it is as deep as it will be among the arguments.
-        json if serde_json::from_str::<[Value; 1]>(&format!("[{json}]")).is_ok() => json.to_owned(),
-        _ => Value::from(text).to_string(),
-    }
+fn key(index: usize, name: &str) -> String {
+    format!("{}{}: ", if index == 0 { "{" } else { ", " }, Value::from(name))
 }
