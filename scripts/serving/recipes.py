@@ -6,7 +6,13 @@ from pathlib import Path
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "serve.md"
 
 
+def recipes(heading: str) -> list[str]:
+    """The blocks of code between a heading and the next."""
+    after = re.split(rf"^##+ {re.escape(heading)}\n", PAGE.read_text(), flags=re.MULTILINE)[1]
+    section = re.split(r"^##+ ", after, flags=re.MULTILINE)[0]
+    return re.findall(r"^```\w+\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
+
+
 def recipe(heading: str) -> str:
-    """The first block of code under a heading."""
-    blocks = re.findall(rf"^#+ {re.escape(heading)}\n.*?^```\w*\n(.*?)^```", PAGE.read_text(), re.DOTALL | re.MULTILINE)
-    return str(blocks[0])
+    """The first of them."""
+    return recipes(heading)[0]

@@ -224,6 +224,7 @@ impl Tool {
 }
 
 impl Conversation {
+    #[cfg(test)]
     pub(crate) fn of_one_turn(user: &str, system: Option<&str>, think: bool) -> Self {
         let system = system.map(|system| Message::new(Role::System, system));
         let messages = system.into_iter().chain([Message::new(Role::User, user)]).collect();

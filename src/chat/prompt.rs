@@ -12,6 +12,8 @@ use super::begun::Begun;
 use super::blocks::LEFT_OUT;
 use super::conversation::{Conversation, Message, Role, Tool, ToolCall};
 use super::normalise::normalise;
+use super::parser::Prose;
+use super::phase::Phase;
 use super::preset::Preset;
 use super::surrogates::mend_surrogates;
 use super::template::{Template, from_json, may_pass, to_json};
@@ -45,13 +47,10 @@ pub struct ChatPrompt {
     pub notices: Vec<String>,
     pub(crate) reasoning: Reasoning,
     /// Whether the model is expected to reason, which decides the defaults for sampling and length.
-    #[allow(dead_code)]
     pub(crate) thinks: bool,
     /// The answer that the model goes on with, without its reasoning.
-    #[allow(dead_code)]
     pub(crate) begun: String,
     /// Whether the template has just dropped the reasoning of a tool loop, which must then be read again.
-    #[allow(dead_code)]
     pub(crate) drops_reasoning: bool,
     /// Where later prompts are likely to fork: the end of the system text, and of the last user message.
     pub(crate) marks: Vec<usize>,
@@ -65,8 +64,22 @@ pub struct ChatPrompt {
 impl ChatPrompt {
     /// `settings`, with what the engine should know of this prompt, such as where to keep checkpoints.
     pub fn request(&self, settings: &Request) -> Request {
-        let constraint = settings.constraint.as_ref().map(|constraint| constraint.going_on_from(&self.begun));
-        Request { constraint, checkpoints: self.marks.clone(), opens_text: self.opens_message, ..settings.clone() }
+        Request {
+            constraint: settings.constraint.as_ref().map(|constraint| constraint.going_on_from(&self.begun)),
+            checkpoints: self.marks.clone(),
+            opens_text: self.opens_message,
+            phase: self.phase(),
+            drops_reasoning: self.drops_reasoning,
+            ..settings.clone()
+        }
+    }
+
+    pub(crate) fn phase(&self) -> Phase {
+        match self.reasoning {
+            Reasoning::Open => Phase::Reasoning(Prose::default()),
+            Reasoning::Possible => Phase::Undecided(0),
+            Reasoning::Off => Phase::Answer,
+        }
     }
 }
 

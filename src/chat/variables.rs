@@ -15,7 +15,6 @@ pub const RESERVED_VARIABLES: [&str; 5] = ["messages", "tools", "add_generation_
 const THINK: &str = "enable_thinking";
 const EFFORT: &str = "reasoning_effort";
 
-#[allow(dead_code)]
 impl Conversation {
     /// Takes from `defaults` each setting of the template that this conversation leaves open.
     pub(crate) fn inherit(&mut self, defaults: &Self) {

@@ -1,19 +1,17 @@
-//! The flags that say which models run where, and how they answer.
+//! The flags that say which models run where.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-pub use super::sampling_flags::SamplingFlags;
+pub use super::answer_flags::AnswerFlags;
 use crate::backend::{CacheType, Checks, Defect, FaultInjector, MAX_PREFILL_ROWS};
-use crate::chat::Conversation;
-use crate::chat::MAX_TEMPLATE_BYTES;
-use crate::decode::{Budget, Request};
-use crate::engine::{DeviceName, Engine, Pair, Prompt, Setup};
+use crate::chat::{MAX_TEMPLATE_BYTES, TEMPLATE_STACK_BYTES};
+use crate::decode::Budget;
+use crate::engine::{DeviceName, Engine, Setup};
 use crate::hub::DEFAULT_MODEL;
-use crate::support::{Monitor, plain_text, system};
+use crate::support::{plain_text, system};
 
 #[derive(clap::Args, PartialEq)]
 pub struct ModelFlags {
@@ -143,76 +141,6 @@ impl ModelFlags {
 }
 
 #[derive(clap::Args)]
-pub struct AnswerFlags {
-    /// Continue the prompt as it is, with no chat template
-    #[arg(long, conflicts_with_all = ["system", "think"], help_heading = "Prompt")]
-    pub raw: bool,
-    /// A system message
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = "Prompt")]
-    pub system: Option<String>,
-    /// Let the model reason before it answers
-    #[arg(long, help_heading = "Prompt")]
-    pub think: bool,
-
-    /// New tokens at most
-    #[arg(short = 'n', long, value_name = "N", default_value_t = Request::default().max_tokens, help_heading = "Decoding")]
-    max_tokens: usize,
-    /// Draft nodes per step: auto, or 0 (plain decoding) to 255
-    #[arg(long, value_name = "N", default_value = "auto", help_heading = "Decoding")]
-    pub budget: Budget,
-    /// No siblings: verify only the draft's own best sequence
-    #[arg(long, help_heading = "Decoding")]
-    chain: bool,
-    /// Whether guesses from earlier in the text join the draft's tree [default: on; off with --chain]
-    #[arg(long, value_name = "on|off", value_parser = switch(), ignore_case = true, hide_possible_values = true)]
-    #[arg(help_heading = "Decoding")]
-    pub lookup: Option<bool>,
-
-    #[command(flatten)]
-    pub sampling: SamplingFlags,
-}
-
-impl AnswerFlags {
-    /// The tokens of a text: as it is under `--raw`, and otherwise as a user's message.
-    pub fn encode(&self, pair: &Pair, text: &str) -> Result<Vec<u32>> {
-        if self.raw {
-            return pair.encode(Prompt::Raw(text));
-        }
-        Ok(pair.encode_chat(&Conversation::of_one_turn(text, self.system.as_deref(), self.think))?.tokens)
-    }
-
-    /// All of a request that needs no model. [`complete`](Self::complete) adds the rest.
-    pub fn request(&self, monitor: &dyn Monitor) -> Result<Request> {
-        let Self { max_tokens, budget, chain, lookup, .. } = *self;
-        let (sampling, penalties) = (self.sampling.sampling(monitor)?, self.sampling.penalties(monitor));
-        Ok(Request {
-            max_tokens,
-            budget: Some(budget),
-            chain,
-            lookup,
-            sampling,
-            penalties,
-            opens_text: !self.raw,
-            ..Request::default()
-        })
-    }
-
-    pub fn complete(&self, request: &mut Request, pair: &Pair) -> Result<()> {
-        match (self.lookup, &pair.models.draft) {
-            (Some(true), None) => {
-                pair.monitor.notice("--lookup has no effect without a draft; --draft ngram is lookup alone")
-            }
-            (Some(false), Some(draft)) if !draft.has_weights() => pair
-                .monitor
-                .notice("--lookup off has no effect when n-gram lookup is the draft; --draft none decodes plainly"),
-            _ => {}
-        }
-        request.constraint = self.sampling.constraint(&pair.models.grammars)?;
-        Ok(())
-    }
-}
-
-#[derive(clap::Args)]
 pub struct CacheFlags {
     /// Host memory for conversations; 0 makes every request cold [default: a quarter of what is free]
     #[arg(long, value_name = "SIZE", value_parser = size_or_zero, help_heading = "Devices")]
@@ -222,12 +150,15 @@ pub struct CacheFlags {
 impl CacheFlags {
     /// What is free is known only once the models have been loaded.
     pub fn apply(&self, engine: &mut Engine) {
-        engine.set_cache_memory(self.cache_memory.or(system::free_bytes().map(|free| free / 4)).unwrap_or(1 << 30));
+        let wanted = self.cache_memory.or(system::free_bytes().map(|free| free / 4)).unwrap_or(1 << 30);
+        // Requests need room too, and a template needs a stack, so the cache gets half of what that leaves.
+        let most =
+            system::room_within_ulimit().map_or(u64::MAX, |room| room.saturating_sub(TEMPLATE_STACK_BYTES as u64) / 2);
+        if wanted > most && (self.cache_memory.is_some() || most == 0) {
+            engine.monitor().notice(&format!("the cache takes only {}, to keep within ulimit", ByteSize(most)));
+        }
+        engine.set_cache_memory(wanted.min(most));
     }
-}
-
-pub fn switch() -> impl TypedValueParser<Value = bool> {
-    PossibleValuesParser::new(["on", "off"]).map(|word| word.eq_ignore_ascii_case("on"))
 }
 
 /// Under its own name, clap takes a `Vec` for one value, so that a repeated flag replaces the list and does not extend it.

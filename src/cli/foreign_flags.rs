@@ -36,6 +36,8 @@ const FOREIGN: &[(&[&str], &str, &str)] = &[
     (&["-tb", "--threads-batch", "-td", "--threads-draft"], "threads", "write --threads, which serves for all work"),
     (&["--draft-max", "--draft-n"], "budget", "write --budget, or leave the choice to auto"),
     (&["-sys", "--system-prompt"], "system", "write --system"),
+    (&["--reasoning-budget", "--thinking-budget"], "think-budget", "write --think-budget"),
+    (&["--reasoning-effort"], "effort", "write --effort"),
     (&["-s"], "seed", "write --seed"),
     (&["-r", "--reverse-prompt"], "stop", "write --stop"),
     (&["-no-cnv", "--no-conversation"], "raw", "write --raw"),

@@ -1,6 +1,7 @@
 //! The command line: parse, dispatch, and turn the outcome into an exit code. All printing happens below here.
 
 mod answer;
+mod answer_flags;
 mod bench;
 mod changed_files;
 mod chat;
@@ -10,10 +11,12 @@ mod dry_run;
 mod flags;
 mod foreign_flags;
 mod grade;
+mod model_defaults;
 mod models;
 mod notices;
 mod output_flags;
 mod pull;
+mod reasoning_flags;
 mod report;
 mod rm;
 mod run;
@@ -93,6 +96,7 @@ fn dispatch(command: Command, terminal: &Arc<Terminal>) -> Result<()> {
 
 pub fn main() -> ExitCode {
     setting::name_flags();
+    crate::support::system::spare_addresses_under_ulimit();
     // Read from the bare words, so that a script gets its JSON even when they do not parse.
     let json = std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
     let terminal = Arc::new(Terminal::new(json));

@@ -1,84 +1,94 @@
-//! The flags that say how each token is picked. One that is not given is `None`, so that a server can fall back on the
-//! model's own defaults.
+//! The flags that say how each token is picked. One that is not given is `None`, so that the model's own setting can
+//! take its place.
 
 use anyhow::Result;
+use clap::Arg;
 use serde_json::Value;
 
 use crate::constraint::{Constraint, GrammarCompiler, MAX_SCHEMA_BYTES, Penalties, check_schema, parse_schema};
 use crate::decode::Request;
+use crate::hub::SamplingSettings;
 use crate::support::{Monitor, plain_text};
 use crate::tree::Sampling;
 
 #[derive(clap::Args)]
 pub struct SamplingFlags {
-    /// Sample at this temperature; 0 is greedy [default: 0]
+    /// Sample at this temperature; 0 is greedy [default: 0; with reasoning, the model's own]
     #[arg(long, visible_alias = "temp", value_name = "T", help_heading = "Sampling")]
-    pub temperature: Option<f32>,
-    /// Keep the K likeliest tokens; 0 keeps all
+    temperature: Option<f32>,
+    /// Keep the K likeliest tokens; 0 keeps all [default: the model's own, else 0]
     #[arg(long, value_name = "K", help_heading = "Sampling")]
-    pub top_k: Option<u32>,
-    /// Keep the likeliest tokens that together have this probability
+    top_k: Option<u32>,
+    /// Keep the likeliest tokens that together have this probability [default: the model's own, else 1]
     #[arg(long, value_name = "P", help_heading = "Sampling")]
-    pub top_p: Option<f32>,
-    /// Keep the tokens with at least this share of the best one's probability
+    top_p: Option<f32>,
+    /// Keep the tokens with at least this share of the best one's probability [default: the model's own, else 0]
     #[arg(long, value_name = "P", help_heading = "Sampling")]
-    pub min_p: Option<f32>,
+    min_p: Option<f32>,
     /// The same seed gives the same tokens [default: drawn and reported]
     #[arg(long, value_name = "N", help_heading = "Sampling")]
     pub seed: Option<u64>,
-    /// Take this off the logit of each token that the answer already holds [default: 0]
+    /// Take this off the logit of each token that the answer already holds [default: 0; when sampling or reasoning, the model's own]
     #[arg(long, value_name = "X", help_heading = "Sampling")]
-    pub presence_penalty: Option<f32>,
-    /// The same, once for each time that it holds the token [default: 0]
+    presence_penalty: Option<f32>,
+    /// The same, once for each time that it holds the token [default: 0; when sampling or reasoning, the model's own]
     #[arg(long, value_name = "X", help_heading = "Sampling")]
-    pub frequency_penalty: Option<f32>,
-    /// Divide the logits of recent tokens by this, or multiply those below zero [default: 1]
+    frequency_penalty: Option<f32>,
+    /// Divide the logits of recent tokens by this, or multiply those below zero [default: 1; when sampling or reasoning, the model's own]
     #[arg(long, value_name = "X", help_heading = "Sampling")]
-    pub repeat_penalty: Option<f32>,
-    /// How many tokens count as recent, the prompt's included [default: 64]
+    repeat_penalty: Option<f32>,
+    /// How many tokens count as recent, the prompt's included [default: 64; when sampling or reasoning, the model's own]
     #[arg(long, value_name = "N", help_heading = "Sampling")]
-    pub repeat_last_n: Option<u32>,
+    repeat_last_n: Option<u32>,
     /// Make the answer, after any reasoning, JSON that follows the schema in this file
     #[arg(long, value_name = "FILE", value_parser = read_schema, help_heading = "Sampling")]
     pub json_schema: Option<Value>,
 }
 
+/// Corrects the help of a flag for `chat` and `serve`, which always take the model's own settings.
+pub fn with_models_own_default(flag: Arg) -> Arg {
+    let help = flag.get_help().map(ToString::to_string).unwrap_or_default();
+    let parts = help.split_once("[default: ").filter(|_| flag.get_help_heading() == Some("Sampling"));
+    match parts.and_then(|(meaning, default)| Some((meaning, default.split_once(';')?.0))) {
+        Some((meaning, neutral)) => flag.help(format!("{meaning}[default: the model's own, else {neutral}]")),
+        None => flag,
+    }
+}
+
 impl SamplingFlags {
-    /// `None` is greedy decoding.
-    pub fn sampling(&self, monitor: &dyn Monitor) -> Result<Option<Sampling>> {
-        let sampling = Sampling {
-            temperature: self.temperature.unwrap_or(0.0),
-            top_k: self.top_k.unwrap_or(0) as usize,
-            top_p: self.top_p.unwrap_or(1.0),
-            min_p: self.min_p.unwrap_or(0.0),
-            // Below 2^53, so that every reader of JSON gets it back exactly.
-            seed: self.seed.unwrap_or_else(|| rand::random::<u64>() >> 11),
-        };
-        if sampling.temperature != 0.0 {
-            return Ok(Some(sampling));
+    pub fn given(&self) -> SamplingSettings {
+        SamplingSettings {
+            temperature: self.temperature,
+            top_k: self.top_k.map(|count| count as usize),
+            top_p: self.top_p,
+            min_p: self.min_p,
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: self.frequency_penalty,
+            repeat_penalty: self.repeat_penalty,
+            repeat_last_n: self.repeat_last_n.map(|count| count as usize),
         }
-        Request::check_sampling(&Sampling { temperature: 1.0, ..sampling })?;
-        let given = [self.top_k.is_some(), self.top_p.is_some(), self.min_p.is_some(), self.seed.is_some()];
-        for (flag, _) in ["--top-k", "--top-p", "--min-p", "--seed"].iter().zip(given).filter(|(_, given)| *given) {
-            monitor.notice(&format!("{flag} has no effect: decoding is greedy unless --temperature is above 0"));
-        }
-        Ok(None)
     }
 
-    pub fn penalties(&self, monitor: &dyn Monitor) -> Penalties {
-        let off = Penalties::default();
-        let penalties = Penalties {
-            presence: self.presence_penalty.unwrap_or(off.presence),
-            frequency: self.frequency_penalty.unwrap_or(off.frequency),
-            repeat: self.repeat_penalty.unwrap_or(off.repeat),
-            repeat_last_n: self.repeat_last_n.map_or(off.repeat_last_n, |count| count as usize),
-        };
-        if self.repeat_last_n.is_some() && penalties.repeat == off.repeat {
+    /// Refuses a value that is out of range, even if decoding turns out to be greedy.
+    pub fn check(&self) -> Result<()> {
+        let temperature = self.temperature.filter(|&temperature| temperature != 0.0).unwrap_or(1.0);
+        let (top_p, min_p) = (self.top_p.unwrap_or(1.0), self.min_p.unwrap_or(0.0));
+        Request::check_sampling(&Sampling { temperature, top_k: 0, top_p, min_p, seed: 0 })
+    }
+
+    /// Tells of the flags that have no effect on a request whose sampling is settled.
+    pub fn report_idle(&self, Request { sampling, penalties, .. }: &Request, monitor: &dyn Monitor) {
+        let given = [self.top_k.is_some(), self.top_p.is_some(), self.min_p.is_some(), self.seed.is_some()];
+        let flags = ["--top-k", "--top-p", "--min-p", "--seed"].iter().zip(given);
+        for (flag, _) in flags.filter(|(_, given)| *given && sampling.is_none()) {
+            monitor.notice(&format!("{flag} has no effect: decoding is greedy unless --temperature is above 0"));
+        }
+        let repeats_freely = penalties.repeat == Penalties::default().repeat;
+        if self.repeat_last_n.is_some() && repeats_freely {
             monitor.notice("--repeat-last-n has no effect unless --repeat-penalty is other than 1");
-        } else if penalties.repeat != off.repeat && penalties.repeat_last_n == 0 {
+        } else if self.repeat_penalty.is_some() && !repeats_freely && penalties.repeat_last_n == 0 {
             monitor.notice("--repeat-penalty has no effect with --repeat-last-n 0");
         }
-        penalties
     }
 
     /// The schema, compiled for a model's tokens.

@@ -32,7 +32,7 @@ const LEAST_TOKENS: usize = 32;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
-#[command(mut_arg("max_tokens", |flag| flag.default_value("96")))]
+#[command(mut_arg("max_tokens", |flag| flag.default_value("96").help("New tokens of each answer at most")))]
 #[command(mut_arg("budget", |flag| flag.help("A number stands for --budgets with only that one")))]
 #[command(mut_arg("chain", |flag| flag.help("Compare chains only")))]
 pub struct Arguments {
@@ -68,7 +68,7 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     if setup.declines_draft() {
         refuse!("tune compares the budgets of a draft, so it cannot go with --draft none");
     }
-    let mut request = arguments.answer.request(&**terminal)?;
+    let mut request = arguments.answer.request()?;
     request.check()?;
     if request.max_tokens < 2 {
         refuse!("tune needs --max-tokens 2 or more, since the first token takes no step");
@@ -79,7 +79,9 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     arguments.answer.complete(&mut request, &pair)?;
     let lookup = pair.uses_lookup(&request, request.chain);
     let cases = arguments.cases(&sets, &pair)?;
-    let plan = pair.plan(arguments.models.ctx.unwrap_or_else(|| context_for(&cases, &request, &pair)))?;
+    let context =
+        arguments.models.ctx.map_or_else(|| context_for(&cases, &arguments.answer, &request, &mut pair), Ok)?;
+    let plan = pair.plan(context)?;
     let prompts = usable_prompts(&cases, &pair, plan.context)?;
     let shapes = shapes(&asked, pair.placement.is_on_gpu(), request.chain);
     let (model, draft, hardware) = (setup.model, pair.files.draft_name.clone(), pair.hardware());

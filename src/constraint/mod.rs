@@ -5,6 +5,7 @@ mod compiler;
 mod grammar;
 mod guide;
 mod history;
+mod limits;
 mod place;
 #[cfg(any(fuzzing, test))]
 mod random_answer;
@@ -17,6 +18,7 @@ pub use compiler::{Constraint, GrammarCompiler, check_schema, parse_schema};
 pub use grammar::{Calls, MAX_SCHEMA_BYTES, Otherwise};
 pub use guide::GrammarState;
 pub use history::check_penalties;
+pub use limits::Limits;
 pub use rules::Rules;
 
 pub use crate::backend::Penalties;

@@ -1,4 +1,4 @@
-//! One request's penalties and grammar, as the loop and the tree builder use them.
+//! One request's penalties, grammar and limits, as the loop and the tree builder use them.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -6,15 +6,16 @@ use anyhow::Result;
 
 use super::guide::Guide;
 use super::history::History;
-use super::{Constraint, GrammarState, Penalties};
+use super::{Constraint, GrammarState, Limits, Penalties};
 use crate::backend::Steering;
 use crate::tree::Tree;
 
-/// The default has neither, and costs nothing.
+/// The default has none of them, and costs nothing.
 #[derive(Default)]
 pub struct Rules {
     history: Option<History>,
     guide: Option<Guide>,
+    pub limits: Option<Limits>,
     /// The nodes of the latest tree that have no mask, because the grammar failed there.
     failed: Vec<usize>,
 }
@@ -25,6 +26,7 @@ impl Rules {
         Self {
             history: is_active.then(|| History::new(penalties, prompt)),
             guide: constraint.map(|constraint| Guide::new(constraint, prompt)),
+            limits: None,
             failed: Vec::new(),
         }
     }
@@ -32,12 +34,14 @@ impl Rules {
     /// Adds a token to the answer. The latest one is the root of the next tree.
     pub fn push(&mut self, token: u32) -> Result<()> {
         self.history.iter_mut().for_each(|history| history.push(token));
+        self.limits.iter_mut().for_each(|limits| limits.push(token));
         self.guide.iter_mut().try_for_each(|guide| guide.push(token))
     }
 
     /// Runs a pass that selects a token for each node of a tree. For the first token, the tree is a lone root.
     pub fn steer<T>(&mut self, tree: &Tree, pass: impl FnOnce(Option<Steering<'_>>) -> Result<T>) -> Result<T> {
-        if self.history.is_none() && self.guide.is_none() {
+        let limited = self.limits.as_ref().and_then(|limits| Some((limits, limits.demands(tree)?)));
+        if self.history.is_none() && self.guide.is_none() && limited.is_none() {
             return pass(None);
         }
         let (penalties, occurrences) = match &mut self.history {
@@ -47,12 +51,16 @@ impl Rules {
         let mut failures = Vec::new();
         // A pass is shared among the CPU's threads, so all that it refers to must be.
         let shared = self.guide.as_mut().map(|guide| Mutex::new((guide, &mut failures)));
-        let masks = shared.as_ref().map(|shared| {
-            move || {
+        let masks = (shared.is_some() || limited.is_some()).then_some(|| {
+            let of_grammar = shared.as_ref().map(|shared| {
                 let (guide, failures) = &mut *shared.lock().unwrap_or_else(PoisonError::into_inner);
                 let masks;
                 (masks, **failures) = guide.masks(tree);
                 masks
+            });
+            match &limited {
+                Some((limits, demands)) => limits.narrow(demands, of_grammar.as_ref()),
+                None => of_grammar.unwrap_or_default(),
             }
         });
         let outcome = pass(Some(Steering { penalties, occurrences, masks: masks.as_ref().map(|masks| masks as _) }))?;

@@ -78,6 +78,7 @@ pub struct Output {
     tokenizer: Arc<Tokenizer>,
     /// The new tokens that the context has room for.
     room: usize,
+    stop_tokens: Vec<u32>,
     transcript: Transcript,
     tokens: Vec<u32>,
     logprobs: Vec<Vec<(u32, f32)>>,
@@ -92,11 +93,13 @@ pub struct Output {
 impl Output {
     pub fn new(request: Request, tokenizer: Arc<Tokenizer>, room: usize) -> Self {
         let (tokens, logprobs, first_logits, prompt_logprobs, unheard, finish, stats) = Default::default();
-        let transcript = Transcript::new(request.stop.clone());
+        let transcript = Transcript::new(request.stop.clone(), request.phase);
+        let stop_tokens = request.all_stop_tokens(&tokenizer);
         Self {
             request,
             tokenizer,
             room,
+            stop_tokens,
             transcript,
             tokens,
             logprobs,
@@ -117,8 +120,10 @@ impl Output {
     }
 
     pub fn ending(&self) -> Ending<'_> {
-        let stop_tokens = if self.request.ignore_eos { &[] } else { self.tokenizer.stop_tokens() };
-        Ending { stop_tokens, tokens_left: self.request.max_tokens.min(self.room) - self.tokens.len() }
+        Ending {
+            stop_tokens: &self.stop_tokens,
+            tokens_left: self.request.max_tokens.min(self.room) - self.tokens.len(),
+        }
     }
 
     pub fn score_prompt(&mut self, choices: Vec<Choice>) -> Result<()> {
@@ -182,6 +187,7 @@ impl Output {
 
     /// Adds the newest token to the text. True if it completes a stop string.
     fn spell(&mut self, id: u32) -> bool {
+        self.transcript.may_stop = self.tokens.len() > self.request.min_tokens;
         let printed = self.tokenizer.token_bytes(id);
         if printed.is_empty() {
             return self.transcript.push_unprinted(&String::from_utf8_lossy(self.tokenizer.spelling(id)));

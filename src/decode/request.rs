@@ -2,13 +2,17 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::Result;
 
 use crate::backend::{MAX_TOP, Rule, Selection};
-use crate::constraint::{Constraint, Penalties, check_penalties};
+use crate::chat::Phase;
+use crate::constraint::{Constraint, Limits, Penalties, check_penalties};
+use crate::prefix::Miss;
 use crate::support::refuse;
 use crate::support::setting::{BUDGET, CHAIN, LOGPROBS, MAX_TOKENS, MIN_P, STOP, TEMPERATURE, TOP_P};
+use crate::text::Tokenizer;
 use crate::tree::Sampling;
 
 const MAX_STOP_BYTES: usize = 1024;
@@ -50,14 +54,21 @@ impl fmt::Display for Budget {
 pub struct Request {
     /// New tokens at most.
     pub max_tokens: usize,
+    /// Neither a stop token nor a stop string ends the answer within so many tokens.
+    pub min_tokens: usize,
+    /// After so many tokens the reasoning is closed, and the answer follows. The request must come from
+    /// [`ChatPrompt::request`](crate::ChatPrompt::request), which knows whether there is any reasoning.
+    pub think_budget: Option<usize>,
     pub sampling: Option<Sampling>,
     /// They apply to greedy decoding too.
     pub penalties: Penalties,
     /// The form of the answer, after any reasoning. [`Engine::json_schema`](crate::Engine::json_schema) makes one.
     pub constraint: Option<Constraint>,
-    /// The text ends before the first of these.
+    /// The text ends before the first of these that follows the reasoning.
     pub stop: Vec<String>,
-    /// Stop tokens are kept, and do not stop.
+    /// These tokens end the answer as the model's own stop tokens do.
+    pub stop_tokens: Vec<u32>,
+    /// The model's own stop tokens are kept, and do not stop.
     pub ignore_eos: bool,
     /// How many of the target's best tokens to list for each new token.
     pub logprobs: usize,
@@ -71,6 +82,10 @@ pub struct Request {
     pub(crate) checkpoints: Vec<usize>,
     /// Whether the answer is a text of its own, and does not go on from the prompt's last word.
     pub(crate) opens_text: bool,
+    /// Whether the prompt ends in reasoning or may be followed by it. Raw text is all answer.
+    pub(crate) phase: Phase,
+    /// Whether the template has changed the last tool loop, which explains a miss of the prefix cache.
+    pub(crate) drops_reasoning: bool,
     /// Also score the prompt's own tokens, which rules out resuming it.
     pub(crate) prompt_logprobs: bool,
 }
@@ -79,10 +94,13 @@ impl Default for Request {
     fn default() -> Self {
         Self {
             max_tokens: 2048,
+            min_tokens: 0,
+            think_budget: None,
             sampling: None,
             penalties: Penalties::default(),
             constraint: None,
             stop: Vec::new(),
+            stop_tokens: Vec::new(),
             ignore_eos: false,
             logprobs: 0,
             budget: None,
@@ -90,6 +108,8 @@ impl Default for Request {
             lookup: None,
             checkpoints: Vec::new(),
             opens_text: false,
+            phase: Phase::Answer,
+            drops_reasoning: false,
             prompt_logprobs: false,
         }
     }
@@ -109,6 +129,33 @@ impl Request {
     /// Whether a chain or a tree takes guesses from lookup. Without a model draft, lookup is the draft.
     pub(crate) fn uses_lookup(&self, chain: bool, has_model_draft: bool) -> bool {
         !has_model_draft || self.lookup.unwrap_or(!chain)
+    }
+
+    /// Every token that ends the answer.
+    pub(crate) fn all_stop_tokens(&self, tokenizer: &Tokenizer) -> Vec<u32> {
+        let own = tokenizer.stop_tokens().iter().filter(|_| !self.ignore_eos);
+        own.chain(&self.stop_tokens).copied().collect()
+    }
+
+    /// The limits that need masks, for a model with so many rows of logits.
+    pub(crate) fn limits(&self, tokenizer: &Arc<Tokenizer>, vocabulary: usize) -> Result<Option<Limits>> {
+        if let Some(token) = self.stop_tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            refuse!("the stop token {token} is not one of the model's {vocabulary} tokens");
+        }
+        let limits = || {
+            Limits::new(tokenizer, vocabulary, self.phase)
+                .closing_reasoning_after(self.think_budget.unwrap_or(usize::MAX))
+                .without_stops_before(self.min_tokens, self.all_stop_tokens(tokenizer))
+        };
+        Ok((self.min_tokens > 0 || self.think_budget.is_some()).then(limits))
+    }
+
+    /// The prefix cache sees only tokens, so it cannot know that a template has rewritten the conversation.
+    pub(crate) fn explain(&self, miss: Option<Miss>) -> Option<Miss> {
+        match miss {
+            None | Some(Miss::Forked { .. }) if self.drops_reasoning => Some(Miss::DroppedReasoning),
+            miss => miss,
+        }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

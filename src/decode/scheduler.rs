@@ -132,7 +132,8 @@ impl Scheduler {
                 self.pool.swap_in(&mut decoder.devices, &mut run.lease, run.position, room)?;
             } else if let Some(resumed) = self.pool.admit(&mut decoder.devices, &mut run.lease, room)? {
                 (run.position, run.draft.states) = (resumed.tokens, resumed.host_state);
-                (run.output.stats.cached_tokens, run.output.stats.cache_miss) = (resumed.tokens, resumed.miss);
+                run.output.stats.cache_miss = run.output.request.explain(resumed.miss);
+                run.output.stats.cached_tokens = resumed.tokens;
                 self.owed_steps = self.owed_steps.min(1);
             }
             if run.lease.is_resident() {

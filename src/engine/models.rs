@@ -9,7 +9,7 @@ use crate::chat::Chat;
 use crate::constraint::GrammarCompiler;
 use crate::draft::Draft;
 use crate::format::Gguf;
-use crate::hub::{self, LocatedPair};
+use crate::hub::{self, LocatedPair, SamplingSettings};
 use crate::model::{Model, Source, is_target_architecture};
 use crate::support::setting::{CTX, DRAFT, KV_TYPE, MODEL};
 use crate::support::{Monitor, refuse};
@@ -21,6 +21,8 @@ pub struct Models {
     pub chat: Arc<Chat>,
     pub grammars: Arc<GrammarCompiler>,
     pub draft: Option<Draft>,
+    /// The sampling settings in the target's file, or what is wrong with them.
+    pub sampling: Result<SamplingSettings, String>,
 }
 
 impl Models {
@@ -49,7 +51,8 @@ impl Models {
         let chat = Chat::new(&target_file, tokenizer.clone(), setup.chat_template.as_deref())?;
         let chat = Arc::new(chat.with_preset(hub::look_up(&setup.model)?.modelfile.unwrap_or_default().preset));
         let grammars = Arc::new(GrammarCompiler::new(Arc::clone(&tokenizer), target.vocabulary()));
-        let models = Self { tokenizer, chat, grammars, target, draft };
+        let sampling = SamplingSettings::from_gguf(&target_file).map_err(|cause| format!("{cause:#}"));
+        let models = Self { tokenizer, chat, grammars, target, draft, sampling };
         let kv_type = setup.cache_type;
         if let Some(size) = models.head_unfit_for_blocks().filter(|_| kv_type.is_quantized()) {
             refuse!("{KV_TYPE} {kv_type} needs heads whose size is a multiple of 32, but these are of {size}");

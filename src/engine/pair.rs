@@ -69,7 +69,12 @@ impl Pair {
         self.timed(|planner| planner.largest_context().and_then(|context| planner.plan(context)))
     }
 
-    /// The same, taking each card's own kernels on trust, so that nothing is compiled or run.
+    /// The longest context up to `most` that fits on the devices that `least` would get.
+    pub fn context_between(&mut self, least: usize, most: usize) -> Result<usize> {
+        self.timed(|planner| planner.context_between(least, most))
+    }
+
+    /// As [`plan`](Self::plan), taking each card's own kernels on trust, so that nothing is compiled or run.
     pub fn dry_plan(&mut self, context: usize) -> Result<Plan> {
         self.timed(|planner| planner.dry_plan(context))
     }

@@ -120,6 +120,7 @@ impl Engine {
         request.check()?;
         request.constraint.iter().try_for_each(|constraint| self.pair.models.grammars.check(constraint))?;
         self.pair.check_prompt(prompt, self.plan.context)?;
+        let limits = request.limits(&self.pair.models.tokenizer, self.pair.models.target.vocabulary())?;
         let budget = request.budget.unwrap_or(self.pair.setup.budget);
         let shape = self.shape(budget, request.chain)?;
         let overrides = self.complete_overrides(overrides, prompt, request, shape.budget > 0)?;
@@ -143,6 +144,7 @@ impl Engine {
             ..request.clone()
         };
         let mut state = RunState::new(prompt, request, shape, &self.pair.models.tokenizer, self.plan.context);
+        state.rules.limits = limits;
         let handle = Arc::new(());
         (state.handle, state.profile, state.overrides) = (Arc::downgrade(&handle), profile, overrides);
         state.lease = self.scheduler.pool.lease(prompt, &request.checkpoints, !request.prompt_logprobs);

@@ -8,7 +8,7 @@ use super::address::{self, HubGguf, Repository};
 use super::catalog::{self, Catalog};
 use super::entry::Entry;
 use super::ollama::OllamaModel;
-use super::quantisation::Quantisation;
+use super::quantisation::{Quantisation, draft_rank};
 use super::source::{self, Source};
 use crate::support::refuse;
 
@@ -38,7 +38,30 @@ pub fn look_up(text: &str) -> Result<Entry> {
         }
         source => source,
     };
-    Ok(Entry::unlisted(text, source))
+    let listed = listed_relative(&source);
+    let mut entry = Entry::unlisted(text, source);
+    if let Some(listed) = listed {
+        (entry.partner, entry.sampling) = (listed.partner, listed.sampling);
+    }
+    Ok(entry)
+}
+
+/// The listed model that a source on the hub is, or is another quantisation of. Its draft and its sampling then apply.
+fn listed_relative(source: &Source) -> Option<Entry> {
+    let repository = |source: &Source| match source {
+        Source::Hub(HubGguf { files, .. }) if draft_rank(&files[0]).is_some() => None,
+        Source::Hub(HubGguf { repository, .. })
+        | Source::Quantisation(Quantisation { repository, .. })
+        | Source::Import(repository) => Some(format!("{}/{}", repository.owner, repository.name).to_lowercase()),
+        Source::Local(_) | Source::Ollama(_) => None,
+    };
+    let (wanted, catalog) = (repository(source)?, Catalog::load().ok()?);
+    let has_source = |is_it: &dyn Fn(&Source) -> bool| {
+        catalog.entries().iter().find(|entry| !entry.draft_only && entry.sources.iter().any(|(own, _)| is_it(own)))
+    };
+    has_source(&|own| own.address() == source.address())
+        .or_else(|| has_source(&|own| repository(own).as_ref() == Some(&wanted)))
+        .cloned()
 }
 
 /// As [`look_up`], but a tag picks the draft of a repository that also holds its target.

@@ -131,7 +131,7 @@ fn last_word(file: &str) -> String {
     stem(file).rsplit(['-', '.']).next().unwrap_or_default().to_uppercase()
 }
 
-fn draft_rank(file: &str) -> Option<usize> {
+pub fn draft_rank(file: &str) -> Option<usize> {
     DRAFT_PREFIXES.iter().position(|prefix| stem(file).starts_with(prefix))
 }
 

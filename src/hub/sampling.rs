@@ -6,7 +6,9 @@ use std::ops::RangeInclusive;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
+use crate::backend::Penalties;
 use crate::format::Gguf;
+use crate::tree::Sampling;
 
 /// Sampling settings, any of which may be left to another source.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
@@ -43,6 +45,30 @@ impl SamplingSettings {
             frequency_penalty: self.frequency_penalty.or(other.frequency_penalty),
             repeat_penalty: self.repeat_penalty.or(other.repeat_penalty),
             repeat_last_n: self.repeat_last_n.or(other.repeat_last_n),
+        }
+    }
+
+    /// `None` is greedy decoding. Without a seed, one is drawn.
+    pub fn sampling(&self, seed: Option<u64>) -> Option<Sampling> {
+        // Below this the engine takes no temperature, and sampling is greedy in all but name.
+        let temperature = self.temperature.filter(|&temperature| temperature >= 1e-20)?;
+        Some(Sampling {
+            temperature,
+            top_k: self.top_k.unwrap_or(0),
+            // The best token always stays, so the least value above zero means what zero does.
+            top_p: self.top_p.unwrap_or(1.0).max(f32::MIN_POSITIVE),
+            min_p: self.min_p.unwrap_or(0.0),
+            seed: seed.unwrap_or_else(draw_seed),
+        })
+    }
+
+    pub fn penalties(&self) -> Penalties {
+        let off = Penalties::default();
+        Penalties {
+            presence: self.presence_penalty.unwrap_or(off.presence),
+            frequency: self.frequency_penalty.unwrap_or(off.frequency),
+            repeat: self.repeat_penalty.unwrap_or(off.repeat),
+            repeat_last_n: self.repeat_last_n.unwrap_or(off.repeat_last_n),
         }
     }
 
@@ -84,6 +110,11 @@ impl SamplingSettings {
             ("repeat_penalty", self.repeat_penalty, 0.01..=100.0),
         ]
     }
+}
+
+/// The seed is below 2^53, so that every reader of JSON gets it back exactly.
+pub fn draw_seed() -> u64 {
+    rand::random::<u64>() >> 11
 }
 
 impl RecommendedSampling {

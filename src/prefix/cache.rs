@@ -127,11 +127,15 @@ impl Pool {
         };
         let rank = Rank { is_wanted: lease.wanted.contains(&blocks), ..block.rank };
         let used = if rank.is_wanted { u64::MAX } else { rank.used };
-        if !self.store.make_room(bytes, Rank { used, index: Reverse(0), ..rank }) {
+        // A checkpoint only saves time, so one that finds no memory is skipped.
+        let mut state = Vec::new();
+        if !self.store.make_room(bytes, Rank { used, index: Reverse(0), ..rank })
+            || state.try_reserve_exact(bytes).is_err()
+        {
             self.store.note_loss(digest);
             return Ok(());
         }
-        let mut state = vec![0; bytes];
+        state.resize(bytes, 0);
         state[self.slot_bytes..].copy_from_slice(bytemuck::cast_slice(host_state));
         self.holders.save(devices, Part::State(lease.place().slot), vec![&mut state])?;
         self.hold(bytes);

@@ -13,6 +13,8 @@ pub enum Miss {
     New,
     /// The prompt parts from a cached conversation after so many tokens, and there is no checkpoint just before that.
     Forked { shared: usize },
+    /// A new turn has made the chat template drop the reasoning of the tool loop before it, so that loop has changed.
+    DroppedReasoning,
     /// A checkpoint after so many tokens was dropped to keep within the limit.
     Evicted { tokens: usize },
     /// The log-probabilities of the prompt were asked for, so all of it had to run.
@@ -25,6 +27,11 @@ impl fmt::Display for Miss {
             Self::Off => write!(formatter, "the cache is off"),
             Self::New => write!(formatter, "a new conversation"),
             Self::Forked { shared } => write!(formatter, "differs from a cached conversation after {shared} tokens"),
+            Self::DroppedReasoning => write!(
+                formatter,
+                "the template has dropped the reasoning of the last tool loop; Qwen3.6 and later keep it if \
+                 chat_template_kwargs sets preserve_thinking"
+            ),
             Self::Evicted { tokens } => write!(formatter, "{tokens} tokens were dropped for lack of cache memory"),
             Self::PromptLogprobs => write!(formatter, "the prompt's log-probabilities need all of it"),
         }

@@ -6,27 +6,27 @@ use super::call_grammar;
 use super::error::{ApiError, Overflow, Result};
 use super::journal::Journal;
 use super::query::{Input, Query, RawPrompt};
-use crate::chat::{Chat, ChatPrompt, Conversation, Reasoning, Tool};
-use crate::constraint::{GrammarCompiler, Penalties};
+use crate::chat::{Chat, ChatPrompt, Conversation, Tool};
+use crate::constraint::GrammarCompiler;
 use crate::decode::Request;
 use crate::engine::Engine;
 use crate::format::quoted;
 use crate::hub::{RecommendedSampling, SamplingSettings};
 use crate::text::Tokenizer;
-use crate::tree::Sampling;
 
 const MAX_TOOLS: usize = 1024;
 const MAX_TOOL_NAME_BYTES: usize = 256;
 
 /// What a request gets where it says nothing.
 pub struct Defaults {
-    /// For the budget, the limit of new tokens and the schema.
+    /// For the budget, the limits of new tokens and of reasoning, and the schema.
     pub request: Request,
     /// From the flags, and so before the model's own.
     pub sampling: SamplingSettings,
     pub recommended: RecommendedSampling,
     pub seed: Option<u64>,
-    pub effort: Option<String>,
+    /// A conversation with no messages, for the effort and the template's variables.
+    pub template: Conversation,
 }
 
 pub struct Work {
@@ -93,9 +93,6 @@ impl Preparer {
     }
 
     pub fn prepare(&self, query: Query, journal: &Journal) -> Result<Work> {
-        if query.min_tokens > 0 || !query.stop_tokens.is_empty() {
-            return Err(ApiError::invalid("`min_tokens` and `stop_token_ids` are not supported"));
-        }
         query.ignored.iter().for_each(|what| journal.notice_once(&format!("a request has {what}, which is ignored")));
         let (prompts, tools) = match query.input {
             Input::Conversation(mut conversation) => {
@@ -111,9 +108,10 @@ impl Preparer {
             }
         };
         prompts.iter().try_for_each(|prompt| self.check_tokens(prompt.tokens()))?;
+        self.check_known("stop_token_ids", &query.stop_tokens)?;
 
         let chat = if let [Prompt::Chat(prompt)] = &prompts[..] { Some(prompt) } else { None };
-        let thinks = chat.is_some_and(|prompt| prompt.reasoning != Reasoning::Off);
+        let thinks = chat.is_some_and(|prompt| prompt.thinks);
         let settings = query.sampling.or(self.defaults.sampling).or(self.defaults.recommended.when(thinks));
         let constraint = call_grammar::constraint(&self.grammars, chat, &query.tool_use, query.schema.as_ref())?;
         if constraint.as_ref().is_some_and(|constraint| constraint.is_loosened) {
@@ -123,10 +121,13 @@ impl Preparer {
         }
         let request = Request {
             max_tokens: query.max_tokens.unwrap_or(self.defaults.request.max_tokens).clamp(1, self.context),
-            sampling: sampling(settings, query.seed.or(self.defaults.seed)),
-            penalties: penalties(settings),
+            min_tokens: query.min_tokens,
+            think_budget: query.think_budget.or(self.defaults.request.think_budget),
+            sampling: settings.sampling(query.seed.or(self.defaults.seed)),
+            penalties: settings.penalties(),
             constraint: constraint.or_else(|| self.defaults.request.constraint.clone()),
             stop: query.stop,
+            stop_tokens: query.stop_tokens,
             ignore_eos: query.ignore_eos,
             logprobs: query.logprobs.map_or(0, |top| top.max(1)),
             prompt_logprobs: query.echo && query.logprobs.is_some(),
@@ -146,9 +147,7 @@ impl Preparer {
     }
 
     fn chat_prompt(&self, conversation: &mut Conversation) -> Result<ChatPrompt> {
-        if conversation.think.is_none() && conversation.effort.is_none() {
-            conversation.effort.clone_from(&self.defaults.effort);
-        }
+        conversation.inherit(&self.defaults.template);
         Ok(self.chat.prompt(conversation)?)
     }
 
@@ -183,10 +182,12 @@ impl Preparer {
                 context: self.context,
             }));
         }
+        self.check_known("prompt", tokens)
+    }
+
+    fn check_known(&self, field: &str, tokens: &[u32]) -> Result<()> {
         match tokens.iter().find(|&&token| token as usize >= self.vocabulary) {
-            Some(token) => {
-                Err(ApiError::in_field("prompt", format_args!("holds token {token}, which the model lacks")))
-            }
+            Some(token) => Err(ApiError::in_field(field, format_args!("holds token {token}, which the model lacks"))),
             None => Ok(()),
         }
     }
@@ -213,28 +214,5 @@ pub fn check_tools(tools: &[Tool]) -> Result<()> {
             Err(ApiError::in_field("tools", format_args!("has one called {}, but {rule}", quoted(tool.name()))))
         }
         None => Ok(()),
-    }
-}
-
-fn sampling(settings: SamplingSettings, seed: Option<u64>) -> Option<Sampling> {
-    // Below this the engine takes no temperature, and sampling is greedy in all but name.
-    let temperature = settings.temperature.filter(|&temperature| temperature >= 1e-20)?;
-    Some(Sampling {
-        temperature,
-        top_k: settings.top_k.unwrap_or(0),
-        // The best token always stays, so the least value above zero means what zero does.
-        top_p: settings.top_p.unwrap_or(1.0).max(f32::MIN_POSITIVE),
-        min_p: settings.min_p.unwrap_or(0.0),
-        seed: seed.unwrap_or_else(rand::random),
-    })
-}
-
-fn penalties(settings: SamplingSettings) -> Penalties {
-    let off = Penalties::default();
-    Penalties {
-        presence: settings.presence_penalty.unwrap_or(off.presence),
-        frequency: settings.frequency_penalty.unwrap_or(off.frequency),
-        repeat: settings.repeat_penalty.unwrap_or(off.repeat),
-        repeat_last_n: settings.repeat_last_n.unwrap_or(off.repeat_last_n),
     }
 }

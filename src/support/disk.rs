@@ -12,6 +12,9 @@ use indicatif::DecimalBytes;
 use super::Monitor;
 use super::waiting::POLL;
 
+/// The kernel follows no more links than this either.
+const MOST_LINKS: usize = 40;
+
 /// Creates the directory that `path` lies in, and returns it.
 pub fn create_parent(path: &Path) -> io::Result<&Path> {
     let parent = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
@@ -87,5 +90,31 @@ pub fn ensure_room(directory: &Path, bytes: u64) -> Result<()> {
         let (needed, free) = (DecimalBytes(bytes), DecimalBytes(free));
         bail!("the disk is too full: {needed} are needed in {}, and {free} are free", directory.display());
     }
+    Ok(())
+}
+
+/// Replaces a file of the user's with what `fill` writes to the path that it is given. If that fails, the old file
+/// stays. A link stays a link, and the file keeps its owner and its mode.
+pub fn rewrite(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    // A link may point at a file that does not exist yet, which `canonicalize` would not follow.
+    let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
+    let path = std::iter::successors(Some(path.to_owned()), follow).take(MOST_LINKS).last().unwrap_or_default();
+    let old = match fs::metadata(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+        about => Some(about?),
+    };
+    if old.as_ref().is_some_and(|old| old.permissions().readonly()) {
+        bail!("it is read-only");
+    }
+    let mode = Permissions::from_mode(if old.is_some() { 0o600 } else { 0o666 });
+    let file = tempfile::Builder::new().permissions(mode).tempfile_in(create_parent(&path)?)?;
+    fill(file.path())?;
+    if let Some(old) = old {
+        // If the group cannot be kept, another one must not get its rights.
+        let keeps_owner = std::os::unix::fs::fchown(&file, Some(old.uid()), Some(old.gid())).is_ok();
+        file.as_file().set_permissions(Permissions::from_mode(old.mode() & if keeps_owner { 0o777 } else { 0o707 }))?;
+    }
+    file.as_file().sync_all()?;
+    file.persist(path)?;
     Ok(())
 }

@@ -69,3 +69,22 @@ pub fn library_holding(address: *const c_void) -> Result<PathBuf> {
     };
     Ok(Path::new(OsStr::from_bytes(name.to_bytes())).canonicalize()?)
 }
+
+/// The bytes that `ulimit -v` and `ulimit -d` still let this process map, if either is set.
+pub fn room_within_ulimit() -> Option<u64> {
+    let (limits, status) = (read_to_string("/proc/self/limits").ok()?, read_to_string("/proc/self/status").ok()?);
+    let number = |text: &str, name: &str| {
+        text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok())
+    };
+    let room = |(limit, used)| Some(number(&limits, limit)?.saturating_sub(1024 * number(&status, used)?));
+    [("Max address space", "VmSize:"), ("Max data size", "VmData:")].into_iter().filter_map(room).min()
+}
+
+/// glibc reserves 64 MiB of addresses for each thread that allocates, which would use up a `ulimit -v`.
+pub fn spare_addresses_under_ulimit() {
+    #[cfg(target_env = "gnu")]
+    if room_within_ulimit().is_some() {
+        // SAFETY: the call only sets a parameter of the allocator, and takes the allocator's own lock to do so.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    }
+}

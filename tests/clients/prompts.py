@@ -3,8 +3,11 @@
 import os
 from pathlib import Path
 
-from .harness import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from .harness import BODIES, CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
+# The smallest request to each endpoint, with no limit.
+ASKED = {path: {key: value for key, value in body.items() if "max" not in key} for path, body in BODIES.items()}
+TEMPLATED = [CHAT, RESPONSES, MESSAGES]
 SAMPLED = {"temperature": 1, "seed": 3, "max_tokens": 10, "ignore_eos": True}
 THOUGHTS = ("thinking", "reasoning_text")
 

@@ -3,12 +3,9 @@
 from unittest import TestCase
 
 from .harness import BODIES, CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, code, serve
-from .prompts import counts, said, trace, user
+from .prompts import ASKED, TEMPLATED, counts, said, trace, user
 from .protocols import anthropic_client, openai_client
 
-# The smallest request to each endpoint, with no limit.
-ASKED = {path: {key: value for key, value in body.items() if "max" not in key} for path, body in BODIES.items()}
-TEMPLATED = [CHAT, RESPONSES, MESSAGES]
 # A field, a value of it that asks for nothing, and one that would change the answer.
 REFUSED = [
     ("typical_p", 1.0, 0.9),

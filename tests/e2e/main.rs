@@ -7,6 +7,7 @@ mod built_in;
 mod catalog;
 mod command_line;
 mod conversations;
+mod defaults;
 mod dialects;
 mod downloads;
 mod exact;

@@ -1,5 +1,6 @@
 //! Where the prompt comes from, how it may be saved, and how long it may be.
 
+use std::io::{BufRead, BufReader, Write};
 use std::process::Command;
 
 use serde_json::Value;
@@ -42,16 +43,37 @@ fn a_file_reads_like_the_argument_however_it_was_saved() {
     for (words, expected) in [(&[][..], prompts[2]), (&["Explain:", "-f", "-"], prompts[0])] {
         let outcome = one_token(&sandbox).args(words).arg("--json").finish_with_input(&saved[2]).expect_code(0);
         assert_eq!(&outcome.document()["prompt_tokens"], expected);
-        assert!(!outcome.stderr.contains("not read"));
     }
 }
 
 #[test]
-fn piped_input_that_is_not_read_gets_a_notice() {
+fn piped_input_follows_the_rest_of_the_prompt() {
     let sandbox = Sandbox::new();
-    let outcome = one_token(&sandbox).arg("hello").finish_with_input(b"more");
-    outcome.expect_code(0).expect_says(&["standard input is not read", "--file -"]);
-    assert!(!one_token(&sandbox).arg("hello").finish().expect_code(0).stderr.contains("standard input"));
+    let (file, spelled_out) = (sandbox.write("a.txt", "file"), |text: &str| one_token(&sandbox).arg(text).json());
+    let file = file.to_str().unwrap();
+    for (words, input, expected) in [
+        (&["Review this."][..], "diff\r\n", "Review this.\n\ndiff\n"),
+        (&["-f", file], "diff", "file\n\ndiff"),
+        (&["-p", "a", "-f", "-", "-f", file], "diff", "a\n\ndiff\n\nfile"),
+        (&["Review this."], "", "Review this."),
+        (&["Review this."], "\n", "Review this."),
+    ] {
+        let outcome = one_token(&sandbox).args(words).arg("--json").finish_with_input(input.as_bytes()).expect_code(0);
+        assert_eq!(outcome.document()["prompt_tokens"], spelled_out(expected)["prompt_tokens"], "{words:?}");
+    }
+    let redirected = one_token(&sandbox).arg("a").stdin(std::fs::File::open(file).unwrap()).json();
+    assert_eq!(redirected["prompt_tokens"], spelled_out("a\n\nfile")["prompt_tokens"]);
+
+    // A slow producer is waited for, but a socket that its parent has merely left open is not.
+    let mut child = one_token(&sandbox).args(["a", "--json"]).stdin(std::process::Stdio::piped()).spawn().unwrap();
+    let (_ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+    let alone = one_token(&sandbox).arg("a").stdin(std::os::fd::OwnedFd::from(theirs)).json();
+    assert_eq!(alone["prompt_tokens"], spelled_out("a")["prompt_tokens"]);
+    let mut notices = BufReader::new(child.stderr.take().unwrap()).lines();
+    assert!(notices.any(|line| line.unwrap().contains("waiting for standard input")));
+    child.stdin.take().unwrap().write_all(b"file").unwrap();
+    let late: serde_json::Value = serde_json::from_slice(&child.wait_with_output().unwrap().stdout).unwrap();
+    assert_eq!(late["prompt_tokens"], redirected["prompt_tokens"]);
 }
 
 #[test]

@@ -75,7 +75,7 @@ fn only_a_model_and_a_draft_are_needed() {
     let document = outcome.document();
     assert!(count(&document, "accepted") > 0);
     for (name, value) in
-        [("draft_kind", json!("dflash")), ("budget", json!("auto")), ("split", json!([8])), ("ctx", json!(2056))]
+        [("draft_kind", json!("dflash")), ("budget", json!("auto")), ("split", json!([8])), ("ctx", json!(2064))]
     {
         assert_eq!(document["settings"][name], value);
     }

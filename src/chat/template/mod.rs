@@ -22,7 +22,7 @@ const BASE_FUEL: u64 = 200_000;
 /// Fuel does not cover compiling, which is quadratic in the length of an expression. Real templates take milliseconds.
 const DEADLINE: Duration = Duration::from_secs(5);
 /// Compiling and dropping recurse, as deep as the limits above allow. Pages that are not reached cost nothing.
-const STACK_BYTES: usize = 256 << 20;
+pub const STACK_BYTES: usize = 256 << 20;
 const NAME: &str = "template";
 
 pub struct Template(Environment<'static>);

@@ -5,13 +5,26 @@ use std::io::{self, IsTerminal, Write};
 
 use console::Style;
 
-use crate::chat::{Event, Parser};
-use crate::cli::terminal::printable;
+use super::wrap::Wrapper;
+use crate::chat::{ChatPrompt, Event, Parser};
+use crate::cli::terminal::{output_width, printable};
 use crate::decode::{Finish, Generation, Source, StepOutput};
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layout {
+    /// The text as the model wrote it.
+    AsWritten,
+    /// The answer, with its reasoning only on a terminal.
+    Split,
+    /// The same, wrapped at words on a terminal, and with a newline after each answer.
+    Chat,
+}
+
 pub struct Display {
+    layout: Layout,
     /// Sets the reasoning apart, which then only a terminal gets.
     parser: Option<Parser>,
+    wrapper: Option<Wrapper>,
     on_terminal: bool,
     shows_steps: bool,
     /// What has yet to be written.
@@ -30,14 +43,17 @@ fn style_of(source: Source) -> Style {
 }
 
 impl Display {
-    pub fn new(parser: Option<Parser>, shows_steps: bool) -> Self {
+    pub fn new(prompt: &ChatPrompt, layout: Layout, shows_steps: bool) -> Self {
         let shows_steps = shows_steps && console::colors_enabled();
         let (pending, line_is_open, follows_reasoning) = Default::default();
         let on_terminal = shows_steps || io::stdout().is_terminal();
-        Self { parser, on_terminal, shows_steps, pending, line_is_open, follows_reasoning }
+        let parser = (layout != Layout::AsWritten).then(|| prompt.parser());
+        let wrapper = (layout == Layout::Chat && io::stdout().is_terminal()).then(Wrapper::default);
+        Self { layout, parser, wrapper, on_terminal, shows_steps, pending, line_is_open, follows_reasoning }
     }
 
     pub fn show(&mut self, step: &StepOutput) -> io::Result<()> {
+        self.wrapper.iter_mut().for_each(|wrapper| wrapper.width = output_width());
         let of_tokens: usize = step.tokens.iter().map(|token| token.text.len()).sum();
         let texts = step.tokens.iter().map(|token| (&token.text[..], token.source));
         for (text, source) in texts.chain([(&step.text[of_tokens..], Source::Target)]) {
@@ -50,7 +66,8 @@ impl Display {
     pub fn finish(mut self, generation: &Generation) -> io::Result<()> {
         let held_back = self.parser.as_mut().map(|parser| parser.finish(matches!(generation.finish, Finish::Eos)));
         self.add(held_back.unwrap_or_default(), Style::new());
-        if self.line_is_open && self.on_terminal || self.parser.is_some() && !self.on_terminal {
+        self.wrapper.iter_mut().for_each(|wrapper| wrapper.flush(&mut self.pending));
+        if self.line_is_open && self.on_terminal || self.layout == Layout::Chat && !self.on_terminal {
             self.pending.push('\n');
         }
         if self.shows_steps {
@@ -78,15 +95,24 @@ impl Display {
                 _ => continue,
             };
             if std::mem::replace(&mut self.follows_reasoning, is_reasoning) && !is_reasoning {
-                self.pending += "\n\n";
+                self.put("\n\n", &Style::new());
+                // A fence that the reasoning has left open is none of the answer's.
+                self.wrapper.iter_mut().for_each(Wrapper::begin_anew);
             }
             self.line_is_open = !text.ends_with('\n');
             if self.on_terminal {
                 let style = if is_reasoning { style.clone().dim() } else { style.clone() };
-                self.pending += &style.apply_to(printable(&text.replace('\r', ""))).to_string();
+                self.put(&printable(&text.replace('\r', "")), &style);
             } else {
                 self.pending += text;
             }
+        }
+    }
+
+    fn put(&mut self, text: &str, style: &Style) {
+        match &mut self.wrapper {
+            Some(wrapper) => wrapper.push(text, style, &mut self.pending),
+            None => self.pending += &style.apply_to(text).to_string(),
         }
     }
 

@@ -71,6 +71,9 @@ pub struct Settings<'a> {
     raw: bool,
     system: Option<&'a str>,
     think: bool,
+    effort: Option<&'a str>,
+    think_budget: Option<usize>,
+    chat_template_kwargs: Option<&'a Map<String, Value>>,
     stop: &'a [String],
     ignore_eos: bool,
 }
@@ -145,7 +148,11 @@ impl<'a> Planned<'a> {
 }
 
 impl<'a> Settings<'a> {
-    fn new(pair: &'a Pair, plan: &'a Plan, &Question { flags: answer, request, overrides, .. }: &Question<'a>) -> Self {
+    fn new(
+        pair: &'a Pair,
+        plan: &'a Plan,
+        &Question { flags: answer, request, overrides, thinks, .. }: &Question<'a>,
+    ) -> Self {
         let (Pair { setup, placement, .. }, sampling) = (pair, request.sampling);
         let (draft, max_nodes) = (pair.models.draft.as_ref(), pair.shape(answer.budget, request.chain).budget);
         Self {
@@ -180,7 +187,10 @@ impl<'a> Settings<'a> {
             json_schema: answer.sampling.json_schema.as_ref(),
             raw: answer.raw,
             system: answer.system.as_deref(),
-            think: answer.think,
+            think: thinks,
+            effort: answer.reasoning.effort.as_deref(),
+            think_budget: request.think_budget,
+            chat_template_kwargs: answer.reasoning.chat_template_kwargs.as_ref(),
             stop: &request.stop,
             ignore_eos: request.ignore_eos,
         }

@@ -3,12 +3,14 @@
 mod display;
 pub mod document;
 pub mod summary;
+mod wrap;
 
 use std::io;
 
 use anyhow::{Context, Result};
 
 use self::display::Display;
+pub use self::display::Layout;
 use super::flags::AnswerFlags;
 use super::output_flags::OutputFlags;
 use super::{Terminal, print_json};
@@ -43,6 +45,8 @@ pub struct Question<'a> {
     pub overrides: &'a Overrides,
     /// A raw prompt has only its tokens.
     pub prompt: &'a ChatPrompt,
+    /// Whether the user has asked for reasoning.
+    pub thinks: bool,
 }
 
 pub struct Answer {
@@ -52,17 +56,16 @@ pub struct Answer {
 }
 
 impl Question<'_> {
-    /// With `sets_reasoning_apart` the text is split as it streams. Otherwise it is printed as the model wrote it.
     pub fn answer(
         &self,
         engine: &mut Engine,
         flags: &DisplayFlags,
-        sets_reasoning_apart: bool,
+        layout: Layout,
         terminal: &Terminal,
     ) -> Result<Answer> {
         let mut run = engine.start_with(&self.prompt.tokens, &self.prompt.request(self.request), self.overrides)?;
-        let parser = sets_reasoning_apart.then(|| self.prompt.parser());
-        let (mut display, mut printed) = ((!flags.output.json).then(|| Display::new(parser, flags.show_steps)), Ok(()));
+        let (mut display, mut printed) =
+            ((!flags.output.json).then(|| Display::new(self.prompt, layout, flags.show_steps)), Ok(()));
         while run.finish().is_none() && printed.is_ok() {
             let step = engine.step(&mut run);
             printed = display.as_mut().map_or(Ok(()), |display| display.show(&step));

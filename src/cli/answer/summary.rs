@@ -87,7 +87,7 @@ fn memory<'a>(pair: &'a Pair, plan: &'a Plan) -> impl Iterator<Item = String> {
 pub fn plan(document: &Planned<'_>, pair: &Pair, plan: &Plan) -> String {
     let settings = serde_json::to_value(&document.settings).expect("settings are plain data");
     let mut lines = vec!["settings".to_owned()];
-    lines.extend(settings.as_object().into_iter().flatten().map(|(name, value)| format!("  {name:<18}{value}")));
+    lines.extend(settings.as_object().into_iter().flatten().map(|(name, value)| format!("  {name:<21}{value}")));
     lines.push("memory".to_owned());
     lines.extend(memory(pair, plan).map(|line| format!("  {line}")));
     lines.join("\n")

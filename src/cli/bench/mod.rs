@@ -61,7 +61,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let mut setup = arguments.models.setup(arguments.answer.budget, false);
-    let mut request = arguments.request(setup.declines_draft(), &**terminal)?;
+    let mut request = arguments.request(setup.declines_draft())?;
     let sets = arguments.sets.load(&**terminal)?;
     let sandbox = arguments.sandbox(&sets, &**terminal)?;
     let (mut writer, mut stored) = arguments.open_results(&sets, &**terminal)?;
@@ -71,8 +71,15 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
 
     let mut pair = Pair::open(&setup, Arc::new(EachNoticeOnce::new(terminal)))?;
     arguments.answer.complete(&mut request, &pair)?;
+    arguments.check_seed(&request)?;
+    let stored_seed = stored.first_settings().and_then(|earlier| earlier.get("seed").as_u64());
+    if let (Some(sampling), Some(seed)) = (&mut request.sampling, arguments.answer.sampling.seed.or(stored_seed)) {
+        sampling.seed = seed;
+    }
     let cases = arguments.cases(&sets, &pair)?;
-    let plan = pair.plan(arguments.models.ctx.unwrap_or_else(|| context_for(&cases, &request, &pair)))?;
+    let context =
+        arguments.models.ctx.map_or_else(|| context_for(&cases, &arguments.answer, &request, &mut pair), Ok)?;
+    let plan = pair.plan(context)?;
     let modes = arguments.modes(&request, plan.budget > 0)?;
     let settings = settings::describe(arguments, &request, &modes, &pair, &plan)?;
     let work = stored.schedule(&cases, &modes, &settings)?;
@@ -122,24 +129,28 @@ fn conclude(rows: &Merged, outcome: Result<()>, json: bool, terminal: &Terminal)
 }
 
 /// Room for the longest prompt that the model can take at all, and for its answer.
-pub fn context_for(cases: &[Case<'_>], request: &Request, pair: &Pair) -> usize {
-    let limit = pair.models.target.context_limit;
+pub fn context_for(cases: &[Case<'_>], flags: &AnswerFlags, request: &Request, pair: &mut Pair) -> Result<usize> {
     let lengths = cases.iter().filter_map(|case| case.tokens.as_ref().ok()).map(Vec::len);
-    lengths.filter(|&length| length < limit).max().unwrap_or(1).saturating_add(request.max_tokens).min(limit)
+    let longest = lengths.filter(|&length| length < pair.models.target.context_limit).max().unwrap_or(1);
+    flags.context_for(longest, request.max_tokens, pair)
 }
 
 impl Arguments {
-    fn request(&self, declines_draft: bool, monitor: &dyn Monitor) -> Result<Request> {
-        let request = self.answer.request(monitor)?;
+    fn request(&self, declines_draft: bool) -> Result<Request> {
+        let request = self.answer.request()?;
         request.check()?;
         self.modes(&request, !declines_draft && self.answer.budget != Budget::Nodes(0))?;
+        self.check_seed(&request).map(|()| request)
+    }
+
+    fn check_seed(&self, request: &Request) -> Result<()> {
         if request.sampling.is_some()
             && self.answer.sampling.seed.is_none()
             && self.shard.is_some_and(|shard| shard.count > 1)
         {
-            refuse!("--shard with --temperature needs --seed, or each shard would draw its own");
+            refuse!("--shard with sampling needs --seed, or each shard would draw its own");
         }
-        Ok(request)
+        Ok(())
     }
 
     fn modes(&self, request: &Request, has_draft: bool) -> Result<Vec<Mode>> {

@@ -2,11 +2,13 @@
 
 use anyhow::Result;
 
-use crate::chat::{Conversation, Role};
+use crate::chat::{Conversation, EFFORTS, Role};
 use crate::cli::conversation_file;
-use crate::support::{dirs, refuse};
+use crate::support::{Monitor, dirs, refuse};
 
 const HELP: &str = "\
+/think       turn reasoning on or off; it also takes on, off, a level such as low, or a budget of tokens
+/retry       answer the last question again
 /undo        take back the last turn
 /clear       start over, with the same system message
 /trim        forget the older half of the turns
@@ -18,6 +20,7 @@ stay together. To send a message that looks like a command, start it with //.";
 
 pub enum Command<'a> {
     Say(&'a str),
+    Retry,
     Quit,
     /// Its name without the slash, and what follows.
     Named(&'a str, &'a str),
@@ -34,36 +37,82 @@ impl<'a> Command<'a> {
             |name: &str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'?');
         match name {
             "quit" | "exit" | "bye" => Self::Quit,
+            "retry" if argument.is_empty() => Self::Retry,
             _ if is_word(name) => Self::Named(name, argument.trim()),
             _ if name.strip_prefix('/').is_some_and(is_word) => Self::Say(rest),
             _ => Self::Say(line),
         }
     }
+}
 
-    /// Changes, saves or loads the conversation, and says what it did.
-    pub fn apply(self, conversation: &mut Conversation) -> Result<String> {
-        let Self::Named(name, argument) = self else { unreachable!("the session does the others itself") };
-        let (turns, end) = (turn_starts(conversation), conversation.messages.len());
+/// What the commands change.
+pub struct State {
+    pub conversation: Conversation,
+    pub think_budget: Option<usize>,
+}
+
+impl State {
+    /// Does what a named command asks, and says what it did.
+    pub fn apply(&mut self, name: &str, argument: &str, monitor: &dyn Monitor) -> Result<String> {
+        let (turns, end) = (turn_starts(&self.conversation), self.conversation.messages.len());
         let path = dirs::expand_home(argument.trim_matches(['"', '\'']).into());
         let forgotten = match (name, argument) {
             ("help" | "?", _) => return Ok(HELP.to_owned()),
+            ("think", _) => return self.think(argument),
             ("save" | "load", "") => refuse!("/{name} needs the name of a file"),
             ("save", _) => {
-                return conversation_file::write(&path, conversation).map(|()| format!("saved {}", count(turns.len())));
+                let copy = conversation_file::write(&path, &self.conversation)?;
+                let copy = copy.map(|copy| format!("; what the file held before is now in {}", copy.display()));
+                return Ok(format!("saved {}{}", count(turns.len()), copy.unwrap_or_default()));
             }
             ("load", _) => {
-                *conversation = Conversation { think: conversation.think, ..conversation_file::read(&path)? };
-                return Ok(format!("loaded {}", count(turn_starts(conversation).len())));
+                let mut loaded = conversation_file::read(&path, monitor)?;
+                loaded.inherit(&self.conversation);
+                loaded.set_thinking(self.thinks());
+                self.conversation = Conversation { continue_last: false, ..loaded };
+                return Ok(format!("loaded {}", count(turn_starts(&self.conversation).len())));
             }
             ("undo", "") => turns.len().saturating_sub(1)..turns.len(),
             ("trim", "") => 0..turns.len().div_ceil(2),
             ("clear", "") => 0..turns.len(),
-            ("undo" | "trim" | "clear", _) => refuse!("/{name} takes nothing after it"),
+            ("undo" | "trim" | "clear" | "retry", _) => refuse!("/{name} takes nothing after it"),
             _ => refuse!("there is no command /{name}: /help lists them, and //{name} sends it as text"),
         };
         let [first, after] = [forgotten.start, forgotten.end].map(|turn| turns.get(turn).copied().unwrap_or(end));
-        conversation.messages.drain(first..after);
+        self.conversation.messages.drain(first..after);
         Ok(format!("forgot {}; {} left", count(forgotten.len()), turns.len() - forgotten.len()))
+    }
+
+    fn thinks(&self) -> bool {
+        self.conversation.think == Some(true)
+    }
+
+    fn think(&mut self, wish: &str) -> Result<String> {
+        match (wish, wish.parse()) {
+            ("", _) => self.conversation.set_thinking(!self.thinks()),
+            ("on" | "off", _) => self.conversation.set_thinking(wish == "on"),
+            (level, _) if EFFORTS.contains(&level) => self.conversation.set_effort(level),
+            (_, Ok(tokens)) => {
+                self.conversation.set_thinking(true);
+                self.think_budget = Some(tokens);
+            }
+            _ => refuse!("/think takes on, off, a number of tokens, or one of {}", EFFORTS.join(", ")),
+        }
+        if !self.thinks() {
+            self.think_budget = None;
+            return Ok("reasoning is off".to_owned());
+        }
+        let effort = self.conversation.effort.as_ref().map(|level| format!(", with the effort {level}"));
+        let budget = self.think_budget.map(|tokens| format!(", for at most {tokens} tokens"));
+        Ok(format!("reasoning is on{}{}", effort.unwrap_or_default(), budget.unwrap_or_default()))
+    }
+
+    /// The conversation as it was when its last question had just been asked.
+    pub fn before_last_answer(&self) -> Result<Conversation> {
+        let Some(question) = turn_starts(&self.conversation).pop() else { refuse!("there is no question to retry") };
+        let mut conversation = self.conversation.clone();
+        conversation.messages.truncate(question + 1);
+        Ok(conversation)
     }
 }
 

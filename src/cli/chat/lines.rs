@@ -7,14 +7,16 @@ use anyhow::{Context, Result};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 
+use super::history;
 use crate::cli::Terminal;
-use crate::support::{Monitor, Refusal, dirs, disk, plain_text, refuse};
+use crate::support::{Monitor, Refusal, dirs, plain_text, refuse};
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
 const HISTORY_LINES: usize = 1000;
 
 pub struct LineEditor {
     editor: DefaultEditor,
+    config: Config,
     history: Option<PathBuf>,
 }
 
@@ -22,7 +24,7 @@ impl LineEditor {
     pub fn new(keeps_history: bool, monitor: &dyn Monitor) -> Result<Self> {
         // Editing goes to the terminal itself, so that the answers can be redirected.
         let config = Config::builder().max_history_size(HISTORY_LINES)?.behavior(Behavior::PreferTerm).build();
-        let mut editor = DefaultEditor::with_config(config).context("cannot set up the terminal")?;
+        let mut editor = DefaultEditor::with_config(config.clone()).context("cannot set up the terminal")?;
         for key in [KeyEvent(KeyCode::Enter, Modifiers::ALT), KeyEvent::ctrl('J')] {
             editor.bind_sequence(key, Cmd::Newline);
         }
@@ -30,7 +32,7 @@ impl LineEditor {
         if let Some(Err(error)) = history.as_ref().filter(|path| path.exists()).map(|path| editor.load_history(path)) {
             monitor.notice(&format!("going on without the earlier lines: {error}"));
         }
-        Ok(Self { editor, history })
+        Ok(Self { editor, config, history })
     }
 
     /// The next message that is not blank. `None` at Ctrl-D.
@@ -53,12 +55,11 @@ impl LineEditor {
     }
 
     fn remember(&mut self, line: &str, monitor: &dyn Monitor) {
-        let stored = self.editor.add_history_entry(line).and_then(|_| match &self.history {
-            Some(path) => self.editor.append_history(disk::create_parent(path).map(|_| path)?),
-            None => Ok(()),
-        });
+        let added = self.editor.add_history_entry(line).map_err(Into::into);
+        let stored = added
+            .and_then(|_| self.history.iter().try_for_each(|path| history::append(path, line, &self.config, monitor)));
         if let (Err(error), Some(path)) = (&stored, &self.history) {
-            monitor.notice(&format!("typed lines will not be kept in {}: {error}", path.display()));
+            monitor.notice(&format!("typed lines will not be kept in {}: {error:#}", path.display()));
             self.history = None;
         }
     }

@@ -1,6 +1,7 @@
 //! `draftree chat`: a conversation in the terminal, or one turn for each line of a pipe.
 
 mod commands;
+mod history;
 mod lines;
 
 use std::io::{self, IsTerminal};
@@ -9,15 +10,18 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::Parser;
 
-use self::commands::Command;
+use self::commands::{Command, State};
 use self::lines::{LineEditor, piped_lines};
 use super::Terminal;
-use super::answer::{DisplayFlags, Question, summary};
+use super::answer::{DisplayFlags, Layout, Question, summary};
 use super::flags::{AnswerFlags, CacheFlags, ModelFlags};
+use super::model_defaults::ModelDefaults;
 use super::notices::EachNoticeOnce;
+use super::sampling_flags::with_models_own_default;
 use crate::chat::{Conversation, Message, Role};
 use crate::decode::{Finish, Request};
 use crate::engine::{Engine, Overrides, Pair};
+use crate::hub::{SamplingSettings, draw_seed};
 use crate::support::{Monitor, Refusal, refuse};
 
 #[derive(Parser)]
@@ -25,7 +29,12 @@ use crate::support::{Monitor, Refusal, refuse};
 #[command(mut_arg("ctx", |flag| flag.help("The conversation's tokens at most [default: the most that fits]")))]
 #[command(mut_arg("json", |flag| flag.help("Print each answer as one line of JSON, as run does")))]
 #[command(mut_arg("raw", |flag| flag.hide(true)))]
+#[command(mut_arg("max_tokens", |flag| flag.help("New tokens of each answer at most [default: the room that is left]")))]
+#[command(mut_args(with_models_own_default))]
 pub struct Arguments {
+    /// The model, as --model names it
+    #[arg(conflicts_with = "model")]
+    name: Option<String>,
     #[command(flatten)]
     models: ModelFlags,
     #[command(flatten)]
@@ -44,7 +53,10 @@ struct Session<'a> {
     terminal: &'a Terminal,
     engine: Engine,
     request: Request,
-    conversation: Conversation,
+    defaults: ModelDefaults,
+    /// Each retry takes the next one.
+    seed: u64,
+    state: State,
     /// What to do about a full context.
     way_on: &'static str,
 }
@@ -54,14 +66,14 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     if answer.raw {
         refuse!("--raw is for run: a chat needs the model's chat template");
     }
-    let mut request = answer.request(&**terminal)?;
+    let mut request = answer.request()?;
     request.check()?;
     arguments.display.report_idle(&**terminal);
-    let mut pair = Pair::open(
-        &arguments.models.setup(answer.budget, false),
-        Arc::new(EachNoticeOnce::new(terminal).showing_prompts()),
-    )?;
-    answer.complete(&mut request, &pair)?;
+    let mut setup = arguments.models.setup(answer.budget, false);
+    setup.model = arguments.name.clone().unwrap_or(setup.model);
+    let mut pair = Pair::open(&setup, Arc::new(EachNoticeOnce::new(terminal).showing_prompts()))?;
+    answer.fit_to_pair(&mut request, &pair)?;
+    let defaults = ModelDefaults::of(&pair)?;
     let plan = match arguments.models.ctx {
         Some(context) => pair.plan(context)?,
         None => pair.plan_largest()?,
@@ -72,13 +84,16 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let mut engine = Engine::upload(pair, plan)?;
     arguments.cache.apply(&mut engine);
 
-    let messages = Vec::from_iter(answer.system.iter().map(|text| Message::new(Role::System, text)));
-    let conversation = Conversation { messages, think: Some(answer.think), ..Conversation::default() };
+    request.max_tokens = answer.max_tokens.unwrap_or(engine.context());
+    let mut state = State { conversation: Conversation::default(), think_budget: request.think_budget };
+    answer.apply(&mut state.conversation);
+    state.conversation.set_thinking(answer.thinks());
+    let seed = answer.sampling.seed.unwrap_or_else(draw_seed);
     let way_on = match is_typed {
         true => "/trim forgets the older half, /undo the last turn, and /clear all; or /save, and raise --ctx",
         false => "raise --ctx, or send fewer turns",
     };
-    let mut session = Session { arguments, terminal, engine, request, conversation, way_on };
+    let mut session = Session { arguments, terminal, engine, request, defaults, seed, state, way_on };
     if is_typed { session.converse() } else { session.read_pipe() }
 }
 
@@ -86,7 +101,7 @@ impl Session<'_> {
     /// Every line is a turn, so that no text is taken for a command.
     fn read_pipe(&mut self) -> Result<()> {
         for line in piped_lines() {
-            self.turn(line?)?;
+            self.ask(&line?)?;
             (self.terminal as &dyn Monitor).check()?;
         }
         Ok(())
@@ -95,13 +110,17 @@ impl Session<'_> {
     fn converse(&mut self) -> Result<()> {
         let mut editor = LineEditor::new(!self.arguments.no_history, self.terminal)?;
         let (model, context) = (&self.engine.setup().model, self.engine.context());
-        let seed = self.request.sampling.map(|sampling| format!(", seed {}", sampling.seed)).unwrap_or_default();
-        self.terminal.say(&format!("{model}, with a context of {context} tokens{seed}\n/help lists the commands."));
+        let sampling = self.sampling(self.arguments.answer.thinks());
+        let seed = sampling.sampling(Some(self.seed)).map(|_| format!(", seed {}", self.seed)).unwrap_or_default();
+        self.terminal.say(&format!("{model}, with a context of {context} tokens; {sampling}{seed}"));
+        self.terminal.say("/help lists the commands.");
         while let Some(line) = editor.read(self.terminal)? {
             let outcome = match Command::parse(&line) {
                 Command::Quit => break,
-                Command::Say(text) => self.terminal.with_ctrl_c_spared(|| self.turn(text.to_owned())),
-                command => (command.apply(&mut self.conversation).map(|report| self.terminal.say(&report)))
+                Command::Say(text) => self.terminal.with_ctrl_c_spared(|| self.ask(text)),
+                Command::Retry => self.terminal.with_ctrl_c_spared(|| self.retry()),
+                Command::Named(name, argument) => (self.state.apply(name, argument, self.terminal))
+                    .map(|report| self.terminal.say(&report))
                     .map_err(|error| Refusal(format!("{error:#}")).into()),
             };
             match outcome {
@@ -115,20 +134,41 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// A question that gets no answer at all is left out of the conversation.
-    fn turn(&mut self, text: String) -> Result<()> {
-        let mut conversation = self.conversation.clone();
+    fn sampling(&self, thinks: bool) -> SamplingSettings {
+        self.arguments.answer.sampling.given().or(self.defaults.sampling.when(thinks))
+    }
+
+    fn ask(&mut self, text: &str) -> Result<()> {
+        let mut conversation = self.state.conversation.clone();
         conversation.messages.push(Message::new(Role::User, text));
+        self.answer(conversation)
+    }
+
+    fn retry(&mut self) -> Result<()> {
+        let conversation = self.state.before_last_answer()?;
+        self.seed = self.seed.wrapping_add(1);
+        self.terminal.say_dimmed(&match self.sampling(conversation.think == Some(true)).sampling(Some(self.seed)) {
+            Some(sampling) => format!("seed {}", sampling.seed),
+            None => "decoding is greedy, so the answer changes only with /think or --temperature".to_owned(),
+        });
+        self.answer(conversation)
+    }
+
+    /// Goes on with `conversation`, unless its last question gets no answer at all.
+    fn answer(&mut self, mut conversation: Conversation) -> Result<()> {
         let (prompt, context) = (self.engine.encode_chat(&conversation)?, self.engine.context());
         let length = prompt.tokens.len();
         if length >= context {
             refuse!("this turn makes {length} tokens, too many for the context of {context}: {}", self.way_on);
         }
         let Arguments { answer: flags, display, .. } = self.arguments;
-        let question = Question { flags, request: &self.request, overrides: &Overrides::default(), prompt: &prompt };
-        let answer = question.answer(&mut self.engine, display, true, self.terminal)?;
+        let mut request = Request { think_budget: self.state.think_budget, ..self.request.clone() };
+        flags.settle(&mut request, self.defaults.sampling.when(prompt.thinks), Some(self.seed), self.engine.monitor());
+        let (overrides, thinks) = (&Overrides::default(), conversation.think == Some(true));
+        let question = Question { flags, request: &request, overrides, prompt: &prompt, thinks };
+        let answer = question.answer(&mut self.engine, display, Layout::Chat, self.terminal)?;
         if !display.output.quiet {
-            self.terminal.say_dimmed(&summary::brief(&self.request, length, &answer.generation));
+            self.terminal.say_dimmed(&summary::brief(&request, length, &answer.generation));
         }
         if matches!(answer.generation.finish, Finish::Context) {
             self.terminal.notice(&format!("the context of {context} tokens is full: {}", self.way_on));
@@ -136,7 +176,7 @@ impl Session<'_> {
         let was_answered = !answer.generation.tokens.is_empty();
         conversation.messages.push(answer.into_reply()?.into_message());
         if was_answered {
-            self.conversation = conversation;
+            self.state.conversation = conversation;
         }
         Ok(())
     }

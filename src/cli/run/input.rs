@@ -1,4 +1,4 @@
-//! The prompt: an argument, a file or standard input, read as people really save text.
+//! The prompt: an argument, files and standard input, read as people really save text.
 
 use std::fs::File;
 use std::io::{self, IsTerminal};
@@ -11,26 +11,23 @@ use anyhow::Result;
 use crate::support::{Monitor, plain_text, refuse};
 
 const MAX_BYTES: u64 = 16 << 20;
+/// After so many milliseconds of silence, the user hears what the program is waiting for.
+const PATIENCE: i32 = 2000;
 
-/// The argument and then each file, with blank lines between. With none of them, piped input.
-pub fn read_prompt(argument: Option<&str>, files: &[PathBuf], monitor: &dyn Monitor) -> Result<String> {
-    let piped = [PathBuf::from("-")];
-    let files = if argument.is_some() || !files.is_empty() {
-        files
-    } else if io::stdin().is_terminal() {
-        refuse!("no prompt: give one as an argument, with --file, or through a pipe");
-    } else {
-        &piped
-    };
+/// The argument, each file, and then what is `piped` in, with blank lines between.
+pub fn read_prompt(argument: Option<&str>, files: &[PathBuf], piped: Option<String>) -> Result<String> {
+    if argument.is_none() && files.is_empty() && piped.is_none() {
+        match io::stdin().is_terminal() {
+            true => refuse!("no prompt: give one as an argument, with --file, or through a pipe"),
+            false => return read_text("-".as_ref()),
+        }
+    }
     let argument = argument.filter(|argument| !argument.is_empty()).map(|argument| Ok(argument.to_owned()));
-    let parts = argument.into_iter().chain(files.iter().map(|file| read_text(file))).collect::<Result<Vec<_>>>()?;
-    if !files.iter().any(|file| file == "-" || file == "/dev/stdin") && has_unread_input() {
-        monitor.notice("standard input is not read; add --file - to make it part of the prompt");
+    let parts = argument.into_iter().chain(files.iter().map(|file| read_text(file))).chain(piped.map(Ok));
+    match parts.collect::<Result<Vec<_>>>()? {
+        parts if parts.is_empty() => refuse!("the prompt is empty"),
+        parts => Ok(parts.join("\n\n")),
     }
-    if parts.is_empty() {
-        refuse!("the prompt is empty");
-    }
-    Ok(parts.join("\n\n"))
 }
 
 /// `-` is standard input.
@@ -42,16 +39,28 @@ pub fn read_text(path: &Path) -> Result<String> {
     Ok(text)
 }
 
-/// A file with something in it, or a pipe that has not been closed empty. Never waits.
-pub fn has_unread_input() -> bool {
+pub fn names_standard_input(path: &Path) -> bool {
+    ["-", "/dev/stdin", "/dev/fd/0"].iter().any(|name| path == *name)
+}
+
+/// What a pipe or a redirected file holds, unless that is only white space.
+pub fn read_piped(monitor: &dyn Monitor) -> Result<Option<String>> {
     let Ok(about) = io::stdin().as_fd().try_clone_to_owned().and_then(|copy| File::from(copy).metadata()) else {
-        return false;
+        return Ok(None);
     };
-    if !about.file_type().is_fifo() {
-        return about.is_file() && about.len() > 0;
+    let kind = about.file_type();
+    if !(kind.is_file() || kind.is_fifo() || kind.is_socket()) {
+        return Ok(None);
     }
     let mut watched = libc::pollfd { fd: libc::STDIN_FILENO, events: libc::POLLIN, revents: 0 };
     // SAFETY: the pointer is to one valid `pollfd`, and the count says so.
-    unsafe { libc::poll(&mut watched, 1, 0) };
-    watched.revents != libc::POLLHUP
+    if unsafe { libc::poll(&mut watched, 1, PATIENCE) } == 0 {
+        // Node.js gives every child a socket, and leaves it open whether or not it has anything to send.
+        if kind.is_socket() {
+            monitor.notice("going on without standard input, which is silent; --file - waits for it");
+            return Ok(None);
+        }
+        monitor.notice("waiting for standard input, which is part of the prompt; add </dev/null to do without it");
+    }
+    Ok(Some(plain_text::read("-".as_ref(), MAX_BYTES)?).filter(|text| !text.trim().is_empty()))
 }

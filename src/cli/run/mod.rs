@@ -10,21 +10,23 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::Parser;
 
-use super::answer::{DisplayFlags, Question, document, summary};
+use super::answer::{DisplayFlags, Layout, Question, document, summary};
+use super::answer_flags::default_limit;
 use super::flags::{AnswerFlags, ModelFlags};
 use super::terminal::printable;
 use super::{Terminal, conversation_file, print_json};
-use crate::chat::{ChatPrompt, Conversation, Message, Role};
-use crate::decode::Request;
+use crate::chat::{ChatPrompt, Conversation, Message, Reasoning, Role};
+use crate::decode::{Finish, Request};
 use crate::draft::Script;
-use crate::engine::{Engine, Overrides, Pair, Prompt};
+use crate::engine::{Engine, Overrides, Pair};
 use crate::hub::Catalog;
 use crate::support::{Monitor, Refusal, refuse};
 
 #[derive(Parser)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
+#[command(mut_arg("max_tokens", |flag| flag.help("New tokens at most [default: as many as the prompt has and 2048 more, or with reasoning 32768 more, as far as they fit]")))]
 pub struct Arguments {
-    /// What to ask. With neither this nor --file, piped input is read
+    /// What to ask. Piped input follows it, after a blank line
     prompt: Option<String>,
     /// The same as PROMPT, as llama.cpp spells it
     #[arg(short = 'p', long = "prompt", value_name = "TEXT", conflicts_with = "prompt", allow_hyphen_values = true)]
@@ -76,8 +78,8 @@ struct Job {
 }
 
 enum Input {
-    Raw(String),
-    Chat(Conversation),
+    Text(String),
+    Messages(Conversation),
 }
 
 pub fn run(arguments: Arguments, terminal: &Arc<Terminal>) -> Result<()> {
@@ -95,15 +97,15 @@ pub fn run(arguments: Arguments, terminal: &Arc<Terminal>) -> Result<()> {
         return Ok(());
     }
     let mut pair = Pair::open(&setup, terminal.clone())?;
-    jobs.iter_mut().try_for_each(|job| job.arguments.answer.complete(&mut job.request, &pair))?;
+    let prompts = jobs.iter_mut().map(|job| job.prepare(&pair)).collect::<Result<Vec<_>>>()?;
     if pair.models.draft.is_none() && !setup.scripted && jobs.iter().any(|job| job.request.chain) {
         terminal.notice("--chain has no effect without a draft");
     }
-    let prompts = jobs.iter().map(|job| job.encode(&pair)).collect::<Result<Vec<_>>>()?;
-    let needed =
-        jobs.iter().zip(&prompts).map(|(job, prompt)| prompt.tokens.len().saturating_add(job.request.max_tokens));
-    let context = context.unwrap_or(needed.max().unwrap_or_default().min(pair.models.target.context_limit));
-    prompts.iter().try_for_each(|prompt| pair.check_prompt(&prompt.tokens, context))?;
+    let mut needed = jobs
+        .iter()
+        .zip(&prompts)
+        .map(|(job, prompt)| job.arguments.answer.context_for(prompt.tokens.len(), job.request.max_tokens, &mut pair));
+    let context = context.map_or_else(|| needed.try_fold(0, |most, needed| anyhow::Ok(needed?.max(most))), Ok)?;
     let plan = if dry_run { pair.dry_plan(context) } else { pair.plan(context) }?;
 
     if jobs[0].arguments.display.output.verbose {
@@ -148,7 +150,7 @@ impl Job {
             stop: arguments.stop.clone(),
             ignore_eos: arguments.ignore_eos,
             logprobs: arguments.logprobs.unwrap_or(0),
-            ..arguments.answer.request(monitor)?
+            ..arguments.answer.request()?
         };
         request.check()?;
         if request.chain && declines_draft && arguments.script.is_none() {
@@ -166,54 +168,79 @@ impl Job {
         Ok(Self { input: arguments.read_input(monitor)?, arguments, request, overrides })
     }
 
-    fn encode(&self, pair: &Pair) -> Result<ChatPrompt> {
-        match &self.input {
-            Input::Raw(text) => Ok(ChatPrompt { tokens: pair.encode(Prompt::Raw(text))?, ..ChatPrompt::default() }),
-            Input::Chat(conversation) => pair.encode_chat(conversation),
-        }
+    /// Makes the prompt, and settles the defaults that depend on it or on the model.
+    fn prepare(&mut self, pair: &Pair) -> Result<ChatPrompt> {
+        let flags = &self.arguments.answer;
+        flags.fit_to_pair(&mut self.request, pair)?;
+        let prompt = match &self.input {
+            Input::Text(text) => flags.prompt(pair, text)?,
+            Input::Messages(conversation) => pair.encode_chat(conversation)?,
+        };
+        pair.check_prompt(&prompt.tokens, self.arguments.models.ctx.unwrap_or(pair.models.target.context_limit))?;
+        flags.choose_sampling(&mut self.request, pair, &prompt)?;
+        // An edit prints the whole file again, so there must be room to repeat the prompt.
+        self.request.max_tokens = flags.max_tokens.unwrap_or(prompt.tokens.len() + default_limit(prompt.thinks));
+        Ok(prompt)
     }
 
     fn question<'a>(&'a self, prompt: &'a ChatPrompt) -> Question<'a> {
-        Question { flags: &self.arguments.answer, request: &self.request, overrides: &self.overrides, prompt }
+        let (flags, Self { request, overrides, .. }) = (&self.arguments.answer, self);
+        Question { flags, request, overrides, prompt, thinks: flags.thinks() || prompt.thinks }
     }
 
     fn run(&self, engine: &mut Engine, prompt: &ChatPrompt, terminal: &Terminal) -> Result<()> {
-        let answer = self.question(prompt).answer(engine, &self.arguments.display, false, terminal)?;
+        // Whoever asks for JSON will parse the output, so reasoning must not come before it.
+        let is_split = self.request.constraint.is_some() && prompt.reasoning != Reasoning::Off;
+        let layout = if is_split { Layout::Split } else { Layout::AsWritten };
+        let answer = self.question(prompt).answer(engine, &self.arguments.display, layout, terminal)?;
         if !self.arguments.display.output.quiet {
             let printed = answer.printed.is_ok();
             terminal.say(&summary::summary(engine, &self.request, prompt.tokens.len(), &answer.generation, printed));
+        } else if let Some(limit) = self.unasked_limit(&answer.generation.finish, engine.context()) {
+            terminal.notice(&format!("the answer is not whole: it was cut by {limit}"));
         }
         answer.into_reply().map(drop)
+    }
+
+    /// The limit that ended the answer, if the user has not set it.
+    fn unasked_limit(&self, finish: &Finish, context: usize) -> Option<String> {
+        match finish {
+            Finish::Length if self.arguments.answer.max_tokens.is_none() => {
+                Some(format!("the default limit of {} tokens, which --max-tokens raises", self.request.max_tokens))
+            }
+            Finish::Context if self.arguments.models.ctx.is_none() => {
+                Some(format!("the context of {context} tokens, which is the most that fits"))
+            }
+            _ => None,
+        }
     }
 }
 
 impl Arguments {
     fn read_input(&self, monitor: &dyn Monitor) -> Result<Input> {
-        let AnswerFlags { raw, system, think, .. } = &self.answer;
         if let Some(path) = &self.messages {
-            let mut conversation = conversation_file::read(path)?;
-            conversation.messages.splice(..0, system.iter().map(|text| Message::new(Role::System, text)));
-            if *think || conversation.effort.is_none() {
-                conversation.think = Some(*think || conversation.think == Some(true));
-            }
-            return Ok(Input::Chat(conversation));
+            let mut conversation = conversation_file::read(path, monitor)?;
+            self.answer.apply(&mut conversation);
+            let reads_pipe = self.batch.is_none() && !input::names_standard_input(path);
+            let piped = if reads_pipe { input::read_piped(monitor)? } else { None };
+            conversation.messages.extend(piped.map(|text| Message::new(Role::User, text)));
+            return Ok(Input::Messages(conversation));
         }
+        let is_only_source = self.prompt.is_none() && self.file.is_empty() && !self.dry_run;
+        let is_taken = self.batch.is_some() || self.file.iter().any(|file| input::names_standard_input(file));
+        let piped = if is_only_source || is_taken { None } else { input::read_piped(monitor)? };
         // A dry run can do without a prompt. It then plans for a prompt of one character.
-        let text = match (&self.prompt, &self.file[..]) {
-            (None, []) if self.dry_run && !input::has_unread_input() => ".".to_owned(),
-            (prompt, files) => input::read_prompt(prompt.as_deref(), files, monitor)?,
+        let text = match (&self.prompt, &self.file[..], piped) {
+            (None, [], None) if self.dry_run => ".".to_owned(),
+            (prompt, files, piped) => input::read_prompt(prompt.as_deref(), files, piped)?,
         };
-        if text.trim().is_empty() && !raw {
+        if text.trim().is_empty() && !self.answer.raw {
             refuse!("the prompt is empty but for white space");
         }
         if let Some(word) = self.prompt.as_ref().filter(|word| names_a_model(word)) {
             monitor.notice(&format!("{word} is taken as the prompt; to choose that model, write -m {word}"));
         }
-        Ok(if *raw {
-            Input::Raw(text)
-        } else {
-            Input::Chat(Conversation::of_one_turn(&text, system.as_deref(), *think))
-        })
+        Ok(Input::Text(text))
     }
 }
 

@@ -1,7 +1,7 @@
 //! `draftree serve`: answer clients over HTTP.
 
+mod log;
 mod monitor;
-mod sampling;
 
 use std::io::{self, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -12,9 +12,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::Parser;
 
+use self::log::Log;
 use self::monitor::EngineMonitor;
-use self::sampling::{describe_sampling, given_sampling, recommended_sampling};
-use super::flags::{CacheFlags, ModelFlags, SamplingFlags, switch};
+use super::answer_flags::switch;
+use super::flags::{CacheFlags, ModelFlags};
+use super::model_defaults::ModelDefaults;
+use super::reasoning_flags::{ReasoningFlags, check_wishes};
+use super::sampling_flags::{SamplingFlags, with_models_own_default};
 use super::terminal::Terminal;
 use crate::decode::{Budget, Request};
 use crate::engine::{Engine, Pair, Setup};
@@ -29,6 +33,10 @@ const MAX_REPLIES_BYTES: u64 = 16 << 20;
 #[derive(Parser)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
 #[command(mut_arg("ctx", |ctx| ctx.help("Prompt and new tokens together at most [default: the most that fits]")))]
+#[command(mut_arg("effort", |flag| flag.help("The reasoning effort of a request that names none; none turns reasoning off unless a request turns it on [default: the template's]")))]
+#[command(mut_arg("think_budget", |flag| flag.help("The most tokens of reasoning, for a request that names no budget [default: no limit]")))]
+#[command(mut_arg("seed", |flag| flag.help("The seed of a request that names none [default: a new one each time]")))]
+#[command(mut_args(with_models_own_default))]
 pub struct Arguments {
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1", help_heading = "Server")]
@@ -72,10 +80,8 @@ pub struct Arguments {
     #[arg(long, value_name = "on|off", value_parser = switch(), ignore_case = true, hide_possible_values = true)]
     #[arg(help_heading = "Decoding")]
     lookup: Option<bool>,
-    /// The reasoning effort of a request that says nothing of reasoning [default: the template's]
-    #[arg(long, value_name = "LEVEL", help_heading = "Decoding")]
-    #[arg(value_parser = ["none", "minimal", "low", "medium", "high", "xhigh", "max"])]
-    effort: Option<String>,
+    #[command(flatten)]
+    reasoning: ReasoningFlags,
     #[command(flatten)]
     sampling: SamplingFlags,
 
@@ -97,13 +103,14 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let socket = Socket::bind(address)
         .map_err(|error| Refusal(format!("cannot listen on {address}: {error}; choose another --host or --port")))?;
 
-    let monitor = Arc::new(EngineMonitor::new(terminal));
+    let log = Arc::new(Log::start().context("cannot start a thread for the log")?);
+    let monitor = Arc::new(EngineMonitor::new(terminal, &log));
     let setup = Setup { parallel: arguments.parallel.unwrap_or(1), ..arguments.models.setup(arguments.budget, false) };
     if arguments.chain && setup.declines_draft() {
         refuse!("--chain contradicts --draft none: a chain is the draft's best sequence");
     }
     let mut pair = Pair::open(&setup, monitor.clone())?;
-    defaults.recommended = recommended_sampling(&pair, terminal)?;
+    defaults.recommended = ModelDefaults::of(&pair)?.sampling;
     defaults.request.constraint = arguments.sampling.constraint(&pair.models.grammars)?;
     if arguments.parallel.is_none() && pair.add_spare_slots(USUAL_PARALLEL, arguments.models.ctx)? < USUAL_PARALLEL {
         let parallel = pair.setup.parallel;
@@ -120,7 +127,6 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let mut engine = Engine::upload(pair, plan)?;
     arguments.cache.apply(&mut engine);
 
-    let log = Arc::clone(terminal);
     let settings = Settings {
         model,
         access,
@@ -170,9 +176,11 @@ impl Arguments {
     }
 
     fn defaults(&self) -> Result<Defaults> {
-        let (max_tokens, sampling) = (self.max_tokens.unwrap_or(usize::MAX), given_sampling(&self.sampling));
+        let (max_tokens, sampling) = (self.max_tokens.unwrap_or(usize::MAX), self.sampling.given());
+        check_wishes(self.reasoning.wishes())?;
         let request = Request {
             max_tokens,
+            think_budget: self.reasoning.think_budget,
             budget: Some(self.budget),
             chain: self.chain,
             lookup: self.lookup,
@@ -180,9 +188,15 @@ impl Arguments {
         };
         request.check()?;
         sampling.check().map_err(|cause| Refusal(cause.to_string()))?;
-        let (seed, effort) = (self.sampling.seed, self.effort.clone());
-        Ok(Defaults { request, sampling, recommended: RecommendedSampling::default(), seed, effort })
+        let (seed, template) = (self.sampling.seed, self.reasoning.template_settings());
+        Ok(Defaults { request, sampling, recommended: RecommendedSampling::default(), seed, template })
     }
+}
+
+fn describe_sampling(defaults: &Defaults) -> String {
+    let [plain, thinking] = [false, true].map(|thinks| defaults.sampling.or(defaults.recommended.when(thinks)));
+    let when_thinking = if thinking == plain { String::new() } else { format!("; with reasoning: {thinking}") };
+    format!("sampling unless a request says otherwise: {plain}{when_thinking}")
 }
 
 /// As a browser sends it: in lower case, with no path and no default port.

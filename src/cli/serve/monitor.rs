@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::log::Log;
 use crate::cli::terminal::Terminal;
 use crate::support::Monitor;
 
@@ -13,6 +14,7 @@ const GRACE: Duration = Duration::from_secs(3);
 
 pub struct EngineMonitor {
     terminal: Arc<Terminal>,
+    log: Arc<Log>,
     is_serving: AtomicBool,
     signalled: OnceLock<Instant>,
     /// The notices given while serving, without their figures.
@@ -20,9 +22,9 @@ pub struct EngineMonitor {
 }
 
 impl EngineMonitor {
-    pub fn new(terminal: &Arc<Terminal>) -> Self {
+    pub fn new(terminal: &Arc<Terminal>, log: &Arc<Log>) -> Self {
         let (is_serving, signalled, noticed) = Default::default();
-        Self { terminal: Arc::clone(terminal), is_serving, signalled, noticed }
+        Self { terminal: Arc::clone(terminal), log: Arc::clone(log), is_serving, signalled, noticed }
     }
 
     pub fn begin_serving(&self) {
@@ -34,8 +36,10 @@ impl Monitor for EngineMonitor {
     /// A notice about a poor draft, say, would otherwise follow every request.
     fn notice(&self, message: &str) {
         let mut noticed = self.noticed.lock().unwrap_or_else(PoisonError::into_inner);
-        if !self.is_serving.load(Relaxed) || noticed.insert(message.replace(char::is_numeric, "")) {
+        if !self.is_serving.load(Relaxed) {
             self.terminal.notice(message);
+        } else if noticed.insert(message.replace(char::is_numeric, "")) {
+            self.log.say(&format!("note: {message}"));
         }
     }
 

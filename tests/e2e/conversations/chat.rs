@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::batch::{count, counting};
 use crate::harness::{DFLASH, Finish, Sandbox, TARGET, device, read_json};
 
-fn chat(sandbox: &Sandbox, flags: &str) -> Command {
+pub fn chat(sandbox: &Sandbox, flags: &str) -> Command {
     let mut command = sandbox.command();
     command.args(["chat", "--device", &device(), "-m", TARGET, "-d", DFLASH, "--budget", "7"]).args(flags.split(' '));
     command
@@ -41,13 +41,13 @@ fn each_piped_line_is_a_turn_with_the_answer_of_a_cold_run() {
 }
 
 /// The far side of a terminal. The harness's deadline ends a wait for words that never come.
-struct Screen {
+pub struct Screen {
     terminal: File,
     child: Child,
 }
 
 impl Screen {
-    fn open(mut command: Command) -> Self {
+    pub fn open(mut command: Command) -> Self {
         let (mut ours, mut theirs, size) = (0, 0, libc::winsize { ws_row: 24, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 });
         // SAFETY: the call fills in two descriptors, which nothing else owns.
         let (terminal, theirs) = unsafe {
@@ -73,10 +73,16 @@ impl Screen {
 
     /// Types once the editor has asked for bracketed paste, which it does for each line.
     #[track_caller]
-    fn enter(&mut self, keys: &str, answer: &str) -> String {
+    pub fn enter(&mut self, keys: &str, answer: &str) -> String {
         self.wait_for("\x1b[?2004h");
         write!(self.terminal, "{keys}\r").unwrap();
         self.wait_for(answer)
+    }
+
+    #[track_caller]
+    pub fn quit(mut self) {
+        self.enter("/quit", "\n");
+        assert!(self.child.wait().unwrap().success());
     }
 }
 
@@ -97,8 +103,7 @@ fn a_typed_chat_takes_pastes_commands_and_a_full_context() {
     screen.enter(&format!("/load {}", saved.display()), "loaded 2 turns");
     screen.enter("/trim", "forgot 1 turn; 1 left");
     screen.enter("/load tests/fixtures/released/0.2.0/conversation.json", "loaded 2 turns");
-    screen.enter("/quit", "\n");
-    assert!(screen.child.wait().unwrap().success());
+    screen.quit();
 
     let messages = &read_json(saved.to_str().unwrap())["messages"];
     assert_eq!([0, 1, 3].map(|index| &messages[index]["content"]), ["Brief.", "one\ntwo", "/usr/bin is a folder"]);
@@ -119,4 +124,53 @@ fn ctrl_c_ends_only_the_answer_and_reasoning_is_dimmed() {
     screen.enter("/undo", "forgot 1 turn");
     screen.enter("\x04", "\n");
     assert!(screen.child.wait().unwrap().success());
+}
+
+#[test]
+fn think_and_retry_give_the_answers_of_run() {
+    let sandbox = Sandbox::new();
+    let flags = "-n 12 --temperature 1 --chat-template tests/clients/templates/xml.jinja";
+    let mut screen = Screen::open(chat(&sandbox, &format!("--ctx 200 --seed 7 {flags}")));
+    screen.enter("/retry", "no question to retry");
+    screen.enter("/think loudly", "/think takes");
+    let turns = [
+        (None, "Hello", "--seed 7"),
+        (None, "/retry", "--seed 8"),
+        (Some(("/think", "reasoning is on")), "/retry", "--seed 9 --think"),
+        (Some(("/think 4", "at most 4 tokens")), "/retry", "--seed 10 --think-budget 4"),
+        (Some(("/think off", "reasoning is off")), "/retry", "--seed 11"),
+        (Some(("/think low", "the effort low")), "/retry", "--seed 12 --effort low"),
+    ];
+    for (index, (setting, line, same_flags)) in turns.into_iter().enumerate() {
+        setting.into_iter().for_each(|(command, report)| drop(screen.enter(command, report)));
+        screen.enter(line, "cached)");
+        let saved = sandbox.path(&format!("{index}.json"));
+        screen.enter(&format!("/save {}", saved.display()), "saved 1 turn");
+        let expected =
+            sandbox.run(TARGET, "none").arg("Hello").args(flags.split(' ')).args(same_flags.split(' ')).json();
+        let answer = &read_json(saved.to_str().unwrap())["messages"][1];
+        assert_eq!([&answer["content"], &answer["reasoning_content"]], [&expected["content"], &expected["reasoning"]]);
+    }
+    screen.quit();
+}
+
+#[test]
+fn a_terminal_gets_whole_words_and_a_pipe_the_text_as_it_is() {
+    let (sandbox, flags) = (Sandbox::new(), "--ctx 400 -n 120 -q --no-history --chat-template");
+    let template = sandbox.write("plain.jinja", "{{ messages[-1].content }}");
+    let question = "alpha, beta, gamma, ".repeat(12) + "alpha,";
+    let piped = chat(&sandbox, flags).arg(&template).finish_with_input(question.as_bytes()).expect_code(0).stdout;
+    assert!(piped.lines().any(|line| line.len() > 80), "{piped}");
+
+    let mut command = chat(&sandbox, flags);
+    command.arg(&template);
+    let mut screen = Screen::open(command);
+    screen.enter(&question, "\x1b[?2004l");
+    let shown = console::strip_ansi_codes(&screen.wait_for("\x1b[?2004h")).into_owned();
+    assert!(
+        shown.lines().all(|line| line.len() <= 80) && shown.split_whitespace().eq(piped.split_whitespace()),
+        "{shown}"
+    );
+    screen.child.kill().unwrap();
+    screen.child.wait().unwrap();
 }

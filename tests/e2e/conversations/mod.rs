@@ -2,4 +2,6 @@
 
 mod cache;
 mod chat;
+mod files;
+mod reasoning;
 mod templates;
