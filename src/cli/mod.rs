@@ -3,6 +3,7 @@
 mod answer;
 mod answer_flags;
 mod bench;
+mod card_advice;
 mod changed_files;
 mod chat;
 mod conversation_file;

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::terminal::{output_width, printable};
-use super::{Terminal, print_json};
+use super::{Terminal, card_advice, print_json};
 use crate::backend::cuda;
 use crate::hub::{self, Catalog, Entry, Presence};
 use crate::support::layout::{self, Grid, UNLIMITED};
@@ -70,15 +70,18 @@ pub fn run(arguments: &Arguments, terminal: &Terminal) -> Result<()> {
     offers.sort_by_key(|offer| offer.draft_only);
     if arguments.format.json {
         let devices = Vec::from_iter(rooms.iter().map(|(name, bytes)| json!({"name": name, "memory_bytes": bytes})));
-        return Ok(print_json(&json!({"models": offers, "devices": devices, "headroom_bytes": HEADROOM_BYTES}))?);
+        return Ok(print_json(
+            &json!({"models": offers, "devices": devices, "headroom_bytes": HEADROOM_BYTES, "advice": card_advice::ADVICE}),
+        )?);
     }
     let entries: Vec<_> = offers.iter().map(Listed::new).collect();
     let wide = wide_table(&entries);
     writeln!(io::stdout(), "{}", if layout::fits(&wide, width) { wide } else { narrow_tables(&entries, width) })?;
 
+    let advice = card_advice::describe(rooms.iter().filter(|(name, _)| name != "cpu").map(|&(_, bytes)| bytes));
     let rooms: Vec<_> = rooms.iter().map(|(name, bytes)| format!("{name} ({})", gigabytes(Some(*bytes)))).collect();
     let (rooms, headroom) = (rooms.join(", "), gigabytes(Some(HEADROOM_BYTES)));
-    let mut remarks = format!("\nSizes include the draft. FITS leaves {headroom} spare on {rooms}.");
+    let mut remarks = format!("\nSizes include the draft. FITS leaves {headroom} spare on {rooms}.\n{advice}");
     if let Some(path) = Catalog::user_file() {
         remarks += &format!("\nAdd your own in {}.", path.display());
     }
