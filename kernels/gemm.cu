@@ -1,7 +1,7 @@
-// product = weights · operand, for the rows of a prompt. Limited by the tensor cores. The host defines ROWS (128) and
-// EACH_TYPE as for matmul.cu, whose records this reads.
+// product = weights · operand, for the rows of a prompt. Limited by the tensor cores. The host defines ROWS and
+// EACH_TYPE as for matmul.cu, whose records this reads. ROWS is 128, or a multiple of 32 that holds a whole short pass.
 //
-// A tile is 128 rows of the operand by two *bands* of weights. A band is four strips of one type, and each of 8 warps
+// A tile is ROWS rows of the operand by two *bands* of weights. A band is four strips of one type, and each of 8 warps
 // expands one strip to f16 in registers. There is no split-K: every sum runs through its chunks in order, so its bits
 // depend on neither the number of rows nor the row's place among them. gemm/schedule.cuh shares out the tiles.
 //

@@ -47,9 +47,10 @@ INLINE void consume(Frame pass, const Operand& operand, Stream stream, const Wei
 #endif
 }
 
+// The launch takes up to `most_rows` of the pass's rows after `skipped_rows`, with which its operand and product begin.
 KERNEL(CONSUMER_THREADS + PRODUCER_THREADS, 1)
 matmul(Frame pass, Weights weights, Operand operand, Product product, int slots, int slot_bytes, Pacing pacing,
-       const u32* codebooks) {
+       const u32* codebooks, int skipped_rows, int most_rows) {
   DYNAMIC_SHARED(memory);
   __shared__ Ring<CONSUMER_WARPS> ring;
   __shared__ Share share;
@@ -62,7 +63,7 @@ matmul(Frame pass, Weights weights, Operand operand, Product product, int slots,
     __nanosleep(1000);
     return;
   }
-  int rows = pass->rows;
+  int rows = min(pass->rows - skipped_rows, most_rows);
   share.load(weights);
   if (threadIdx.x == CONSUMER_THREADS + 32) inverse_norms.ready.init();
   if constexpr (COPY_KIND == COPY_BULK) init_barriers(operands, slots);

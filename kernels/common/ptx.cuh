@@ -261,17 +261,22 @@ INLINE void pin_registers(u32 (&a)[2][2][4]) {
 
 #define SUMS_1(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 #define SUMS_2(i) SUMS_1(i), SUMS_1(i + 1)
+#define SUMS_3(i) SUMS_2(i), SUMS_1(i + 2)
 #define SUMS_4(i) SUMS_2(i), SUMS_2(i + 2)
+#define SUMS_6(i) SUMS_4(i), SUMS_2(i + 4)
 #define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
+#define SUMS_12(i) SUMS_8(i), SUMS_4(i + 8)
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_24(i) SUMS_16(i), SUMS_8(i + 16)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define NAMES_1 "%0,%1,%2,%3"
 #define NAMES_2 NAMES_1 ",%4,%5,%6,%7"
-#define NAMES_4 NAMES_2 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define NAMES_8 NAMES_4 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define NAMES_16 NAMES_8 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-                         ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_3 NAMES_2 ",%8,%9,%10,%11"
+#define NAMES_4 NAMES_3 ",%12,%13,%14,%15"
+#define NAMES_6 NAMES_4 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define NAMES_8 NAMES_6 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define NAMES_12 NAMES_8 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define NAMES_16 NAMES_12 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define NAMES_24 NAMES_16 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
                           ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define NAMES_32 NAMES_24 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
@@ -283,8 +288,11 @@ INLINE void pin_registers(u32 (&a)[2][2][4]) {
   }
 DEFINE_WGMMA(1, 8, "{%4,%5,%6,%7}, %8")
 DEFINE_WGMMA(2, 16, "{%8,%9,%10,%11}, %12")
+DEFINE_WGMMA(3, 24, "{%12,%13,%14,%15}, %16")
 DEFINE_WGMMA(4, 32, "{%16,%17,%18,%19}, %20")
+DEFINE_WGMMA(6, 48, "{%24,%25,%26,%27}, %28")
 DEFINE_WGMMA(8, 64, "{%32,%33,%34,%35}, %36")
+DEFINE_WGMMA(12, 96, "{%48,%49,%50,%51}, %52")
 DEFINE_WGMMA(16, 128, "{%64,%65,%66,%67}, %68")
 // Unless it `accumulates`, the product replaces the sums.
 INLINE void wgmma_from_shared(float (&c)[8][4], u64 a, u64 b, bool accumulates) {

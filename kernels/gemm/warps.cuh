@@ -4,7 +4,9 @@
 #include "gemm/schedule.cuh"
 
 constexpr int GEMM_THREADS = TILE_THREADS;
-constexpr int SLABS = ROWS / SLAB_ROWS, STAGE_BYTES = SLABS * CHUNK_BYTES;
+// A small tile has only the first rows of one slab.
+constexpr int SLABS = (ROWS + SLAB_ROWS - 1) / SLAB_ROWS, SLAB_GROUPS = ROWS / SLABS / 8;
+constexpr int SLAB_BYTES = EXPONENT_BYTES + SLAB_GROUPS * GROUP_BYTES, STAGE_BYTES = SLABS * SLAB_BYTES;
 constexpr bool COPIES_AHEAD = COPY_KIND != COPY_PLAIN;
 // A larger record has no room in shared memory, and is read from where it is.
 constexpr int LARGEST_STAGED_RECORD = COPIES_AHEAD ? RECORD_BYTES<Q8_0> : 0;
@@ -14,23 +16,23 @@ struct Pipeline {
   u8* memory;
 
   static INLINE void copy_operand(u8* stage, const Operand& operand, int first_row, int rows, int chunk) {
-    constexpr int STRIDE = 16 * (COPIES_AHEAD ? TILE_THREADS / 2 : TILE_THREADS), ROUNDS = (CHUNK_BYTES + STRIDE - 1) / STRIDE;
+    constexpr int STRIDE = 16 * (COPIES_AHEAD ? TILE_THREADS / 2 : TILE_THREADS), ROUNDS = (SLAB_BYTES + STRIDE - 1) / STRIDE;
     int first = opaque(threadIdx.x) * 16 % STRIDE;
 #pragma unroll
     for (int slab = 0; slab < SLABS; slab++) {
       if (slab * SLAB_ROWS >= rows) break;
       const u8* from = operand.chunk_at(first_row + slab * SLAB_ROWS, chunk) + first;
-      u8* to = stage + slab * CHUNK_BYTES + first;
+      u8* to = stage + slab * SLAB_BYTES + first;
       uint4 held[ROUNDS];
 #pragma unroll
       for (int i = 0, at = 0; i < ROUNDS; i++, at += STRIDE) {
-        if (i == ROUNDS - 1 && first + at >= CHUNK_BYTES) break;
+        if (i == ROUNDS - 1 && first + at >= SLAB_BYTES) break;
         if constexpr (COPIES_AHEAD) cp_async_16(to + at, from + at);
         else held[i] = *(const uint4*)(from + at);
       }
 #pragma unroll
       for (int i = 0, at = 0; i < ROUNDS && !COPIES_AHEAD; i++, at += STRIDE)
-        if (i < ROUNDS - 1 || first + at < CHUNK_BYTES) *(uint4*)(to + at) = held[i];
+        if (i < ROUNDS - 1 || first + at < SLAB_BYTES) *(uint4*)(to + at) = held[i];
     }
   }
 
@@ -47,10 +49,9 @@ struct Pipeline {
   }
 
   static INLINE void multiply_chunk(TileSums& tile, const Quarter (&weights)[4], const u8* stage, int rows) {
-    constexpr int SLAB_GROUPS = SLAB_ROWS / 8;
     int lane = opaque(threadIdx.x) % 32;
 #pragma unroll
-    for (int slab = 0; slab < SLABS; slab++, stage += CHUNK_BYTES) {
+    for (int slab = 0; slab < SLABS; slab++, stage += SLAB_BYTES) {
       if (slab * SLAB_ROWS >= rows) break;
 #pragma unroll
       for (int group = 0; group < SLAB_GROUPS; group += 2) {

@@ -3,7 +3,7 @@
 #include "matmul/turns.cuh"
 
 // With fewer rows the tensor cores have time to spare. With more, they are busy enough as it is.
-#define TAKES_TURNS (BY_WARPGROUPS && ROWS == 64)
+#define TAKES_TURNS (BY_WARPGROUPS && ROWS >= 48 && ROWS <= 96)
 
 // One warp's way through a span.
 struct Progress {

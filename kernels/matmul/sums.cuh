@@ -3,7 +3,7 @@
 #include "matmul/stream.cuh"
 
 // A warpgroup's instructions round as a warp's do. With few rows, they hold up the expanding of weights more than they save.
-#define BY_WARPGROUPS (MMA_KIND == MMA_WARPGROUP && ROWS >= 32)
+#define BY_WARPGROUPS (MMA_KIND == MMA_WARPGROUP && ROWS >= 24)
 
 // Two sets of sums leave no registers to load ahead into, or for what is needed only between spans.
 constexpr bool IS_CROWDED = HALF_SUMS && ROWS == 64 && !TRADES_REGISTERS;

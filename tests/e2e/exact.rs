@@ -8,7 +8,7 @@ use crate::harness::{DFLASH, Finish, Sandbox, TARGET, device, integers, logprobs
 use crate::patch::Patch;
 
 /// Both sides of each row bucket, counting the root.
-const BUDGETS: [u64; 20] = [1, 2, 3, 4, 7, 8, 15, 16, 22, 23, 24, 31, 32, 47, 48, 63, 64, 127, 128, 255];
+const BUDGETS: [u64; 21] = [1, 2, 3, 7, 8, 15, 16, 23, 24, 31, 32, 47, 48, 63, 64, 95, 96, 127, 128, 191, 255];
 
 fn command(sandbox: &Sandbox, draft: impl AsRef<Path>, flags: &str) -> Command {
     let mut command = sandbox.run(TARGET, draft.as_ref());

@@ -9,7 +9,7 @@ use crate::format::TensorType::{self, F16, F32, IQ1_S, IQ2_S, IQ2_XXS, IQ3_S, Q4
 use crate::tree::Tree;
 
 /// One in each bucket, and none a whole bucket but the last.
-const ROW_COUNTS: [usize; 7] = [1, 7, 13, 23, 50, 100, MAX_ROWS];
+const ROW_COUNTS: [usize; 11] = [1, 7, 13, 23, 27, 41, 50, 70, 100, 129, MAX_ROWS];
 
 pub fn add_checks(bench: &mut Bench) {
     each_type(bench, &TensorType::ALL);

@@ -7,9 +7,9 @@ use super::compiler::{Compiler, TURING, Target, WORKER_STACK_BYTES};
 use super::experts::{PROMPT_GROUP_ROWS, STEP_GROUP_ROWS};
 use super::head_layout::HeadLayout;
 use super::sources::ModuleKind;
-use super::tiling::stored_type;
-use super::translate::bucket;
-use super::variant::{Mma, VARIANTS, Variant};
+use super::tiling::every_stored_type;
+use super::translate::STEP_BUCKETS;
+use super::variant::{GEMM_ROWS, Mma, VARIANTS, Variant};
 use crate::backend::{CacheType, MAX_HEAD};
 use crate::format::TensorType;
 use crate::support::Monitor;
@@ -45,18 +45,14 @@ fn compile_for(
     monitor: &dyn Monitor,
 ) -> Result<Compilation> {
     let target = variant.cubin_for(architecture);
-    let is_first = variant.architectures.first().is_none_or(|&first| first == architecture);
-    let mut modules = every_module(variant);
-    // A variant's other architectures differ little, and the matmul with every type takes longest by far.
-    for module in modules.iter_mut().filter(|_| !is_first) {
-        if let ModuleKind::Matmul { types, .. } | ModuleKind::Gemm(types) = module {
-            types.retain(|kind| matches!(kind, TensorType::Q4_K | TensorType::Q6_K));
-        }
-    }
+    let modules =
+        Vec::from_iter(every_module(variant).into_iter().map(|module| checked_form(module, variant, architecture)));
     let compile = |module: &ModuleKind| {
         monitor.check()?;
         let (name, source) = module.source(variant);
         let compiled = compiler.compile(&name, &source, target).with_context(|| format!("{module:?} for {target}"))?;
+        // A rehearsal needs the same modules. If they cannot be kept, it compiles them again.
+        let _ = compiler.store.write(&compiler.key(&source, target), &compiled.image);
         let spilled = spilled_bytes(&compiled.log).with_context(|| format!("no report of registers for {module:?}"))?;
         let spills = (spilled > 0).then(|| format!("{module:?} spills {spilled} bytes"));
         let calls = calls_driver(&compiled.image).then(|| format!("{module:?} calls the driver for an instruction"));
@@ -67,22 +63,34 @@ fn compile_for(
     Ok(Compilation { architecture, variant: variant.name, modules: modules.len(), faults })
 }
 
-/// Types and heads are written once for all architectures, so every one of them is compiled only where registers are
-/// scarcest: with the most rows, and with the widest heads.
+/// The module that checks compile in place of this one, with a list of types that does not depend on any model.
+///
+/// Types change a matmul's registers, but neither its static shared memory nor its threads, and compiling all of them takes
+/// longest by far. So that is done only where registers are scarcest, and only for a variant's first architecture.
+pub fn checked_form(mut module: ModuleKind, variant: &Variant, architecture: u32) -> ModuleKind {
+    let is_first = variant.architectures.first().is_none_or(|&first| first == architecture);
+    let (is_scarce, types) = match &mut module {
+        ModuleKind::Matmul { rows, types } => (*rows == variant.slab_rows || *rows == 64, types),
+        ModuleKind::Gemm { rows, types } => (*rows == GEMM_ROWS, types),
+        ModuleKind::Experts { types, .. } => (false, types),
+        _ => return module,
+    };
+    *types = if is_scarce && is_first { every_stored_type() } else { vec![TensorType::Q4_K, TensorType::Q6_K] };
+    module
+}
+
+/// The matmuls have no types yet. Heads are written once for all architectures, so every type of cache is compiled only with
+/// the widest.
 fn every_module(variant: &Variant) -> Vec<ModuleKind> {
-    let all_types = || TensorType::ALL.into_iter().filter(|&kind| stored_type(kind) == kind).collect();
-    let row_counts = (bucket(1).ilog2()..=variant.slab_rows.ilog2()).rev().map(|power| 1 << power);
-    let types = |rows| if rows >= variant.slab_rows.min(64) { all_types() } else { vec![TensorType::Q4_K] };
-    let mut modules: Vec<_> = row_counts.map(|rows| ModuleKind::Matmul { rows, types: types(rows) }).collect();
+    let row_counts = STEP_BUCKETS.into_iter().rev().filter(|&rows| rows <= variant.slab_rows);
+    let mut modules: Vec<_> = row_counts.map(|rows| ModuleKind::Matmul { rows, types: Vec::new() }).collect();
     let widest = [CacheType::F16, CacheType::Q8_0, CacheType::Q8_0_Q4_0].map(|kv_type| (MAX_HEAD, kv_type));
     for (size, kv_type) in widest.into_iter().chain([(128, CacheType::F16), (128, CacheType::Q4_0)]) {
         let head = HeadLayout::new(size, kv_type);
         modules.extend([ModuleKind::Attention(head), ModuleKind::KvCache(head)]);
     }
-    modules.extend(variant.has_gemm().then(|| ModuleKind::Gemm(all_types())));
-    let expert_types = || vec![TensorType::Q4_K, TensorType::Q6_K];
-    modules
-        .extend([STEP_GROUP_ROWS, PROMPT_GROUP_ROWS].map(|rows| ModuleKind::Experts { rows, types: expert_types() }));
+    modules.extend(variant.gemm_tiles().iter().map(|&rows| ModuleKind::Gemm { rows, types: Vec::new() }));
+    modules.extend([STEP_GROUP_ROWS, PROMPT_GROUP_ROWS].map(|rows| ModuleKind::Experts { rows, types: Vec::new() }));
     modules.extend([ModuleKind::DeltaChunks, ModuleKind::PromptRows, ModuleKind::Router]);
     modules.extend([ModuleKind::DeltaTree, ModuleKind::Drafts, ModuleKind::Rows, ModuleKind::Select]);
     // Repacking differs only in how halves are packed, which the oldest and the newest cards cover.

@@ -4,9 +4,10 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
 
+use super::compile_all::checked_form;
 use super::device::CudaDevice;
 use super::driver::Gpu;
-use super::kernels::Kernels;
+use super::kernels::{Kernels, Needs};
 use super::loaded::Loaded;
 use super::memory_map::{MemoryMap, Scratch};
 use super::requirements::{Requirements, each_launch};
@@ -70,11 +71,16 @@ impl DevicePlan for CudaPlan {
     }
 
     fn rehearse(&self) -> Result<()> {
-        let Self { device, blueprint, requirements } = self;
+        let Self { device, blueprint, .. } = self;
         let (gpu, hardware) = (Gpu::new(&device.connection, FaultInjector::default())?, device.hardware());
-        let (kernels, mut launches) = (Kernels::load(&requirements.needs, device, &gpu)?, Vec::new());
         let map = &MemoryMap::new(blueprint, hardware, &mut Footprint::default())?;
-        each_launch(Placed { blueprint, map, hardware }, &mut Scratch::default(), |launch| launches.push(launch));
+        let (mut needs, mut launches) = (Needs::default(), Vec::new());
+        each_launch(Placed { blueprint, map, hardware }, &mut Scratch::default(), |mut launch| {
+            launch.module = checked_form(launch.module, device.variant, device.card.architecture());
+            needs.add(launch.clone());
+            launches.push(launch);
+        });
+        let kernels = Kernels::load(&needs, device, &gpu)?;
         // The driver checks a launch when it is captured, and this graph of null addresses is never replayed.
         gpu.capture(|| launches.iter().try_for_each(|launch| kernels.launch([launch]))).map(drop)
     }

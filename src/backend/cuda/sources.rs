@@ -6,7 +6,7 @@ use std::fmt::Write;
 use super::arguments::layout_assertions;
 use super::attention::AttentionShape;
 use super::head_layout::HeadLayout;
-use super::variant::{GEMM_ROWS, Mma, Variant};
+use super::variant::{Mma, Variant};
 use crate::format::TensorType;
 
 macro_rules! files {
@@ -73,7 +73,7 @@ pub enum ModuleKind {
     DeltaTree,
     Drafts,
     Experts { rows: usize, types: Vec<TensorType> },
-    Gemm(Vec<TensorType>),
+    Gemm { rows: usize, types: Vec<TensorType> },
     KvCache(HeadLayout),
     Matmul { rows: usize, types: Vec<TensorType> },
     PromptRows,
@@ -115,7 +115,7 @@ impl ModuleKind {
             ),
             Self::Router => ("router.cu", vec![]),
             Self::KvCache(layout) => ("kv_cache.cu", head(layout)),
-            Self::Gemm(types) => ("gemm.cu", matmul(GEMM_ROWS, types)),
+            Self::Gemm { rows, types } => ("gemm.cu", matmul(*rows, types)),
             Self::Matmul { rows, types } => ("matmul.cu", matmul(*rows, types)),
             Self::PromptRows => ("prompt_rows.cu", vec![]),
             Self::Repack(kind) => ("repack.cu", vec![format!("TYPE {kind:?}")]),

@@ -56,6 +56,10 @@ pub fn stored_type(kind: TensorType) -> TensorType {
     if kind.block().0 == 1 { TensorType::F16 } else { kind }
 }
 
+pub fn every_stored_type() -> Vec<TensorType> {
+    TensorType::ALL.into_iter().filter(|&kind| stored_type(kind) == kind).collect()
+}
+
 /// One chunk of an operand, for so many rows.
 pub fn operand_chunk_bytes(rows: usize) -> usize {
     128 + rows * CHUNK * 2

@@ -2,7 +2,7 @@
 
 use super::compiler::{TURING, Target};
 
-/// The rows in one tile of a prompt's matmul.
+/// The most rows in one tile of a prompt's matmul.
 pub const GEMM_ROWS: usize = 128;
 
 /// Tensor-core instructions, in the order of `MMA_KIND` in `kernels/common/base.cuh`.
@@ -134,7 +134,17 @@ impl Variant {
 
     /// Whether prompts have a matmul of their own. The others take decoding's, which has room for fewer rows.
     pub fn has_gemm(&self) -> bool {
-        !matches!(self.mma, Mma::Shuffles | Mma::K4)
+        !self.gemm_tiles().is_empty()
+    }
+
+    /// The rows of the tiles that a prompt's matmul is compiled for. A short pass takes the smallest that holds it whole.
+    /// Without warpgroups, the largest tile already skips a slab that has no rows.
+    pub fn gemm_tiles(&self) -> &'static [usize] {
+        match self.mma {
+            Mma::Shuffles | Mma::K4 => &[],
+            Mma::K8 | Mma::K16 => &[32, GEMM_ROWS],
+            Mma::Warpgroup => &[32, 64, GEMM_ROWS],
+        }
     }
 
     /// The chunks that the delta rule's scan keeps in shared memory. Plain loads cannot run ahead.

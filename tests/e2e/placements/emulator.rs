@@ -50,6 +50,8 @@ impl Emulator {
         };
         let mut command = self.command(sandbox, "");
         command.env_remove("EMULATED_CARDS").env("EMULATED_CARD", card).env("DRAFTREE_NVRTC", nvrtc);
+        // A driver takes no cubin of a newer major version than its own.
+        command.env("EMULATED_DRIVER", "13000");
         Some(command)
     }
 

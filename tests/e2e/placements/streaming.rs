@@ -119,7 +119,7 @@ fn answers_stay_the_same_warm_and_after_an_interruption_in_the_middle_of_a_pass(
     let mut engine = load(Some(limit), monitor.clone());
     engine.set_cache_memory(1 << 30);
     let mut interrupted = 0;
-    for delay in (1..90).step_by(4) {
+    for delay in 1..30 {
         monitor.at.store(monitor.asked.load(Relaxed) + delay, Relaxed);
         interrupted += usize::from(matches!(answer(&mut engine).finish, End::Interrupted));
         monitor.at.store(0, Relaxed);
@@ -127,7 +127,7 @@ fn answers_stay_the_same_warm_and_after_an_interruption_in_the_middle_of_a_pass(
         assert_eq!((&again.tokens, &again.logprobs), (&whole.tokens, &whole.logprobs), "after {delay}");
         assert!(delay == 1 || again.stats.cached_tokens > 0);
     }
-    assert!(interrupted > 15, "{interrupted}");
+    assert_eq!(interrupted, 29);
 }
 
 /// A dry run of the 27B's shapes, on cards with so many MiB.
@@ -167,6 +167,24 @@ fn each_flag_that_the_notice_names_does_make_less_stream_and_the_mixed_cache_com
     for flag in &flags[..3] {
         let changed = plan_27b(emulator, "12288", &format!("--ctx 32768 {flag}")).expect_code(0);
         assert!(streamed(&changed) < streamed(&first), "{flag}");
+    }
+}
+
+#[test]
+fn the_list_of_models_says_what_to_run_on_this_size_of_card_and_its_sizes_agree() {
+    let (Some(emulator), sandbox) = (Emulator::get(), Sandbox::new()) else { return };
+    let said =
+        emulator.command(&sandbox, "8000,12040").arg("models").env("COLUMNS", "200").finish().expect_code(0).stderr;
+    assert!(said.contains("12 GB, qwen3.5-9b fits whole") && !said.contains("of 8 GB"), "{said}");
+    let listed = sandbox.command().arg("models").json();
+    for row in listed["advice"].as_array().unwrap() {
+        let card = (row["gigabytes"].as_u64().unwrap() << 30).div_ceil(1 << 20).to_string();
+        let models = emulator.command(&sandbox, &card).arg("models").json()["models"].take();
+        let fits = ["whole", "larger"].map(|kind| {
+            let model = models.as_array().unwrap().iter().find(|model| model["name"] == row[kind]).unwrap();
+            model["fits"].as_array().unwrap().contains(&json!("cuda:0"))
+        });
+        assert_eq!(fits, [true, false], "{row}");
     }
 }
 

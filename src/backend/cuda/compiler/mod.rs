@@ -92,7 +92,7 @@ impl Compiler {
         format!("{:?} {}", self.version(), self.installation.stamp.bytes)
     }
 
-    fn key(&self, source: &str, target: Target) -> Key {
+    pub fn key(&self, source: &str, target: Target) -> Key {
         Key::new("kernel", &[&self.identity(), &target.options().join(" "), source])
     }
 }

@@ -99,8 +99,8 @@ impl Streamer {
         Ok(Some(Self { matrices, uploads, feeder, first: 0, used: 0, asked: 0, repeats, monitor }))
     }
 
-    /// Queues the matmul of one turn, behind the upload of its matrix.
-    fn multiply(&mut self, turn: usize, matmul: &Launch, kernels: &Kernels) -> Result<()> {
+    /// Queues the matmuls of one turn, behind the upload of their matrix.
+    fn multiply(&mut self, turn: usize, matmuls: &[Launch], kernels: &Kernels) -> Result<()> {
         // From the file a pass can take seconds, in which the host does not return.
         self.monitor.check()?;
         let gpu = &kernels.gpu;
@@ -114,7 +114,7 @@ impl Streamer {
         self.run_ahead(kernels)?;
         let Streamed { arrived, multiplied, .. } = &self.matrices[turn];
         gpu.wait_for(arrived)?;
-        kernels.launch([matmul])?;
+        kernels.launch(matmuls)?;
         gpu.record(multiplied)?;
         self.used += 1;
         Ok(())
@@ -167,9 +167,9 @@ pub fn streamed(launches: Vec<Launch>, streamer: &Rc<RefCell<Streamer>>) -> Box<
 impl Routine for StreamedRoutine {
     fn start(&self, kernels: &Kernels) -> Result<()> {
         let mut streamer = self.streamer.borrow_mut();
-        for piece in self.launches.chunk_by(|a, b| a.turn.is_none() && b.turn.is_none()) {
+        for piece in self.launches.chunk_by(|a, b| a.turn == b.turn) {
             match piece[0].turn {
-                Some(turn) => streamer.multiply(turn, &piece[0], kernels)?,
+                Some(turn) => streamer.multiply(turn, piece, kernels)?,
                 None => kernels.launch(piece)?,
             }
         }

@@ -1,8 +1,10 @@
 //! The matmul (`kernels/matmul.cu`).
 
+use std::ops::Range;
+
 use super::translator::{Placed, Translator};
 use crate::backend::MatrixId;
-use crate::backend::cuda::arguments::{Pacing, Product, Weights};
+use crate::backend::cuda::arguments::{Operand, Pacing, Product, Weights};
 use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::memory_map::Use;
 use crate::backend::cuda::sources::ModuleKind;
@@ -17,6 +19,22 @@ const RUNNING_BYTES: usize = 60 << 10;
 /// Mirrors `MAX_SLOTS` in `kernels/common/ring.cuh`.
 const MAX_SLOTS: usize = 16;
 
+impl Operand {
+    /// The same operand without its first rows, which must be whole slabs.
+    fn skip_rows(self, row: usize, slab_rows: usize) -> Self {
+        let skipped = row / slab_rows * self.chunks as usize * operand_chunk_bytes(slab_rows);
+        let squares = if self.squares == 0 { 0 } else { self.squares + 4 * row as u64 };
+        Self { data: self.data + skipped as u64, squares, ..self }
+    }
+}
+
+impl Product {
+    /// The same product without its first rows.
+    fn skip_rows(self, row: usize) -> Self {
+        Self { data: self.data + 4 * row as u64 * u64::from(self.pitch), ..self }
+    }
+}
+
 impl Translator<'_> {
     pub fn project(&mut self, matrix: MatrixId, next: Option<MatrixId>) {
         let Placed { blueprint, map, hardware } = self.placed;
@@ -30,7 +48,18 @@ impl Translator<'_> {
             slices: placed.tiling.slices as u32,
             pitch: pitch as u32,
         };
-        let rows = self.bucket.min(variant.slab_rows);
+        // The kernel for whole slabs reads the weights once for each, and one for fewer rows takes what is left over.
+        let whole_slabs = self.bucket / variant.slab_rows * variant.slab_rows;
+        for rows in [0..whole_slabs, whole_slabs..self.bucket].into_iter().filter(|rows| !rows.is_empty()) {
+            self.multiply_rows(matrix, if rows.end == self.bucket { next } else { Some(matrix) }, rows);
+        }
+    }
+
+    /// Multiplies a range of the bucket's rows, which starts at a slab, and asks for the start of the `next` matrix.
+    fn multiply_rows(&mut self, matrix: MatrixId, next: Option<MatrixId>, range: Range<usize>) {
+        let Placed { map, hardware, .. } = self.placed;
+        let (placed, variant) = (&map.matrices[matrix.0], hardware.variant);
+        let rows = range.len().min(variant.slab_rows);
         let slot_bytes = (operand_chunk_bytes(rows) + placed.tiling.chunk_bytes()).next_multiple_of(128);
         let ring_bytes = if self.bucket > 64 { variant.ring_bytes() } else { variant.ring_bytes().min(RING_BYTES) };
         let slots = ((ring_bytes - placed.tiling.codebook_bytes) / slot_bytes)
@@ -58,10 +87,11 @@ impl Translator<'_> {
             .shared(slots * slot_bytes + placed.tiling.codebook_bytes)
             .spread(shares, hardware)
             .with(placed.weights)
-            .with(self.operand)
-            .with(self.product);
-        let launch = launch.described(self.describe(matrix), placed.tiling.record_bytes * self.bucket.div_ceil(rows));
-        let launch = launch.int(slots).int(slot_bytes).with(pacing).with(map.codebooks);
+            .with(self.operand.skip_rows(range.start, variant.slab_rows))
+            .with(self.product.skip_rows(range.start));
+        let launch = launch.described(self.describe(matrix), placed.tiling.record_bytes * (range.len() / rows));
+        let launch =
+            launch.int(slots).int(slot_bytes).with(pacing).with(map.codebooks).int(range.start).int(range.len());
         self.launches.push(Launch { turn: map.ring.turn_of(matrix), ..launch });
     }
 

@@ -5,11 +5,14 @@ mod commit;
 mod delta_tree;
 mod drafts;
 mod experts;
+mod gemm;
 mod matmul;
 mod prompt;
 mod rows;
 mod select;
 mod translator;
+
+use std::iter::successors;
 
 pub use self::translator::Placed;
 use self::translator::Translator;
@@ -21,13 +24,16 @@ use super::routes::Routing;
 use super::selector::Selector;
 use crate::backend::{Op, Program};
 
+/// The buckets up to the most rows of a step. A prompt's larger ones are the powers of two.
+pub const STEP_BUCKETS: [usize; 10] = [8, 16, 24, 32, 48, 64, 96, 128, 192, 256];
+
 /// A pass is launched as if it had this many rows; kernels read the true number from the card.
 pub fn bucket(rows: usize) -> usize {
-    rows.next_power_of_two().max(8)
+    STEP_BUCKETS.into_iter().find(|&bucket| bucket >= rows).unwrap_or(rows.next_power_of_two())
 }
 
 pub fn buckets(program: &Program) -> impl Iterator<Item = usize> {
-    (bucket(1).ilog2()..=bucket(program.rows).ilog2()).map(|power| 1 << power)
+    successors(Some(bucket(1)), |&size| (size < program.rows).then(|| bucket(size + 1)))
 }
 
 impl<'a> Placed<'a> {
