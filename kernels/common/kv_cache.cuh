@@ -45,6 +45,26 @@ INLINE uint4 pack_eight(const float (&v)[8]) {
   return make_uint4(pack_halves(v[0], v[1]), pack_halves(v[2], v[3]), pack_halves(v[4], v[5]), pack_halves(v[6], v[7]));
 }
 
+INLINE int nibble_of(float value, float inverse) { return max(-8, min(__float2int_rn(value * inverse), 7)); }
+
+// Four lanes fit sixteen levels to their block. They try its `extreme` value at -7 to -9, which leaves no level unused, and
+// keep the `inverse` that rounds best, with the least-squares `scale` of its quants. `quantize_to_nibbles` does the same on a CPU.
+INLINE void fit_nibbles(const float (&values)[8], float extreme, float& scale, float& inverse) {
+  float best = scale = inverse = 0;
+#pragma unroll 1
+  for (int halves = 14; halves <= 18; halves++) {
+    float tried = fabsf(extreme) > 1e-18f ? -0.5f * halves / extreme : 0, products = 0, squares = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      float quant = nibble_of(values[i], tried);
+      products = fmaf(values[i], quant, products), squares = fmaf(quant, quant, squares);
+    }
+    products = across_lanes<1, 4>(products, Sum());
+    float fitted = products / fmaxf(across_lanes<1, 4>(squares, Sum()), 1);
+    if (fitted * products > best) best = fitted * products, scale = fitted, inverse = tried;
+  }
+}
+
 // A whole warp stores one vector, eight values a lane.
 template <int BITS>
 INLINE void store_vector(u8* vector, const float (&values)[8]) {
@@ -57,17 +77,15 @@ INLINE void store_vector(u8* vector, const float (&values)[8]) {
 #pragma unroll
   for (int i = 0; i < 8; i++) above = fmaxf(above, values[i]), below = fmaxf(below, -values[i]), unless_finite += values[i] * 0;
   above = across_lanes<1, 4>(above, Highest()), below = across_lanes<1, 4>(below, Highest());
-  // Sixteen levels are too few to leave one unused, so q4_0's scale has the sign that puts the largest value at -8.
-  float scale = BITS == 8 ? fmaxf(above, below) / 127 : above > below ? above / -8 : below / 8;
+  float scale = fmaxf(above, below) / 127, inverse = scale > 0 ? 1 / scale : 0;
+  if constexpr (BITS == 4) fit_nibbles(values, above > below ? above : -below, scale, inverse);
   // Rounding to quants would hide a NaN, so the scale carries it.
   scale += across_lanes<1, 4>(unless_finite, Sum());
-  float inverse = fabsf(scale) > 0 ? 1 / scale : 0;
   u32 words[2] = {};
 #pragma unroll
   for (int i = 0; i < 8; i++) {
-    int quant = __float2int_rn(values[i] * inverse);
-    if (BITS == 8) words[i / 4] |= (u32)(u8)(quant + 128) << i % 4 * 8;
-    else words[0] |= (min(quant, 7) + 8 & 15u) << (i / 2 * 4 + i % 2 * 16);
+    if (BITS == 8) words[i / 4] |= (u32)(u8)(__float2int_rn(values[i] * inverse) + 128) << i % 4 * 8;
+    else words[0] |= (nibble_of(values[i], inverse) + 8u) << (i / 2 * 4 + i % 2 * 16);
   }
   if (lane * 8 < WIDTH && BITS == 8) ((uint2*)vector)[lane] = make_uint2(words[0], words[1]);
   if (lane * 8 < WIDTH && BITS == 4) ((u32*)vector)[lane] = words[0];

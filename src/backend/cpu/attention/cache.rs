@@ -235,16 +235,25 @@ fn scale_values<S: Simd>(
     }
 }
 
-/// Rounds values to -8..=7 and returns their scale, which is not finite if any value is not. Sixteen levels are too few
-/// to leave one unused, so the scale has the sign that puts the largest value at -8.
+/// Rounds values to -8..=7 and returns their scale, which is not finite if any value is not. It tries the extreme value at
+/// -7 to -9, which leaves no level unused, and keeps the quants that fit best, with their least-squares scale.
 fn quantize_to_nibbles(values: &[f32], quants: &mut [i8]) -> f32 {
     let (above, below) =
         values.iter().fold((0.0f32, 0.0f32), |(above, below), &value| (above.max(value), below.max(-value)));
-    let scale = if above > below { above / -8.0 } else { below / 8.0 };
-    let inverse = if scale.abs() > 1e-36 { 1.0 / scale } else { 0.0 };
-    for (quant, value) in quants.iter_mut().zip(values) {
-        *quant = ((value * inverse).round_ties_even() as i8).min(7);
+    let extreme = if above > below { above } else { -below };
+    let nibble = |value: f32, inverse: f32| (value * inverse).round_ties_even().clamp(-8.0, 7.0);
+    let (mut best, mut scale, mut inverse) = (0.0, 0.0, 0.0);
+    for tried in [-7.0, -7.5, -8.0, -8.5, -9.0].map(|level| if extreme.abs() > 1e-18 { level / extreme } else { 0.0 }) {
+        let (products, squares) = values.iter().fold((0.0f32, 0.0f32), |(products, squares), &value| {
+            let quant = nibble(value, tried);
+            (products + value * quant, squares + quant * quant)
+        });
+        let fitted = products / squares.max(1.0);
+        if fitted * products > best {
+            (best, scale, inverse) = (fitted * products, fitted, tried);
+        }
     }
+    quants.iter_mut().zip(values).for_each(|(quant, &value)| *quant = nibble(value, inverse) as i8);
     if values.iter().all(|value| value.is_finite()) { scale } else { f32::NAN }
 }
 
