@@ -112,8 +112,10 @@ INLINE void solve_chunk(Mixing& mixing, float (&lower)[TOKENS][TOKENS], const Gr
 
 // A block owns one chunk (y) of one key head (x) of one member (z), and the value heads that use it. A warp convolves eight tokens of each
 // head. The product is [q | k | v | z | beta | alpha]. Limited by memory bandwidth.
-KERNEL(CHUNK_THREADS, 4) prepare_chunks(Frame pass, DeltaLayer layer, Product product, const float* convolution,
-                                        const float* decay_rate, const float* decay_bias, float epsilon, Chunks chunks) {
+// Blackwell's assembler needs more registers for it than four blocks would leave.
+KERNEL(CHUNK_THREADS, EARLY_LAUNCH && MMA_KIND != MMA_WARPGROUP ? 3 : 4)
+prepare_chunks(Frame pass, DeltaLayer layer, Product product, const float* convolution, const float* decay_rate, const float* decay_bias,
+               float epsilon, Chunks chunks) {
   // The panels are done with before the solving begins.
   __shared__ union __align__(128) {
     KeyChunk panels;
@@ -121,18 +123,25 @@ KERNEL(CHUNK_THREADS, 4) prepare_chunks(Frame pass, DeltaLayer layer, Product pr
   } room;
   __shared__ Gram grams[2];
   let_next_kernel_start();
-  const Member* member = pass->member(blockIdx.z);
-  int lane = lane_index(), warp = warp_index(), chunk = member->first_chunk + blockIdx.y, first_row = blockIdx.y * TOKENS, rows = member->rows;
+  int lane = lane_index(), warp = warp_index(), first_row = blockIdx.y * TOKENS, rows = pass->member(blockIdx.z)->rows;
   if (first_row >= rows) return;
-  layer.turn_to(member), product.data = product.row_at(member->first_row);
-  ValueChunk* value_chunks = chunks.values + chunk * layer.value_heads;
+  // These are read again at each use, as there are no registers to keep them.
+  auto own = [&] { return pass->member(opaque(blockIdx.z)); };
+  auto own_product = [&] {
+    Product part = product;
+    return part.data = product.row_at(own()->first_row), part;
+  };
+  auto chunk = [&] { return own()->first_chunk + blockIdx.y; };
+  auto value_chunk = [&](int head) -> ValueChunk& { return chunks.values[chunk() * layer.value_heads + head]; };
   pass.wait_for_inputs();
 
   float4 eight[8];
 #pragma unroll 1
   for (int head = blockIdx.x; head < 2 * layer.key_heads + layer.value_heads; head += layer.key_heads) {
     int lane = opaque(threadIdx.x) % 32, warp = opaque(threadIdx.x) / 32;
-    convolve_eight(eight, layer, product, convolution, first_row + 8 * warp, rows, head * HEAD + 4 * lane);
+    DeltaLayer own_layer = layer;
+    own_layer.turn_to(own());
+    convolve_eight(eight, own_layer, own_product(), convolution, first_row + 8 * warp, rows, head * HEAD + 4 * lane);
     if (head < 2 * layer.key_heads) {
       u8* panel = (head < layer.key_heads ? room.panels.queries : room.panels.keys)[lane / 16];
 #pragma unroll
@@ -141,7 +150,7 @@ KERNEL(CHUNK_THREADS, 4) prepare_chunks(Frame pass, DeltaLayer layer, Product pr
         *(uint2*)(panel + (row_offset(8 * warp + i) ^ lane % 16 * 8)) = make_uint2(pack_halves(unit.x, unit.y), pack_halves(unit.z, unit.w));
       }
     } else {
-      uint4* values = value_chunks[head - 2 * layer.key_heads].values[lane / 16][warp] + lane % 16 * 4;
+      uint4* values = value_chunk(head - 2 * layer.key_heads).values[lane / 16][warp] + lane % 16 * 4;
 #pragma unroll
       for (int c = 0; c < 4; c++) {
         auto pair = [&](int i) { return pack_halves(one_of(eight[i], c), one_of(eight[i + 1], c)); };
@@ -151,9 +160,10 @@ KERNEL(CHUNK_THREADS, 4) prepare_chunks(Frame pass, DeltaLayer layer, Product pr
   }
   __syncthreads();
 
+  KeyChunk& own_keys = chunks.keys[chunk() * layer.key_heads + blockIdx.x];
 #pragma unroll
   for (int i = 0; i < sizeof(KeyChunk) / 16; i += CHUNK_THREADS)
-    ((uint4*)&chunks.keys[chunk * layer.key_heads + blockIdx.x])[i + threadIdx.x] = ((const uint4*)&room.panels)[i + threadIdx.x];
+    ((uint4*)&own_keys)[i + threadIdx.x] = ((const uint4*)&room.panels)[i + threadIdx.x];
   // Each warp multiplies 16 queries or keys with all the keys.
   float dots[TOKENS / 8][4] = {};
   Right<false> right([](int token) { return row_offset(token); });
@@ -171,14 +181,14 @@ KERNEL(CHUNK_THREADS, 4) prepare_chunks(Frame pass, DeltaLayer layer, Product pr
 
 #pragma unroll 1
   for (int head = blockIdx.x + warp * layer.key_heads; head < layer.value_heads; head += CHUNK_THREADS / 32 * layer.key_heads) {
-    int row = min(first_row + lane, rows - 1), beta_at = layer.channels() + layer.value_heads * HEAD + head;
+    int row = own()->first_row + min(first_row + lane, rows - 1), beta_at = layer.channels() + layer.value_heads * HEAD + head;
     float beta = sigmoid(product_at(product, row, beta_at)), alpha = product_at(product, row, beta_at + layer.value_heads) + decay_bias[head];
     // A decay below 2^-64 forgets as much as zero does, and a larger logarithm would take the precision of the later tokens'.
     float log_decay = LOG2_E * decay_rate[head] * (alpha > 20 ? alpha : log1pf(expf(alpha)));
     log_decay = log_decay < -64 ? -64 : log_decay;
     // A token beyond the pass leaves the state as it is.
     bool is_live = first_row + lane < rows;
-    solve_chunk(value_chunks[head].mixing, room.lower[warp], grams[0], grams[1], is_live ? beta : 0, is_live ? log_decay : 0);
+    solve_chunk(value_chunk(head).mixing, room.lower[warp], grams[0], grams[1], is_live ? beta : 0, is_live ? log_decay : 0);
   }
 }
 

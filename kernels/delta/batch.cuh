@@ -52,7 +52,7 @@ struct Head {
   int index, key_index, first_node, first_row;
 
   // A node of an earlier pass has no row, and any will do for it.
-  INLINE int row_of(int node) const { return first_row + max(node - first_node, 0); }
+  INLINE int row_of(int node) const { return max(node + first_row - first_node, 0); }
 
   // Of the value heads that share a key head, the first logs it.
   INLINE bool logs_key() const { return index == key_index; }
