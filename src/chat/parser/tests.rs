@@ -90,7 +90,6 @@ fn xml_values_keep_their_white_space_and_take_the_type_of_their_schema() {
         ("text", "a\n</tool_call>\n</function>\n</parameter> b </think>"),
         ("either", "12 "),
         ("nullable", "007"),
-        ("cycle", "1"),
         ("count", "twelve"),
         ("count", "1, 2"),
     ];
@@ -98,6 +97,7 @@ fn xml_values_keep_their_white_space_and_take_the_type_of_their_schema() {
         ("count", " -12", json!(-12)),
         ("either", "12", json!(12)),
         ("unknown", "true", json!(true)),
+        ("cycle", "1", json!(1)),
         ("flag", "True", json!(true)),
         ("flag", "false", json!(false)),
         ("maybe", "None", json!(null)),
