@@ -33,6 +33,7 @@ NULL, FLAG = {"type": "null"}, {"type": "boolean"}
 DIGIT, COLOUR = {"type": "integer", "minimum": 0, "maximum": 9}, {"type": "string", "enum": ["red", "green"]}
 SHAPES = [record(kind={"const": "circle"}, size=DIGIT), record(kind={"const": "label"}, size=text(3, pattern=r"^\d+$"))]
 TREE = record("children", name=COLOUR, children=array(ref("tree"), 0, 1))
+ODD_NAMES: Document = {"a b": FLAG, 'é"\\': DIGIT, "-i": NULL, "$ref": COLOUR}
 SCHEMAS: dict[str, Document] = {
     "nothing": record(),
     "enum_under_any_of": record(a={"anyOf": [COLOUR, NULL]}),
@@ -83,7 +84,7 @@ SCHEMAS: dict[str, Document] = {
     "map_of_listed_names": record(a={"additionalProperties": FLAG, "propertyNames": COLOUR, "maxProperties": 2}),
     "pattern_names": record(x1=DIGIT) | {"patternProperties": {"^x[0-2]$": {"enum": [1, "a"]}, "^y$": FLAG}},
     "forbidden": record("b c", a=FLAG, b=False, c=text(1, minLength=2)),
-    "odd_names": record(**{"a b": FLAG, 'é"\\': DIGIT, "-i": NULL, "$ref": COLOUR}),
+    "odd_names": record(**ODD_NAMES),
 }
 
 

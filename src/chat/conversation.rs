@@ -213,6 +213,11 @@ impl Tool {
         function_of(&self.0)["name"].as_str().unwrap_or_default()
     }
 
+    /// Whether its own JSON asks that calls follow its schema.
+    pub(crate) fn is_strict(&self) -> bool {
+        function_of(&self.0)["strict"] == true
+    }
+
     /// The words that make the tool known in the middle of a conversation.
     pub(crate) fn definition(&self) -> String {
         format!("You can now also call this function:\n<tools>\n{}\n</tools>", self.0)

@@ -16,7 +16,7 @@ use sha2::{Digest, Sha256};
 
 use super::grammar::{Calls, Otherwise, json_grammar};
 use super::vocabulary::Vocabulary;
-use crate::chat::CallFormat;
+use crate::chat::{CallFormat, ChatPrompt};
 use crate::format::quoted;
 use crate::support::{Refusal, refuse};
 use crate::text::Tokenizer;
@@ -95,6 +95,14 @@ impl GrammarCompiler {
     pub fn calls(&self, calls: &Calls<'_>) -> Result<Constraint> {
         let key = (calls.format as u8, &calls.tools, calls.single_call, calls.otherwise);
         self.kept_or(&key, |factory| factory.calls(calls))
+    }
+
+    /// The grammar for a conversation from a file, if one of its tools is strict. The model is free to call none.
+    pub fn strict_tools(&self, prompt: &ChatPrompt) -> Result<Option<Constraint>> {
+        let tools = Vec::from_iter(prompt.tools.iter().map(|tool| (tool, tool.is_strict())));
+        let is_needed = tools.iter().any(|&(_, is_strict)| is_strict);
+        let calls = Calls { format: prompt.call_format, tools, single_call: false, otherwise: Otherwise::Text };
+        is_needed.then(|| Ok(self.calls(&calls)?.going_on_from(&prompt.begun))).transpose()
     }
 
     /// A constraint's masks only make sense for the vocabulary that it was compiled for.

@@ -2,13 +2,15 @@
 
 import json
 import subprocess
+import tempfile
+from pathlib import Path
 from unittest import TestCase
 
 import jsonschema
 from serving.server import TINY_ON_CPU
 from serving.strict_tools import COLOUR, DIGIT, FLAG, SCHEMAS, array, record, sampled_call, sampled_calls, text
 
-from .harness import BINARY, CHAT, HELLO, serve
+from .harness import BINARY, CHAT, HELLO, serve, template
 from .protocols import each_way
 
 ASK = {"messages": HELLO, "reasoning_effort": "none", "temperature": 1, "seed": 1, "max_tokens": 200}
@@ -34,6 +36,11 @@ def begun(request, content):
 
 def arguments(answer):
     return [json.loads(call["function"]["arguments"]) for call in answer["choices"][0]["message"].get("tool_calls", [])]
+
+
+def run_outcome(*flags):
+    command = [BINARY, "run", *TINY_ON_CPU, "-n", "8", *flags]
+    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
 
 
 class Strict(TestCase):
@@ -88,6 +95,14 @@ class Strict(TestCase):
                 tools = [{"name": "odd", "parameters": UNIQUE}]
                 with self.assertRaisesRegex(Exception, "400.*odd.*uniqueItems"):
                     way.say("Hello").ask(tools, strict=True)
+
+    def test_run_refuses_a_strict_tool_that_it_cannot_enforce(self):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "messages.json")
+            path.write_text(json.dumps({"messages": HELLO, "tools": [function("odd", UNIQUE)]}))
+            outcome = run_outcome("--chat-template", template("xml"), "--messages", path)
+        self.assertEqual(outcome.returncode, 2)
+        self.assertRegex(outcome.stderr, '"odd".*"uniqueItems"')
 
     def test_a_quoted_call_is_not_forced_on(self):
         with serve() as server:
@@ -177,12 +192,12 @@ class Limits(TestCase):
     def test_a_deep_or_large_schema_gets_an_answer_or_a_refusal(self):
         # The prompt leaves the tools out, so that their size does not count against the context.
         with serve() as server:
-            template = server.log_file.with_name("short.jinja")
+            short = server.log_file.with_name("short.jinja")
             servers = [server]
             for tags in ("<function={{ c.function.name }}><parameter=key>", ""):
                 calls = "{% for c in m.tool_calls or [] %}" + tags + "{% endfor %}"
-                template.write_text("{% for m in messages %}{{ m.content }}" + calls + "{% endfor %}")
-                servers.append(serve("--chat-template", template, "--ctx", "16384"))
+                short.write_text("{% for m in messages %}{{ m.content }}" + calls + "{% endfor %}")
+                servers.append(serve("--chat-template", short, "--ctx", "16384"))
             with servers[1], servers[2]:
                 for schema, refusal in self.CASES:
                     for own, request in zip(servers, (as_answer, as_tool, as_tool), strict=True):
@@ -192,12 +207,11 @@ class Limits(TestCase):
                     servers[1].post(CHAT, as_tool(schema, False) | {"max_tokens": 8})
 
     def test_run_refuses_the_same(self):
-        with serve() as server:
-            path = server.log_file.with_name("schema.json")
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "schema.json")
             for schema, refusal in self.CASES[:2] + self.CASES[6:10] + self.CASES[15:17]:
                 path.write_text(json.dumps(schema))
-                command = [BINARY, "run", *TINY_ON_CPU, "-n", "8", "--json-schema", path, "Hello"]
-                outcome = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+                outcome = run_outcome("--json-schema", path, "Hello")
                 self.assertEqual(outcome.returncode, 2 if refusal else 0, outcome.stderr)
                 self.assertIn(refusal or "", outcome.stderr)
 

@@ -43,7 +43,7 @@ pub struct Parser {
 impl ChatPrompt {
     /// Splits the answer to this prompt while it streams.
     pub fn parser(&self) -> Parser {
-        Parser::new(self, &self.tools, false)
+        Parser::new(self, &self.tools, self.tools.iter().any(Tool::is_strict))
     }
 
     /// Splits the whole answer.

@@ -63,7 +63,11 @@ impl Question<'_> {
         layout: Layout,
         terminal: &Terminal,
     ) -> Result<Answer> {
-        let mut run = engine.start_with(&self.prompt.tokens, &self.prompt.request(self.request), self.overrides)?;
+        let mut request = self.prompt.request(self.request);
+        if request.constraint.is_none() {
+            request.constraint = engine.models().grammars.strict_tools(self.prompt)?;
+        }
+        let mut run = engine.start_with(&self.prompt.tokens, &request, self.overrides)?;
         let (mut display, mut printed) =
             ((!flags.output.json).then(|| Display::new(self.prompt, layout, flags.show_steps)), Ok(()));
         while run.finish().is_none() && printed.is_ok() {
