@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Run the nginx recipe of docs/serve.md in front of two servers on the tiny pair. Needs nginx on the PATH.
 
-It fails unless each conversation stays on one server and is cached there, both servers get some, so do one
-agent's sub-agents, events are not held
-back, a client's leaving reaches the server, and the other server takes over from one that has ended.
+It fails unless each conversation stays on one server and is cached there, both servers get some conversations and
+some of one agent's sub-agents, events are not held back, a client's leaving reaches the server, and the other server
+takes over from one that has ended.
 """
 
 import argparse
