@@ -10,6 +10,7 @@ pub mod results;
 pub mod resume;
 pub mod row;
 pub mod runner;
+pub mod score;
 pub mod sets;
 pub mod settings;
 pub mod tuning;

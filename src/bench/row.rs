@@ -61,6 +61,9 @@ pub struct Row {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grader_version: Option<u32>,
     pub correct: Option<bool>,
+    /// Why the grader gave that verdict.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
     /// Whether the prompt ends in an opened `<think>`.
     pub starts_in_reasoning: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -80,8 +83,8 @@ impl Row {
         format!("{} {}", self.set, jsonl::spelled(&self.id))
     }
 
-    /// The part of the text that is graded.
-    pub fn answer(&self) -> &str {
+    /// The part of the text that is graded. Reasoning that never ends leaves none.
+    pub fn answer(&self) -> Option<&str> {
         after_reasoning(&self.text, self.starts_in_reasoning)
     }
 

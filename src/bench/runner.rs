@@ -91,12 +91,14 @@ impl Runner<'_> {
             grader: problem.key.as_ref().map(Key::grader),
             grader_version: None,
             correct: None,
+            reason: None,
             starts_in_reasoning: case.tokens.as_ref().is_ok_and(|prompt| self.opens_reasoning(prompt)),
             error: ending.err(),
             settings: self.settings.clone(),
         };
         if let (Some(key), None) = (&problem.key, &row.error) {
-            row.correct = key.grade(row.answer(), self.sandbox, self.engine.monitor())?;
+            let verdict = key.grade(row.answer(), self.sandbox, self.engine.monitor())?;
+            (row.correct, row.reason) = verdict.map(|verdict| (verdict.correct, verdict.reason)).unzip();
             row.grader_version = row.correct.map(|_| grade::VERSION);
         }
         Ok(row)

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use landlock::{ABI, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, path_beneath_rules};
+use landlock::{ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, path_beneath_rules};
 use seccompiler::{
     BpfProgram, BpfProgramRef, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
@@ -44,11 +44,11 @@ pub fn system_call_filter() -> Result<BpfProgram> {
     Ok(SeccompFilter::new(rules, SeccompAction::Allow, fail, processor)?.try_into()?)
 }
 
-/// From now on, this thread and its children can write only in `folder`.
-pub fn confine_writes(folder: &Path) -> Result<()> {
-    let writes = AccessFs::from_write(ABI::V3);
-    let allowed = path_beneath_rules([folder, Path::new("/dev/null")], writes);
-    let status = Ruleset::default().handle_access(writes)?.create()?.add_rules(allowed)?.restrict_self()?;
+/// From now on, this thread and its children can write only in `folder`, and read only there and in `readable`.
+pub fn confine_files(folder: &Path, readable: &[PathBuf]) -> Result<()> {
+    let (reads, all) = (AccessFs::from_read(ABI::V3), AccessFs::from_all(ABI::V3));
+    let allowed = path_beneath_rules([folder, Path::new("/dev/null")], all).chain(path_beneath_rules(readable, reads));
+    let status = Ruleset::default().handle_access(all)?.create()?.add_rules(allowed)?.restrict_self()?;
     ensure!(status.ruleset != RulesetStatus::NotEnforced, "this system has no Landlock");
     Ok(())
 }

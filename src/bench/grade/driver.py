@@ -1,4 +1,4 @@
-"""Runs an answer from standard input and then its tests, and leaves proof if those came to their end."""
+"""Runs an answer from standard input and then its tests, and leaves proof that those ended, or why not."""
 
 import json
 import os
@@ -14,10 +14,14 @@ def main() -> None:
     write, leave = os.write, os._exit
     # Under another name than __main__, so that nothing under `if __name__ == "__main__"` runs.
     module = sys.modules["answer"] = types.ModuleType("answer")
-    solution = extract.solution(tests["stub"], answer, tests["entry_point"])
-    for piece in (tests["stub"], solution, tests["test"], f"check({tests['entry_point']})"):
-        exec(piece, module.__dict__)
-    write(verdict, proof.encode())
+    try:
+        solution = extract.solution(tests["stub"], answer, tests["entry_point"])
+        for piece in (tests["stub"], solution, tests["test"], f"check({tests['entry_point']})"):
+            exec(piece, module.__dict__)
+    except BaseException as error:
+        write(verdict, f"{type(error).__name__}: {error}".removesuffix(": ").encode(errors="replace"))
+    else:
+        write(verdict, proof.encode())
     # Threads that the answer started are not waited for.
     leave(0)
 

@@ -2,6 +2,7 @@
 
 mod confinement;
 mod maths;
+mod python;
 mod sandbox;
 
 use anyhow::Result;
@@ -13,15 +14,32 @@ use super::jsonl::{self, Object};
 use crate::support::Monitor;
 
 /// Raised whenever a verdict may change. Rows record it; one that does not was graded by version 1.
-pub const VERSION: u32 = 2;
-const START_OF_REASONING: &str = "<think>";
-const END_OF_REASONING: &str = "</think>";
+pub const VERSION: u32 = 3;
+const MAX_REASON_CHARACTERS: usize = 200;
+pub const START_OF_REASONING: &str = "<think>";
+pub const END_OF_REASONING: &str = "</think>";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Grader {
     Maths,
     Code,
+}
+
+/// Whether an answer is right, and why.
+pub struct Verdict {
+    pub correct: bool,
+    pub reason: String,
+}
+
+impl Verdict {
+    fn right(reason: &str) -> Self {
+        Self { correct: true, ..Self::wrong(reason) }
+    }
+
+    fn wrong(reason: &str) -> Self {
+        Self { correct: false, reason: reason.chars().take(MAX_REASON_CHARACTERS).collect() }
+    }
 }
 
 /// A HumanEval problem.
@@ -65,21 +83,28 @@ impl Key {
         }
     }
 
-    /// Takes what [`after_reasoning`] leaves of an output. `None` if it takes running code, and there is no sandbox.
-    pub fn grade(&self, said: &str, sandbox: Option<&Sandbox>, monitor: &dyn Monitor) -> Result<Option<bool>> {
-        match self {
-            Self::Value { answer, or_last_number } => Ok(Some(maths::is_correct(said, answer, *or_last_number))),
-            Self::Tests(tests) => sandbox.map(|sandbox| sandbox.passes(tests, said, monitor)).transpose(),
-        }
+    /// Grades what [`after_reasoning`] leaves of an output. Code gets no verdict without a sandbox.
+    pub fn grade(
+        &self,
+        said: Option<&str>,
+        sandbox: Option<&Sandbox>,
+        monitor: &dyn Monitor,
+    ) -> Result<Option<Verdict>> {
+        Ok(Some(match (self, said, sandbox) {
+            (Self::Tests(_), _, None) => return Ok(None),
+            (_, None, _) => Verdict::wrong("the reasoning never ended"),
+            (Self::Tests(tests), Some(said), Some(sandbox)) => sandbox.grade(tests, said, monitor)?,
+            (Self::Value { answer, or_last_number }, Some(said), _) => maths::grade(said, answer, *or_last_number),
+        }))
     }
 }
 
 /// Reasoning that never ends leaves nothing. Where the template opened it, only the missing end shows that.
-pub fn after_reasoning(output: &str, starts_in_reasoning: bool) -> &str {
+pub fn after_reasoning(output: &str, starts_in_reasoning: bool) -> Option<&str> {
     let said = match output.rsplit_once(END_OF_REASONING) {
         Some((_, said)) => said,
-        None if starts_in_reasoning => "",
+        None if starts_in_reasoning => return None,
         None => output,
     };
-    if said.contains(START_OF_REASONING) { "" } else { said }
+    (!said.contains(START_OF_REASONING)).then_some(said)
 }

@@ -1,20 +1,23 @@
 //! Runs generated Python in a temporary folder, within limits, and leaves no process behind.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Child, Command};
+use std::sync::{Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use seccompiler::BpfProgram;
 
-use super::Tests;
 use super::confinement::{self, CPU_SECONDS, FILE_BYTES, MEMORY_BYTES};
-use crate::support::{Monitor, refuse};
+use super::python::Python;
+use super::{Tests, Verdict};
+use crate::support::Monitor;
 
 const DRIVER: &str = include_str!("driver.py");
 const EXTRACT: &str = include_str!("extract.py");
@@ -25,24 +28,26 @@ const WALL_TIME: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(2);
 
 pub struct Sandbox {
-    python: PathBuf,
+    python: Python,
     /// Each protection, or why this system lacks it.
     filter: Result<BpfProgram>,
-    confines_writes: Result<()>,
+    confines_files: Result<()>,
+    /// The packages that answers asked for in vain. Each gets one notice.
+    missing: Mutex<HashSet<String>>,
 }
 
 impl Sandbox {
     /// Finds Python and the protections that the system has, checks that it works under them, and says which they are.
     pub fn open(monitor: &dyn Monitor) -> Result<Self> {
-        let python = find_python()?;
-        let confines_writes = on_own_thread(|| confinement::confine_writes(&std::env::temp_dir()));
+        let python = Python::find()?;
+        let confines_files = on_own_thread(|| confinement::confine_files(&std::env::temp_dir(), &[]));
         let filter = confinement::system_call_filter()
             .and_then(|filter| on_own_thread(|| Ok(seccompiler::apply_filter(&filter)?)).map(|()| filter));
-        let sandbox = Self { python, filter, confines_writes };
+        let sandbox = Self { python, filter, confines_files, missing: Mutex::default() };
         let self_test =
             Tests { stub: "import math, typing".into(), entry_point: "None".into(), test: "check = print".into() };
         if let Some(cause) = sandbox.failure(&self_test, "", monitor)? {
-            bail!("{} does not work within the sandbox's limits: {cause}", sandbox.python.display());
+            bail!("{} does not work within the sandbox's limits: {cause}", sandbox.python.executable.display());
         }
         monitor.notice(&sandbox.describe());
         Ok(sandbox)
@@ -53,20 +58,34 @@ impl Sandbox {
             Ok(_) => "no network, new processes or signals (seccomp)".to_owned(),
             Err(cause) => format!("the network is NOT blocked, as seccomp cannot be used: {cause}"),
         };
-        let writes = match &self.confines_writes {
-            Ok(()) => "no writing outside that folder (Landlock)".to_owned(),
+        let access = match &self.confines_files {
+            Ok(()) => {
+                "no writing outside that folder, and no reading outside it and Python's own (Landlock)".to_owned()
+            }
             Err(cause) => format!("your files are NOT protected: {cause}"),
         };
         let (wall, [memory, output, files]) =
             (WALL_TIME.as_secs(), [MEMORY_BYTES, FILE_BYTES, FOLDER_BYTES].map(|bytes| bytes >> 20));
         format!(
             "generated code runs in a temporary folder, with {CPU_SECONDS} s of CPU time, {wall} s in all, \
-             {memory} MiB of memory, {output} MiB of output and {files} MiB of files; {calls}; {writes}"
+             {memory} MiB of memory, {output} MiB of output and {files} MiB of files; {calls}; {access}"
         )
     }
 
-    pub(super) fn passes(&self, tests: &Tests, answer: &str, monitor: &dyn Monitor) -> Result<bool> {
-        Ok(self.failure(tests, answer, monitor)?.is_none())
+    pub(super) fn grade(&self, tests: &Tests, answer: &str, monitor: &dyn Monitor) -> Result<Verdict> {
+        let Some(cause) = self.failure(tests, answer, monitor)? else { return Ok(Verdict::right("the tests passed")) };
+        let verdict = Verdict::wrong(&cause);
+        let package = verdict.reason.strip_prefix("ModuleNotFoundError: No module named '");
+        if let Some(package) = package.and_then(|rest| rest.split('\'').next())
+            && self.missing.lock().unwrap_or_else(PoisonError::into_inner).insert(package.to_owned())
+        {
+            monitor.notice(&format!(
+                "an answer imports {package:?}, which {} lacks, and so counts as wrong; if that is a real package, \
+                 install it and run `draftree grade`",
+                self.python.executable.display()
+            ));
+        }
+        Ok(verdict)
     }
 
     /// Why the tests did not run to their end. An exit code cannot tell, since the program may call `exit(0)` early.
@@ -81,9 +100,13 @@ impl Sandbox {
             if is_full(folder) {
                 return Ok(Some("it wrote too many files".to_owned()));
             }
-            let passed = io::read_to_string(verdict).is_ok_and(|written| written == proof);
-            let last_line = io::read_to_string(output).unwrap_or_default().lines().last().map(str::to_owned);
-            anyhow::Ok((!passed).then(|| last_line.unwrap_or(ending)))
+            let [written, printed] = [verdict, output].map(|file| io::read_to_string(file).unwrap_or_default());
+            anyhow::Ok(match printed.lines().last() {
+                _ if written == proof => None,
+                _ if !written.is_empty() => Some(written),
+                Some(last_line) => Some(format!("{ending}, after it printed: {last_line}")),
+                None => Some(ending),
+            })
         };
         run().context("cannot run generated code")
     }
@@ -94,7 +117,7 @@ impl Sandbox {
         fs::write(folder.join("extract.py"), EXTRACT)?;
         let (input, output) = (File::open(&input_path)?, File::create(folder.join("output"))?);
         fs::remove_file(input_path)?;
-        let mut command = Command::new(&self.python);
+        let mut command = Command::new(&self.python.executable);
         command.args(["-B", "-s", "-X", "utf8", "-c", DRIVER]).current_dir(folder);
         // The environment may hold secrets. A fixed hash seed gives sets the same order, and so answers the same score.
         command.env_clear().env("HOME", folder).env("TMPDIR", folder).env("PYTHONHASHSEED", "0");
@@ -109,18 +132,21 @@ impl Sandbox {
 
     /// Returns how the program ended.
     fn supervise(&self, mut command: Command, folder: &Path, monitor: &dyn Monitor) -> Result<String> {
-        if self.confines_writes.is_ok() {
-            confinement::confine_writes(folder)?;
+        if self.confines_files.is_ok() {
+            confinement::confine_files(folder, &self.python.readable)?;
         }
         let (mut group, began) = (Group(command.spawn()?), Instant::now());
         while began.elapsed() < WALL_TIME && !is_full(folder) {
             if let Some(status) = group.0.try_wait()? {
-                return Ok(status.to_string());
+                return Ok(match status.signal() {
+                    Some(libc::SIGKILL | libc::SIGXCPU) => format!("it was stopped after {CPU_SECONDS} s of CPU time"),
+                    _ => format!("it ended before the tests did ({status})"),
+                });
             }
             monitor.check()?;
             thread::sleep(POLL);
         }
-        Ok("it was stopped at a limit".to_owned())
+        Ok(format!("it was stopped after {} s", WALL_TIME.as_secs()))
     }
 }
 
@@ -156,17 +182,4 @@ fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> 
         let thread = thread::Builder::new().spawn_scoped(scope, work)?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
-}
-
-/// The interpreter itself: `python3` may be a script, which could not start it from inside the sandbox.
-fn find_python() -> Result<PathBuf> {
-    let asked =
-        Command::new("python3").args(["-I", "-c", "import sys; print(sys.executable)"]).stdin(Stdio::null()).output();
-    match asked {
-        Ok(output) if output.status.success() => Ok(String::from_utf8_lossy(&output.stdout).trim_end().into()),
-        Ok(output) => {
-            refuse!("--run-code needs python3, which fails: {}", String::from_utf8_lossy(&output.stderr).trim())
-        }
-        Err(error) => refuse!("--run-code needs python3 on the PATH: {error}"),
-    }
 }

@@ -8,6 +8,7 @@ use super::cells::{self, NONE};
 use crate::bench::jsonl::Object;
 use crate::bench::merge::{Answer, Prompt};
 use crate::bench::row::Mode;
+use crate::bench::score::student_t;
 use crate::decode::AcceptedBy;
 
 #[derive(Serialize)]
@@ -127,12 +128,6 @@ fn speedup(samples: &[Sample]) -> (Option<f64>, Option<[f64; 2]>) {
     let interval =
         margin.filter(|margin| margin.is_finite()).map(|margin| [whole - margin, whole + margin].map(f64::exp));
     (whole.is_finite().then(|| whole.exp()), interval)
-}
-
-/// The 97.5th percentile. Beyond the table, the Cornish-Fisher series is within 0.2%.
-fn student_t(degrees: usize) -> f64 {
-    let x = 1.0 / degrees as f64;
-    [12.706, 4.303, 3.182, 2.776].get(degrees - 1).copied().unwrap_or(1.96 + x * (2.372 + x * (2.822 + x * 2.556)))
 }
 
 #[cfg(test)]

@@ -9,6 +9,6 @@ mod summary;
 mod svg;
 mod text;
 
-pub(super) use cells::one_line;
+pub use cells::{count, one_line};
 pub use compare::Comparison;
 pub use summary::Report;

@@ -87,7 +87,8 @@ fn code_is_found_in_an_answer_and_run_only_when_asked() {
     ];
     let mut command = grader(&sandbox, &cases.map(|case| case.0));
     assert_eq!(verdicts(&command.finish().expect_code(0).expect_says(&["not run"])), json!(cases.map(|_| ())));
-    let outcome = command.arg("--run-code").finish().expect_code(0).expect_says(&["temporary folder", "(19/25)"]);
+    let outcome =
+        command.arg("--run-code").finish().expect_code(0).expect_says(&["temporary folder", "19 of 25 answers"]);
     assert_eq!(verdicts(&outcome), json!(cases.map(|case| case.1)));
     command.env("PATH", "/nowhere").finish().expect_refusal(&["needs python3"]);
 }
@@ -112,6 +113,10 @@ fn loops_hogs_and_early_exits_fail_and_leave_nothing_behind() {
     let outputs = starts.map(|start| format!("    {start}\n{RIGHT}"));
     let outcome = grader(&sandbox, &outputs.each_ref().map(String::as_str)).arg("--run-code").finish().expect_code(0);
     assert_eq!(verdicts(&outcome), json!([false, false, false, false, false, false, false, true]));
+    let reasons = ["3 s of CPU time", "MemoryError", "SystemExit: 0", "ended before the tests did", "File too large"];
+    for (row, reason) in parse(&outcome.stdout).iter().zip(reasons) {
+        assert!(row["reason"].as_str().unwrap().contains(reason), "{row}");
+    }
     wait_until("no process is left", || !has_processes(&sandbox));
     assert_eq!(fs::read_dir(sandbox.path("tmp")).unwrap().count(), 0);
 }
@@ -173,11 +178,75 @@ fn the_protection_that_is_announced_is_the_one_in_force() {
 }
 
 #[test]
+fn code_reads_only_the_folders_of_python_and_its_own() {
+    if !is_installed("python3") {
+        return;
+    }
+    // The home folder is Python's prefix too, holds an editable project, and is on the path of libraries.
+    let sandbox = Sandbox::new();
+    let (home, notes) = (sandbox.path("home"), sandbox.write("home/notes.txt", "mine"));
+    Command::new("python3").args(["-m", "venv", "--without-pip"]).arg(&home).finish().expect_code(0);
+    let packages = fs::read_dir(home.join("lib")).unwrap().next().unwrap().unwrap().path().join("site-packages");
+    let project = sandbox.write("home/project/plans.py", "");
+    fs::write(packages.join("project.pth"), project.parent().unwrap().to_str().unwrap()).unwrap();
+    fs::write(packages.join("installed.py"), "").unwrap();
+    let cases = [
+        (format!("open({notes:?}).read()"), false),
+        (format!("import os; os.listdir({home:?})"), false),
+        (format!("import os; os.symlink({notes:?}, 'link'); open('link').read()"), false),
+        (format!("open({project:?}).read()"), false),
+        (format!("open({:?}).read()", sandbox.path("humaneval.jsonl")), false),
+        ("open('own', 'w').write('1'); open('own').read()".into(), true),
+        (
+            "import installed, collections, decimal, fractions, hashlib, heapq, random, re, statistics, zlib".into(),
+            true,
+        ),
+    ];
+    let outputs = cases.each_ref().map(|(start, _)| format!("    {start}\n{RIGHT}"));
+    let mut command = grader(&sandbox, &outputs.each_ref().map(String::as_str));
+    let libraries = format!("{}:{}", home.display(), std::env::var("LD_LIBRARY_PATH").unwrap_or_default());
+    command.env("HOME", &home).env("PATH", home.join("bin")).env("LD_LIBRARY_PATH", libraries);
+    let outcome = command.arg("--run-code").finish().expect_code(0);
+    if outcome.stderr.contains("files are NOT protected") {
+        return skip("this system lacks Landlock");
+    }
+    for (row, (_, is_allowed)) in parse(&outcome.stdout).iter().zip(cases) {
+        let reason = if is_allowed { "the tests passed" } else { "PermissionError" };
+        assert!(row["correct"] == is_allowed && row["reason"].as_str().unwrap().starts_with(reason), "{row}");
+    }
+}
+
+#[test]
+fn each_verdict_has_a_reason_and_each_missing_package_one_notice() {
+    if !is_installed("python3") {
+        return;
+    }
+    let cases = [
+        ("    import absent_one\n    return 2 * x", "No module named 'absent_one'"),
+        ("from absent_one.part import twice\ndef double(x): return twice(x)", "No module named 'absent_one'"),
+        ("import absent_two as a\ndef double(x): return a.twice(x)", "No module named 'absent_two'"),
+        ("    print('No module named x')\n    return 3 * x", "AssertionError"),
+        ("    return x / 0", "ZeroDivisionError"),
+        (RIGHT, "the tests passed"),
+    ];
+    let sandbox = Sandbox::new();
+    let mut command = grader(&sandbox, &[]);
+    sandbox.write("a.jsonl", lines(cases.map(|(code, _)| json!({"task_id": "T/0", "completion": code}))));
+    let outcome =
+        command.arg("--run-code").finish().expect_code(0).expect_says(&["absent_one", "absent_two", "pass@6"]);
+    assert_eq!(outcome.stderr.matches("an answer imports").count(), 2, "{}", outcome.stderr);
+    for (row, (_, reason)) in parse(&outcome.stdout).iter().zip(cases) {
+        assert!(row["reason"].as_str().unwrap().contains(reason), "{row}");
+    }
+}
+
+#[test]
 fn a_python_that_fails_in_the_sandbox_is_not_run_without_it() {
     use std::os::unix::fs::PermissionsExt;
     let sandbox = Sandbox::new();
     // It names itself as the interpreter, and then complains.
-    let python = sandbox.write("bin/python3", "#!/bin/sh\n[ $1 = -I ] && echo $0 && exit\necho no libpython >&2\n");
+    let python = sandbox
+        .write("bin/python3", "#!/bin/sh\n[ $1 = -I ] && printf '%s\\0/bin/sh' $0 && exit\necho no libpython >&2\n");
     fs::set_permissions(python, fs::Permissions::from_mode(0o755)).unwrap();
     let outcome = grader(&sandbox, &[RIGHT]).arg("--run-code").env("PATH", sandbox.path("bin")).finish();
     assert!(!outcome.expect_code(1).expect_says(&["no libpython"]).stderr.contains("seccomp"));

@@ -95,6 +95,27 @@ a_n != a_{n+1}
 \lfloor 2\pi \rfloor == \lceil 5.5 \rceil
 (1,2^{70}) != (1,2^{70}+1)
 x > 2^{70} != (2^{70}+1,\infty)
+5\text{ m} != 5\text{ cm}
+5\text{ centimeters} == 5\,\mathrm{cm}
+x = 3\text{ hours} != 3 \text{ minutes}
+9\text{ ft}^2 != 9\text{ feet}
+9\text{ ft}^{2} == 9\text{ square feet}
+864 \mbox{ inches}^2 == 864\text{ in squared}
+60 mph == 60\text{ miles per hour}
+60\text{ km/h} != 60\text{ m/s}
+2\text{ m}\,\text{s}^{-1} == 2\text{ m/s}
+60\text{ miles} != 60 mph
+\$75 != 75\text{ cents}
+\$75 == 75\text{ dollars per day}
+2^\circ != 2\text{ radians}
+20^\circ\text{C} != 20\text{ degrees Fahrenheit}
+20^\circ\text{C} == 20^\circ
+5\text{ cm in all} == 5\text{ cm}
+5\text{ apples} == 5\text{ fruits}
+1 000 000 == 10^6
+1\,1/2 == 1.5
+2 125/250 == 2.5
+0.000 001 == 10^{-6}
 ";
 
 fn grades(set: &str, cases: &[(String, Value, bool)]) {
@@ -184,6 +205,23 @@ fn gsm8k_falls_back_on_the_last_number() {
 }
 
 #[test]
+fn digits_that_any_kind_of_space_groups_are_one_number() {
+    let spaces =
+        [" ", "\u{a0}", "\u{2009}", "\u{202f}", "\u{2007}", "~", r"\,", r"\ ", r"\;", r"\, ", r"{\,}", r"\thinspace "];
+    let forms = [r"\boxed{N}", "She pays N.", "The answer is N dollars.", "#### N", r"It is $\$N$ in all."];
+    let mut cases = Vec::new();
+    for (space, form) in spaces.into_iter().flat_map(|space| forms.map(|form| (space, form))) {
+        let output = form.replace('N', &["12", "345", "678"].join(space));
+        cases.extend([(output.clone(), json!(12_345_678), true), (output, json!(678), false)]);
+    }
+    cases.push((r"\boxed{45000}".into(), json!("45\u{202f}000"), true));
+    for apart in ["In 2020 100 came.", "It is 2.5 100", "It is 7\n100", "It is 7, 100"] {
+        cases.push((apart.into(), json!(100), true));
+    }
+    grades("gsm8k", &cases);
+}
+
+#[test]
 fn reasoning_that_the_template_opened_must_end() {
     let rows = [r"So \boxed{4}", r"Hm.</think>\boxed{4}"].map(|output| json!({"output": output, "answer": 4}));
     let sandbox = Sandbox::new();
@@ -209,14 +247,14 @@ fn a_result_file_of_an_older_grader_is_graded_anew() {
     set("2^{64}-1");
     bench(&sandbox, "own.jsonl -d none --out r.jsonl").finish().expect_code(0);
     let mut row = rows(sandbox.path("r.jsonl")).remove(0);
-    assert_eq!([&row["grader_version"], &row["starts_in_reasoning"]], [&json!(2), &json!(false)]);
+    assert_eq!([&row["grader_version"], &row["starts_in_reasoning"]], [&json!(3), &json!(false)]);
     row.as_object_mut().unwrap().retain(|field, _| field != "grader_version" && field != "starts_in_reasoning");
     (row["text"], row["correct"]) = (r"\boxed{2^{64}}".into(), true.into());
     let mut unfinished = row.clone();
     (unfinished["text"], unfinished["starts_in_reasoning"]) = (r"\boxed{2^{64}-1}".into(), true.into());
     sandbox.write("old.jsonl", lines([row, unfinished]));
     let graded = parse(&draftree(&sandbox, "grade own.jsonl old.jsonl").finish().expect_code(0).stdout);
-    assert!(graded.len() == 2 && graded.iter().all(|row| row["correct"] == false && row["grader_version"] == 2));
+    assert!(graded.len() == 2 && graded.iter().all(|row| row["correct"] == false && row["grader_version"] == 3));
     set("7");
     draftree(&sandbox, "grade own.jsonl old.jsonl").finish().expect_refusal(&["has changed"]);
 }

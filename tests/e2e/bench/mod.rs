@@ -9,6 +9,7 @@ mod reports;
 mod resuming;
 mod runs;
 mod shards;
+mod verdicts;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -6,7 +6,8 @@ use super::tokens::Spelling;
 use super::tokens::Token::{self, Char};
 
 pub fn same_value(given: &Spelling, expected: &Spelling) -> bool {
-    if given.tokens.is_empty() || given.base.zip(expected.base).is_some_and(|(left, right)| left != right) {
+    let bases_differ = given.base.zip(expected.base).is_some_and(|(left, right)| left != right);
+    if given.tokens.is_empty() || bases_differ || given.unit.contradicts(&expected.unit) {
         return false;
     }
     if given.tokens == expected.tokens || given.words().is_some_and(|words| Some(words) == expected.words()) {

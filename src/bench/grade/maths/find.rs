@@ -15,7 +15,7 @@ const NUMBER: &str = r"(?x)
     ( [0-9]* \\[dt]?frac (\{[^{}]+\}|[0-9]){2}
     | [0-9]* \\sqrt \{[0-9]+\}
     | ([0-9]+\ )? [0-9]+ / [0-9]+
-    | ([0-9]+ ((,|\{,\}|,\\!|\\,) [0-9]{3}\b)* (\.[0-9]+)? | \.[0-9]+) (\^ (\{-?[0-9]+\}|[0-9]+) | [eE][-+]?[0-9]+)? )
+    | ([0-9]+ ((,|\{,\}|,\\!) [0-9]{3}\b)* (\.[0-9]+)? | \.[0-9]+) (\^ (\{-?[0-9]+\}|[0-9]+) | [eE][-+]?[0-9]+)? )
     (\ (thousand|million|billion|trillion))? (\\?%)?";
 /// The digits of `m^2` and `x_1` are no number of their own.
 const SCRIPT: &str = r"[A-Za-z}] ?[\^_] ?\{?-?[0-9]+";
@@ -25,6 +25,30 @@ macro_rules! pattern {
         static PATTERN: LazyLock<Regex> = LazyLock::new(|| Regex::new_many(&[$($text),+]).expect("the pattern is valid"));
         &*PATTERN
     }};
+}
+
+/// Joins the digits that any kind of space groups in threes, and gives a mixed number a plain space.
+pub fn without_grouping(text: &str) -> String {
+    let spaces =
+        pattern!(r" ?(~|\\[,;: !]|\\(thin|med|thick)space|\{\\[,;: ]\}|\\text\{ \}|[\p{Zs}\u{200b}\u{2060}--[ ]]) ?| ");
+    let (mut joined, mut copied) = (String::with_capacity(text.len()), 0);
+    for space in spaces.find_iter(text) {
+        let (before, after) = (&text[..space.start()], &text[space.end()..]);
+        let lead = before.trim_end_matches(|last: char| last.is_ascii_digit());
+        let rest = after.trim_start_matches(|next: char| next.is_ascii_digit());
+        let (left, right) = (before.len() - lead.len(), after.len() - rest.len());
+        let is_decimals =
+            lead.strip_suffix('.').is_some_and(|whole| whole.ends_with(|last: char| last.is_ascii_digit()));
+        let opens_number = !lead.ends_with(['^', '_', '/']) && (!is_decimals || left == 3);
+        let replacement = match (left, right) {
+            (1.., 1..) if pattern!(r"^/[0-9]").is_match(rest) => " ",
+            (1..=3, 3) if opens_number => "",
+            _ => continue,
+        };
+        joined.extend([&text[copied..space.start()], replacement]);
+        copied = space.end();
+    }
+    joined + &text[copied..]
 }
 
 /// With `or_last_number`, an output that marks no answer is taken to mean its last number.

@@ -1,7 +1,7 @@
 //! Compares a final answer with the right one by value.
 //!
 //! ```text
-//! output ─► final answer ─► tokens, without units and spacing ─► lists, tuples, intervals ─► exact numbers
+//! output ─► final answer ─► tokens and their unit ─► lists, tuples, intervals ─► exact numbers
 //! ```
 
 mod answer;
@@ -10,18 +10,31 @@ mod find;
 mod interval;
 mod number;
 mod tokens;
+mod units;
 
 use answer::{same_value, split};
 use tokens::{MAX_ANSWER_BYTES, Spelling, Token};
 
-pub fn is_correct(output: &str, expected: &str, or_last_number: bool) -> bool {
-    let Some(given) = find::final_answer(output, or_last_number) else { return false };
-    let expected = find::boxed(expected).unwrap_or_else(|| expected.to_owned());
+use super::Verdict;
+
+pub fn grade(output: &str, expected: &str, or_last_number: bool) -> Verdict {
+    let Some(given) = find::final_answer(&find::without_grouping(output), or_last_number) else {
+        return Verdict::wrong("no final answer was found");
+    };
+    let expected = find::without_grouping(expected);
+    let expected = find::boxed(&expected).unwrap_or(expected);
+    match is_same(&given, &expected) {
+        true => Verdict::right(&format!("{given} equals {expected}")),
+        false => Verdict::wrong(&format!("{given} is not {expected}")),
+    }
+}
+
+fn is_same(given: &str, expected: &str) -> bool {
     if given.len().max(expected.len()) > MAX_ANSWER_BYTES {
         return given == expected;
     }
-    let expected = Spelling::read(&expected);
-    readings(Spelling::read(&given), &expected).iter().any(|given| same_value(given, &expected))
+    let expected = Spelling::read(expected);
+    readings(Spelling::read(given), &expected).iter().any(|given| same_value(given, &expected))
 }
 
 /// What an answer may stand for. `\frac13 \approx 0.33` gives both its sides. `a+b = 40+17 = 57` gives its last,
@@ -65,7 +78,7 @@ mod tests {
         for _ in 0..20_000 {
             let (left, right) = (text(), text());
             assert_eq!(same_value(&left, &right), same_value(&right, &left), "{left} and {right}");
-            is_correct(&left, &right, true);
+            grade(&left, &right, true);
         }
         for opening in ["(", "{", "-", "2^", "\\sqrt", "|", "x="] {
             let closing = [("(", ")"), ("{", "}")].iter().find(|pair| pair.0 == opening).map_or("", |pair| pair.1);

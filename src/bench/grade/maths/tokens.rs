@@ -1,5 +1,7 @@
 //! LaTeX or plain text as tokens, without what has no bearing on the value: spacing, fonts, units and currency.
 
+use super::units::Unit;
+
 /// Bounds the parser's time. No final answer is this long.
 pub const MAX_ANSWER_BYTES: usize = 600;
 
@@ -55,14 +57,15 @@ pub struct Spelling {
     pub percent: bool,
     /// The 8 of `52_8`.
     pub base: Option<u32>,
+    pub unit: Unit,
 }
 
 impl Spelling {
     pub fn read(text: &str) -> Self {
-        let text = RESPELLINGS.iter().fold(text.to_owned(), |text, (from, to)| text.replace(from, to));
+        let plain = RESPELLINGS.iter().fold(text.to_owned(), |text, (from, to)| text.replace(from, to));
         let mut spelling = Self::default();
-        spelling.scan(&without_thousands_commas(text.trim().trim_end_matches('.')), false);
-        spelling.drop_units();
+        spelling.scan(&without_thousands_commas(plain.trim().trim_end_matches('.')), false);
+        spelling.unit = Unit::read(text, &spelling.split_off_units());
         spelling.drop_base();
         spelling
     }
@@ -87,7 +90,7 @@ impl Spelling {
                 ' ' if after_digit && rest.starts_with(|next: char| next.is_ascii_digit()) => {
                     self.tokens.push(Token::Char(' '))
                 }
-                _ if first.is_whitespace() || "~€£".contains(first) => {}
+                _ if first.is_whitespace() || "~€£¢".contains(first) => {}
                 _ => self.tokens.push(Token::Char(first)),
             }
         }
@@ -155,20 +158,22 @@ impl Spelling {
         rest
     }
 
-    /// Words after a value, with any powers and slashes among them.
-    fn drop_units(&mut self) {
+    /// Takes off the words after a value, with any powers and slashes among them.
+    fn split_off_units(&mut self) -> Vec<Token> {
+        use Token::{Char, Word};
         let mut kept = &self.tokens[..];
-        while let [before @ .., Token::Char('/'), Token::Word(_)]
-        | [before @ .., Token::Word(_)]
-        | [before @ .., Token::Word(_), Token::Char('^'), Token::Char(_)]
-        | [before @ .., Token::Word(_), Token::Char('^'), Token::Char('{'), Token::Char(_), Token::Char('}')] =
-            kept
-        {
+        loop {
+            let without_power = match kept {
+                [before @ .., Char('^'), Char('{'), Char('-'), Char(_), Char('}')]
+                | [before @ .., Char('^'), Char('{'), Char(_), Char('}')]
+                | [before @ .., Char('^'), Char(_)] => before,
+                all => all,
+            };
+            let ([before @ .., Char('/'), Word(_)] | [before @ .., Word(_)]) = without_power else { break };
             kept = before;
         }
-        if kept.iter().any(|token| token.digit().is_some() || token.is("pi")) {
-            self.tokens.truncate(kept.len());
-        }
+        let has_value = kept.iter().any(|token| token.digit().is_some() || token.is("pi"));
+        if has_value { self.tokens.split_off(kept.len()) } else { Vec::new() }
     }
 
     fn drop_base(&mut self) {
