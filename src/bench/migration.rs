@@ -1,4 +1,4 @@
-//! Gives a row of release 0.1.0 the fields that were added since, so that nothing else needs to know of such rows.
+//! Gives a row of an earlier release the fields that were added since, so that nothing else needs to know of such rows.
 
 use serde_json::{Value, json};
 
@@ -6,6 +6,9 @@ use super::jsonl::Object;
 
 /// Adds only what the row lacks. A damaged row stays damaged, for its reader to refuse.
 pub fn upgrade(row: &mut Object) {
+    if row.get("format").is_some_and(|format| format != 1) {
+        return;
+    }
     let field = |name| row.get(name).unwrap_or(&Value::Null);
     let settings = field("settings");
     // Lookup was then a draft of its own, and never ran beside a model.
@@ -18,6 +21,8 @@ pub fn upgrade(row: &mut Object) {
         "frequency_penalty": 0.0,
         "repeat_penalty": 1.0,
         "repeat_last_n": 64,
+        "samples": 1,
+        "parallel": 1,
     });
     let accepted = field("stats")["accepted"].as_u64().unwrap_or(0);
     let (draft, lookup) = if is_lookup { (0, accepted) } else { (accepted, 0) };

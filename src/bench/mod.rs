@@ -2,9 +2,11 @@
 
 pub mod grade;
 pub mod jsonl;
+pub mod local;
 pub mod merge;
 mod migration;
 mod published;
+pub mod remote;
 pub mod report;
 pub mod results;
 pub mod resume;

@@ -1,4 +1,4 @@
-//! One line of a result file: one prompt in one mode. Scripts rely on these names.
+//! One line of a result file: one answer to one prompt in one mode. Scripts rely on these names.
 
 use std::fmt;
 
@@ -12,7 +12,8 @@ use super::migration;
 use super::settings::Settings;
 use crate::decode::{Budget, Request, StatsDocument};
 
-pub const FORMAT: u64 = 1;
+/// The newest format of a row. [`Settings::row_format`] says which rows have it.
+pub const FORMAT: u64 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -20,10 +21,14 @@ pub enum Mode {
     Plain,
     Chain,
     Tree,
+    /// The answers of a server.
+    #[value(skip)]
+    Remote,
 }
 
 impl Mode {
-    pub const ALL: [Self; 3] = [Self::Plain, Self::Chain, Self::Tree];
+    pub const ALL: [Self; 4] = [Self::Plain, Self::Chain, Self::Tree, Self::Remote];
+    pub const LOCAL: [Self; 3] = [Self::Plain, Self::Chain, Self::Tree];
 
     pub fn request(self, common: &Request) -> Request {
         let budget = if self == Self::Plain { Some(Budget::Nodes(0)) } else { common.budget };
@@ -37,6 +42,7 @@ impl fmt::Display for Mode {
             Self::Plain => "plain",
             Self::Chain => "chain",
             Self::Tree => "tree",
+            Self::Remote => "remote",
         })
     }
 }
@@ -48,14 +54,21 @@ pub struct Row {
     pub set: String,
     pub id: Value,
     pub mode: Mode,
+    /// Which of the prompt's answers this is, from zero. Its seed is that of the settings plus this.
+    #[serde(default)]
+    pub sample: u32,
     /// The problem's place, from zero, among the `set_size` that all shards take together.
     pub index: u32,
     pub set_size: u32,
     pub problem_digest: String,
+    /// The prompt's tokens, counted.
+    pub prompt_length: Option<usize>,
     pub tokens: Vec<u32>,
     pub text: String,
     pub finish_reason: String,
     pub stats: StatsDocument,
+    /// The row's share of the time by the wall clock. Requests that ran at once split each moment evenly.
+    pub wall_ms: Option<f64>,
     pub grader: Option<Grader>,
     /// Of the grader that gave `correct`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -74,7 +87,10 @@ pub struct Row {
 impl Row {
     pub fn from_object(mut object: Object) -> Result<Self> {
         let format = object.get("format").and_then(Value::as_u64).context("this is not a row that `bench` wrote")?;
-        ensure!(format == FORMAT, "the row has format {format}, and this version of draftree reads only {FORMAT}");
+        ensure!(
+            (1..=FORMAT).contains(&format),
+            "the row has format {format}, and this version of draftree reads 1 to {FORMAT}"
+        );
         migration::upgrade(&mut object);
         serde_json::from_value(object.into()).context("the row is damaged")
     }

@@ -14,10 +14,6 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn add(&mut self, correct: bool) {
-        (self.right, self.graded) = (self.right + usize::from(correct), self.graded + 1);
-    }
-
     fn share(self) -> f64 {
         self.right as f64 / self.graded as f64
     }
@@ -25,9 +21,8 @@ impl Tally {
 
 impl FromIterator<bool> for Tally {
     fn from_iter<I: IntoIterator<Item = bool>>(verdicts: I) -> Self {
-        let mut tally = Self::default();
-        verdicts.into_iter().for_each(|correct| tally.add(correct));
-        tally
+        let add = |sum: Self, correct| Self { right: sum.right + usize::from(correct), graded: sum.graded + 1 };
+        verdicts.into_iter().fold(Self::default(), add)
     }
 }
 
@@ -63,10 +58,6 @@ impl Score {
     /// The estimates of pass@k, each under its k as text.
     pub fn pass_at_by_name(&self) -> Map<String, serde_json::Value> {
         (1_usize..).zip(&self.pass_at).map(|(k, &estimate)| (k.to_string(), estimate.into())).collect()
-    }
-
-    pub fn interval_text(&self) -> String {
-        format!("{:.1}–{:.1}", 100.0 * self.interval[0], 100.0 * self.interval[1])
     }
 }
 

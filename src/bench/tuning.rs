@@ -145,7 +145,7 @@ impl Report {
             Mode::Plain if auto.is_some() => "No fixed budget beats plain decoding here.".to_owned(),
             Mode::Plain => "No fixed budget beats plain decoding here. Use no draft: --draft none".to_owned(),
             Mode::Chain => format!("The best fixed budget is a chain, {gain}: --chain --budget {budget}"),
-            Mode::Tree => format!("The best fixed budget is a tree, {gain}: --budget {budget}"),
+            _ => format!("The best fixed budget is a tree, {gain}: --budget {budget}"),
         };
         match auto {
             Some(auto) => {

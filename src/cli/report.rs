@@ -30,9 +30,12 @@ pub struct Arguments {
     /// Print one JSON document in place of the table
     #[arg(long, conflicts_with = "markdown")]
     json: bool,
-    /// Print Markdown
+    /// Print Markdown, with one row for each set
     #[arg(long)]
     markdown: bool,
+    /// With --markdown: every mode, the time of each phase and the histograms
+    #[arg(long, requires = "markdown", conflicts_with = "compare")]
+    full: bool,
     /// Also draw a chart into this SVG file
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
@@ -44,7 +47,8 @@ pub fn run(arguments: &Arguments, terminal: &Terminal) -> Result<()> {
         let rows = merge(&arguments.files, terminal)?;
         let report = Report::new(&rows);
         arguments.draw(|| report.svg())?;
-        let printed = arguments.print(&report, || report.markdown(), |width| report.table(width), terminal);
+        let markdown = || if arguments.full { report.full_markdown() } else { report.markdown() };
+        let printed = arguments.print(&report, markdown, |width| report.table(width), terminal);
         return report.verdict().and(printed);
     }
     if arguments.files.len() < 2 {

@@ -31,6 +31,7 @@ pub use self::conversion::refuse_adapter;
 pub use self::entry::{Entry, Presence};
 pub use self::fetch::fetch;
 pub use self::fit::fitting_drafts;
+pub use self::http::agent;
 #[cfg(any(fuzzing, test))]
 pub use self::import::convert;
 pub use self::import::import_if_checkpoint;

@@ -3,11 +3,12 @@
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::figures::{Figures, speed_ratio};
-use super::summary::Report;
+use super::figures::{Figures, Pairs, pairs, speed_ratio};
+use super::summary::{FORMAT, Report};
 use crate::bench::jsonl::Object;
 use crate::bench::merge::{Merged, MergedSet, Prompt};
-use crate::bench::row::{FORMAT, Mode};
+use crate::bench::row::Mode;
+use crate::bench::score::Difference;
 
 #[derive(Serialize)]
 pub struct Comparison<'a> {
@@ -27,7 +28,7 @@ pub(super) struct Run<'a> {
 #[derive(Serialize)]
 pub(super) struct ComparedSet<'a> {
     pub set: &'a str,
-    /// The prompts that every run of this set answered in all its modes. Zero leaves each run with its own.
+    /// The prompts that every run of this set answered in each mode that was to run on them. Zero leaves each run with its own.
     pub common_prompts: usize,
     /// The prompts that only some runs answered.
     pub other_prompts: usize,
@@ -43,6 +44,9 @@ pub(super) struct ComparedRun {
     /// Its values of the settings in which the runs differ.
     pub differences: Object,
     pub modes: Vec<Line>,
+    /// Whether any of its rows shared passes with others.
+    #[serde(skip)]
+    pub is_shared: bool,
 }
 
 #[derive(Serialize)]
@@ -59,8 +63,12 @@ pub(super) struct AgainstFirst {
     pub mode: Mode,
     pub speedup: Option<f64>,
     pub speedup_interval: Option<[f64; 2]>,
-    /// The prompts to which both gave the same tokens.
+    /// The answers that both have, by prompt and sample.
+    pub compared: usize,
+    /// Those of them with the same tokens, or with the same text if a server gave either.
     pub same_output: usize,
+    /// This score less the first run's.
+    pub score: Option<Difference>,
 }
 
 impl<'a> Comparison<'a> {
@@ -88,7 +96,9 @@ impl<'a> ComparedSet<'a> {
     fn new(parts: &[(usize, &'a MergedSet)]) -> Self {
         let (first, modes) = (parts[0].1, Vec::from_iter(parts.iter().map(|(_, set)| set.modes())));
         let is_answered = |name: &str, set: &MergedSet, modes: &[Mode]| {
-            set.prompts.get(name).is_some_and(|prompt| modes.iter().all(|&mode| prompt.good_answer(mode).is_some()))
+            let Some(prompt) = set.prompts.get(name) else { return false };
+            let mut due = modes.iter().filter(|&&mode| (prompt.index as usize) < set.settings.reach(mode));
+            due.all(|&mode| prompt.good_answers(mode).next().is_some())
         };
         let mut common = first.ordered_prompts();
         common.retain(|prompt| parts.iter().zip(&modes).all(|((_, set), modes)| is_answered(&prompt.name, set, modes)));
@@ -103,7 +113,8 @@ impl<'a> ComparedSet<'a> {
                 Line { figures: Figures::new(prompts, mode), against_first }
             };
             let differences = set.settings.apart_from(parts.iter().map(|(_, other)| &*other.settings));
-            ComparedRun { run, differences, modes: own_modes.iter().map(line).collect() }
+            let is_shared = set.parallel.iter().any(|&requests| requests > 1);
+            ComparedRun { run, differences, modes: own_modes.iter().map(line).collect(), is_shared }
         });
         let is_reworded =
             |prompt: &&&Prompt| parts.iter().any(|(_, set)| set.prompts[&prompt.name].digest != prompt.digest);
@@ -121,10 +132,16 @@ impl<'a> ComparedSet<'a> {
 impl AgainstFirst {
     /// Both runs' prompts are in the same order.
     fn new((prompts, mode): (&[&Prompt], Mode), (first, base): (&[&Prompt], Mode)) -> Self {
-        let pairs = prompts.iter().zip(first).filter_map(|(own, first)| own.answer(mode).zip(first.answer(base)));
-        let pairs: Vec<_> = pairs.collect();
+        let both = || prompts.iter().zip(first);
+        let pairs: Vec<Pairs<'_>> = both().map(|(own, first)| pairs((own, mode), (first, base))).collect();
         let (speedup, speedup_interval) = speed_ratio(&pairs);
-        let same_output = pairs.iter().filter(|(own, first)| own.tokens == first.tokens).count();
-        Self { mode: base, speedup, speedup_interval, same_output }
+        Self {
+            mode: base,
+            speedup,
+            speedup_interval,
+            compared: pairs.iter().map(Vec::len).sum(),
+            same_output: pairs.iter().flatten().filter(|(own, first)| own.has_output_of(first)).count(),
+            score: Difference::new(both().map(|(own, first)| (own.tally(mode), first.tally(base)))),
+        }
     }
 }

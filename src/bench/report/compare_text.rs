@@ -1,30 +1,39 @@
 //! A comparison of runs for a terminal, as Markdown and as a chart.
 
-use super::cells::{NONE, count, number, one_line, speedup};
+use super::cells::{NONE, count, grid, number, one_line, speedup};
 use super::compare::{ComparedRun, ComparedSet, Comparison, Line};
-use super::figures::Figures;
 use super::markdown;
 use super::svg::{Bar, Canvas, HEADING, NOTE, RUN_COLOURS, WARNING};
 use crate::bench::jsonl::spelled;
+use crate::bench::row::Mode;
+use crate::bench::score::Difference;
 use crate::bench::settings::label;
 use crate::support::layout::{self, Grid};
 
-const COLUMNS: [&str; 8] =
-    ["run", "mode", "tokens/s", "vs first (95%)", "tokens/step", "score", "cut off", "same output"];
+#[rustfmt::skip]
+const COLUMNS: [&str; 14] = [
+    "run", "mode", "tokens/s", "total tokens/s", "vs first (95%)", "first token ms", "tokens/step", "score", "score (95%)",
+    "pass@k", "score vs first (95%)", "beyond chance", "cut off", "same output",
+];
+/// These are left out of a table that has nothing for them.
+const OPTIONAL: [&str; 6] =
+    ["total tokens/s", "tokens/step", "score (95%)", "pass@k", "score vs first (95%)", "beyond chance"];
 const NAME_COLUMNS: usize = 2;
 
 /// A chart's title, and for one line the length of its bar and the text beside it.
 type Panel = (&'static str, fn(&Line) -> Option<(f64, String)>);
 
-const PANELS: [Panel; 3] = [
+/// This panel is drawn only where requests ran at once.
+const TOTAL_SPEED: &str = "tokens a second in total";
+const PANELS: [Panel; 4] = [
     ("tokens a second", |line| {
         let speed = line.figures.tokens_per_second?;
         Some((speed, line.speedup_text().map_or(format!("{speed:.1}"), |speedup| format!("{speed:.1} · {speedup}"))))
     }),
+    (TOTAL_SPEED, |line| line.figures.total_tokens_per_second.map(|speed| (speed, format!("{speed:.1}")))),
     ("tokens per step", |line| line.figures.tokens_per_step.map(|tokens| (tokens, format!("{tokens:.2}")))),
-    ("score", |line| {
-        let Figures { correct, graded, .. } = line.figures;
-        (graded > 0).then(|| (correct as f64 / graded as f64, line.figures.score_text()))
+    ("score", |Line { figures, .. }| {
+        Some((figures.score?, format!("{} · {}", figures.score_text(), figures.score_interval_text())))
     }),
 ];
 
@@ -57,9 +66,8 @@ impl Comparison<'_> {
         canvas.paragraph("Runs compared, with the speed against the first run and its 95% interval", HEADING);
         self.legend().iter().for_each(|line| canvas.paragraph(line, NOTE));
         for (set, (title, measure)) in self.sets.iter().flat_map(|set| PANELS.map(|panel| (set, panel))) {
-            let Some(most) = set.lines().filter_map(|(_, line)| Some(measure(line)?.0)).reduce(f64::max) else {
-                continue;
-            };
+            let most = set.lines().filter_map(|(_, line)| Some(measure(line)?.0)).reduce(f64::max);
+            let Some(most) = most.filter(|_| title != TOTAL_SPEED || set.is_shared()) else { continue };
             let bars = set.lines().map(|(run, line)| {
                 let (value, text) = measure(line).unwrap_or((0.0, "not measured".to_owned()));
                 let (name, colour) =
@@ -114,9 +122,10 @@ impl Comparison<'_> {
                 ));
             }
             for (run, line) in runs.iter().flat_map(|run| run.modes.iter().map(move |line| (run.run, line))) {
-                if let Some(base) =
-                    line.against_first.as_ref().map(|it| it.mode).filter(|&base| base != line.figures.mode)
-                {
+                // A first run with one mode leaves no doubt about what a server is held against.
+                let is_plain_to_see = line.figures.mode == Mode::Remote && runs[0].modes.len() == 1;
+                let base = line.against_first.as_ref().map(|first| first.mode);
+                if let Some(base) = base.filter(|&base| base != line.figures.mode && !is_plain_to_see) {
                     let (own, first) = (letter(run), letter(runs[0].run));
                     lines.push(format!(
                         "Other mode: in {set}, {own} {} is held against {first} {base}.",
@@ -141,6 +150,10 @@ impl ComparedSet<'_> {
         }
     }
 
+    fn is_shared(&self) -> bool {
+        self.runs.iter().any(|run| run.is_shared)
+    }
+
     /// Each with its run. The runs of one mode are neighbours, since those are what a reader compares.
     fn lines(&self) -> impl Iterator<Item = (usize, &Line)> {
         let mut lines: Vec<_> = self.runs.iter().flat_map(|run| run.modes.iter().map(|line| (run.run, line))).collect();
@@ -151,18 +164,28 @@ impl ComparedSet<'_> {
     fn grid(&self) -> Grid {
         let rows = self.lines().map(|(run, line)| {
             let (figures, against_first) = (&line.figures, line.against_first.as_ref());
-            vec![
+            let score = against_first.and_then(|first| first.score);
+            let points = |Difference { difference, interval: [low, high], .. }| {
+                format!("{:+.1} ({:+.1} to {:+.1})", 100.0 * difference, 100.0 * low, 100.0 * high)
+            };
+            [
                 letter(run),
                 figures.mode.to_string(),
                 number(figures.tokens_per_second, 1),
+                number(figures.total_tokens_per_second.filter(|_| self.is_shared()), 1),
                 line.speedup_text().unwrap_or(NONE.into()),
+                number(figures.first_token_ms, 0),
                 number(figures.tokens_per_step, 2),
                 figures.score_text(),
+                figures.score_interval_text(),
+                figures.pass_at_text(),
+                score.map_or(NONE.into(), points),
+                score.map_or(NONE, |score| if score.beyond_chance { "yes" } else { "no" }).to_owned(),
                 figures.cut_off.to_string(),
-                against_first.map_or(NONE.into(), |first| format!("{}/{}", first.same_output, self.common_prompts)),
+                against_first.map_or(NONE.into(), |first| format!("{}/{}", first.same_output, first.compared)),
             ]
         });
-        std::iter::once(COLUMNS.map(String::from).to_vec()).chain(rows).collect()
+        grid(COLUMNS, &OPTIONAL, rows)
     }
 }
 

@@ -4,11 +4,12 @@ mod cells;
 mod compare;
 mod compare_text;
 mod figures;
-mod markdown;
+mod headline;
+pub mod markdown;
 mod summary;
 mod svg;
 mod text;
 
-pub use cells::{count, one_line};
+pub use cells::{count, one_line, percent_range};
 pub use compare::Comparison;
 pub use summary::Report;

@@ -10,15 +10,18 @@ use serde_json::Value;
 use super::cells::count;
 use super::figures::Figures;
 use crate::bench::merge::{Merged, MergedSet, Prompt};
-use crate::bench::row::{FORMAT, Mode};
+use crate::bench::row::Mode;
 use crate::bench::sets::Shard;
 use crate::bench::settings::Settings;
+
+/// The version of a report's JSON, which has only ever gained fields.
+pub(super) const FORMAT: u64 = 1;
 
 #[derive(Serialize)]
 pub struct Report<'a> {
     format: u64,
     pub(super) sets: Vec<SetReport<'a>>,
-    /// Rows for a prompt and mode that already had a good one.
+    /// Rows for a prompt, mode and sample that already had a good one.
     pub(super) duplicates: usize,
     pub(super) failed: Vec<Fault<'a>>,
     /// Outputs that are not those of plain decoding.
@@ -33,9 +36,13 @@ pub(super) struct SetReport<'a> {
     pub settings: &'a Settings,
     /// Each machine that ran a part.
     pub hardware: &'a BTreeSet<String>,
+    /// Each number of requests that ran at once.
+    pub parallel: &'a BTreeSet<usize>,
     /// The prompts that all shards take together.
     pub size: usize,
     pub missing_rows: usize,
+    /// The answers that were cut off by a lower limit than the set's, and have not been run again.
+    pub cut_short: usize,
     pub missing_shards: Vec<String>,
     /// Those that gave the scores.
     pub grader_versions: BTreeSet<u32>,
@@ -47,6 +54,7 @@ pub(super) struct Fault<'a> {
     pub set: &'a str,
     pub id: Value,
     pub mode: Mode,
+    pub sample: u32,
     pub error: Cow<'a, str>,
 }
 
@@ -63,13 +71,13 @@ impl<'a> Report<'a> {
     }
 
     fn note_faults(&mut self, set: &'a str, prompt: &'a Prompt) {
-        for (mode, answer) in Mode::ALL.into_iter().filter_map(|mode| Some((mode, prompt.answer(mode)?))) {
-            let fault = |error| Fault { set, id: prompt.id(), mode, error };
+        for answer in prompt.answers() {
+            let fault = |error| Fault { set, id: prompt.id(), mode: answer.mode, sample: answer.sample, error };
+            let plain = prompt.good_answer(Mode::Plain, answer.sample);
             self.conflicts.extend(answer.conflict.as_deref().map(|conflict| fault(conflict.into())));
             if let Some(error) = answer.error.as_deref() {
                 self.failed.push(fault(error.into()));
-            } else if let Some(token) = prompt.good_answer(Mode::Plain).and_then(|plain| plain.first_difference(answer))
-            {
+            } else if let Some(token) = plain.and_then(|plain| plain.first_difference(answer)) {
                 self.different.push(fault(format!("differs from plain decoding at token {token}").into()));
             }
         }
@@ -90,9 +98,20 @@ impl<'a> Report<'a> {
 }
 
 impl<'a> SetReport<'a> {
+    /// Whether any of its rows shared passes with others.
+    pub fn is_shared(&self) -> bool {
+        self.parallel.iter().any(|&requests| requests > 1)
+    }
+
     fn new(set: &'a MergedSet, prompts: &[&Prompt]) -> Self {
         let (settings, size) = (&*set.settings, set.size);
-        let answers = || prompts.iter().flat_map(|prompt| Mode::ALL.into_iter().filter_map(|mode| prompt.answer(mode)));
+        let answers = || prompts.iter().flat_map(|prompt| prompt.answers());
+        let missing = |mode| {
+            let due = size.min(settings.reach(mode));
+            let present = prompts.iter().filter(|prompt| (prompt.index as usize) < due);
+            (due * settings.samples() as usize)
+                .saturating_sub(present.map(|prompt| prompt.answers_in(mode).len()).sum())
+        };
         let count = settings.shard().count;
         let seen: BTreeSet<_> = prompts.iter().map(|prompt| prompt.index as usize % count + 1).collect();
         let absent = (1..=count.min(size)).filter(|number| !seen.contains(number));
@@ -100,8 +119,10 @@ impl<'a> SetReport<'a> {
             set: &set.name,
             settings,
             hardware: &set.hardware,
+            parallel: &set.parallel,
             size,
-            missing_rows: (size * settings.list("modes").len()).saturating_sub(answers().count()),
+            missing_rows: settings.modes().into_iter().map(missing).sum(),
+            cut_short: answers().filter(|answer| answer.is_short_of(settings.max_tokens())).count(),
             missing_shards: absent.map(|number| Shard { number, count }.to_string()).collect(),
             grader_versions: answers().filter_map(|answer| answer.correct.map(|_| answer.grader_version)).collect(),
             modes: set.modes().into_iter().map(|mode| Figures::new(prompts, mode)).collect(),

@@ -4,7 +4,7 @@ use crate::bench::row::Mode;
 
 const WIDTH: f64 = 800.0;
 const MARGIN: f64 = 20.0;
-const BARS_LEFT: f64 = 80.0;
+const BARS_LEFT: f64 = 90.0;
 /// Leaves room for the label of the longest bar.
 const BARS_WIDTH: f64 = 480.0;
 const LINE: f64 = 18.0;
@@ -24,6 +24,7 @@ pub fn mode_colour(mode: Mode) -> &'static str {
         Mode::Plain => "#999999",
         Mode::Chain => "#56b4e9",
         Mode::Tree => "#0072b2",
+        Mode::Remote => "#e69f00",
     }
 }
 

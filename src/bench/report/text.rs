@@ -1,8 +1,9 @@
 //! The report for a terminal, as Markdown and as a chart.
 
 use std::collections::HashSet;
+use std::ops::Range;
 
-use super::cells::{NONE, count, number, one_line};
+use super::cells::{NONE, count, grid, number, one_line};
 use super::figures::Figures;
 use super::markdown::{self, paragraphs};
 use super::summary::{Fault, Report, SetReport};
@@ -11,17 +12,15 @@ use crate::bench::jsonl::spelled;
 use crate::bench::row::Mode;
 use crate::support::layout::{self, Grid};
 
-const COLUMNS: [&str; 11] = [
-    "set",
-    "mode",
-    "prompts",
-    "tokens/s",
-    "speed-up (95%)",
-    "tokens/step",
-    "tree size",
-    "score",
-    "cut off",
-    "as plain",
+#[rustfmt::skip]
+const COLUMNS: [&str; 15] = [
+    "set", "mode", "prompts", "tokens/s", "total tokens/s", "speed-up (95%)", "first token ms", "tokens/step", "tree size",
+    "score", "score (95%)", "pass@k", "cut off", "as plain", "draft + lookup",
+];
+/// These are left out of a table that has nothing for them.
+#[rustfmt::skip]
+const OPTIONAL: [&str; 9] = [
+    "total tokens/s", "speed-up (95%)", "first token ms", "tokens/step", "tree size", "score (95%)", "pass@k", "as plain",
     "draft + lookup",
 ];
 /// The columns before these hold names, and the rest numbers.
@@ -42,7 +41,7 @@ impl Report<'_> {
         paragraphs(parts)
     }
 
-    pub fn markdown(&self) -> String {
+    pub fn full_markdown(&self) -> String {
         let table = |grid| markdown::table(&grid, NAME_COLUMNS);
         let mut parts = vec![markdown::list(&self.conditions()), table(self.main_grid())];
         parts.extend(self.phase_grid().map(|grid| format!("Milliseconds a step:\n\n{}", table(grid))));
@@ -78,9 +77,14 @@ impl Report<'_> {
 
     /// What ran, where and how. Sets are named only where they differ in that.
     fn conditions(&self) -> Vec<String> {
+        self.some_conditions(0..3)
+    }
+
+    /// Part 0 is the models, 1 the machine, and 2 the settings.
+    pub(super) fn some_conditions(&self, parts: Range<usize>) -> Vec<String> {
         let described: Vec<_> = self.sets.iter().map(SetReport::conditions).collect();
         let mut lines = Vec::new();
-        for part in 0..3 {
+        for part in parts {
             for own in &described {
                 let alike = self.sets.iter().zip(&described).filter(|(_, other)| other[part] == own[part]);
                 let names: Vec<_> = alike.map(|(set, _)| set.set).collect();
@@ -95,22 +99,26 @@ impl Report<'_> {
 
     fn main_grid(&self) -> Grid {
         let body = self.lines().map(|(set, figures)| {
-            let Figures { prompts, failed, equal_to_plain, compared, .. } = figures;
-            vec![
+            let Figures { equal_to_plain, compared, .. } = figures;
+            [
                 one_line(set.set),
                 figures.mode.to_string(),
-                if *failed > 0 { format!("{prompts} ({failed} failed)") } else { prompts.to_string() },
+                figures.prompts_text(),
                 number(figures.tokens_per_second, 1),
+                number(figures.total_tokens_per_second.filter(|_| set.is_shared()), 1),
                 figures.speedup_text().unwrap_or(NONE.into()),
+                number(figures.first_token_ms.filter(|_| figures.mode == Mode::Remote), 0),
                 number(figures.tokens_per_step, 2),
                 number(figures.tree_size.filter(|_| figures.mode != Mode::Plain), 1),
                 figures.score_text(),
+                figures.score_interval_text(),
+                figures.pass_at_text(),
                 figures.cut_off.to_string(),
                 if *compared > 0 { format!("{equal_to_plain}/{compared}") } else { NONE.into() },
                 figures.sources_text(),
             ]
         });
-        std::iter::once(COLUMNS.map(String::from).to_vec()).chain(body).collect()
+        grid(COLUMNS, &OPTIONAL, body)
     }
 
     fn phase_grid(&self) -> Option<Grid> {
@@ -146,7 +154,9 @@ impl Report<'_> {
     /// All that a reader must know before trusting the figures.
     pub(super) fn remarks(&self) -> Vec<String> {
         let mut lines = Vec::new();
-        for SetReport { set, hardware, missing_rows, missing_shards, grader_versions, modes, .. } in &self.sets {
+        for report in &self.sets {
+            let SetReport { set, hardware, missing_rows, cut_short, missing_shards, grader_versions, modes, .. } =
+                report;
             if !missing_shards.is_empty() {
                 lines.push(format!(
                     "Incomplete: {set} lacks shard {}, and {} in all.",
@@ -155,6 +165,18 @@ impl Report<'_> {
                 ));
             } else if *missing_rows > 0 {
                 lines.push(format!("Incomplete: {set} lacks {}.", count(*missing_rows, "row")));
+            }
+            if *cut_short > 0 {
+                let answers = count(*cut_short, "answer");
+                lines.push(format!(
+                    "Incomplete: a lower --max-tokens cut off {answers} of {set}; resuming runs those again."
+                ));
+            }
+            if report.is_shared() {
+                let requests = Vec::from_iter(report.parallel.iter().map(usize::to_string)).join(" or ");
+                lines.push(format!(
+                    "Shared: {set} ran up to {requests} requests at once, so its speeds are not those of a lone request."
+                ));
             }
             if hardware.len() > 1 {
                 lines.push(format!("Mixed hardware: the speeds of {set} are those of no one machine."));
@@ -171,8 +193,9 @@ impl Report<'_> {
             lines.push(format!("Duplicates: {} left out.", count(self.duplicates, "row")));
         }
         for (label, faults) in [("Failed", &self.failed), ("Wrong", &self.different), ("Conflict", &self.conflicts)] {
-            for Fault { set, id, mode, error } in faults.iter().take(MOST_FAULTS_LISTED) {
-                lines.push(format!("{label}: {set} {}, {mode}: {error}", spelled(id)));
+            for Fault { set, id, mode, sample, error } in faults.iter().take(MOST_FAULTS_LISTED) {
+                let sample = if *sample > 0 { format!(", sample {sample}") } else { String::new() };
+                lines.push(format!("{label}: {set} {}, {mode}{sample}: {error}", spelled(id)));
             }
             if faults.len() > MOST_FAULTS_LISTED {
                 lines.push(format!("{label}: {} more, which --json lists.", faults.len() - MOST_FAULTS_LISTED));
@@ -188,9 +211,16 @@ impl SetReport<'_> {
         let draft =
             if self.settings.get("draft").is_null() { "no draft".into() } else { format!("draft {}", get("draft")) };
         let hardware = Vec::from_iter(self.hardware.iter().map(String::as_str)).join("; ");
+        let temperature = match self.settings.get("temperature").is_null() {
+            true => "the server's own sampling".into(),
+            false => format!("temperature {}", get("temperature")),
+        };
         let sampling = match self.settings.get("seed").is_null() {
             true => "greedy".into(),
-            false => format!("temperature {}, seed {}", get("temperature"), get("seed")),
+            false if self.settings.samples() > 1 => {
+                format!("{temperature}, {} samples from seed {}", get("samples"), get("seed"))
+            }
+            false => format!("{temperature}, seed {}", get("seed")),
         };
         let prompts = match (self.settings.get("raw") == true, self.settings.get("think") == true) {
             (true, _) => "no chat template",
@@ -202,6 +232,13 @@ impl SetReport<'_> {
             _ => "off",
         };
         let (budget, tokens, cache) = (get("budget"), get("max_tokens"), get("kv_type"));
+        if self.settings.is_remote() {
+            return [
+                format!("Model {}", get("model")),
+                format!("The server at {}, timed by draftree {}", get("url"), get("version")),
+                format!("Up to {tokens} new tokens, {sampling}, {prompts}"),
+            ];
+        }
         [
             format!("Model {}, {draft}", get("model")),
             format!("draftree {} on {hardware}", get("version")),

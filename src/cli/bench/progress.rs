@@ -37,10 +37,11 @@ impl<'a> Progress<'a> {
         if self.verbose {
             let outcome = match (&row.error, row.stats.tokens_per_second) {
                 (Some(error), _) => format!("failed: {error}"),
-                (None, Some(speed)) => format!("{} tokens at {speed:.1} tokens/s", row.tokens.len()),
-                (None, None) => "1 token".to_owned(),
+                (None, Some(speed)) => format!("{} tokens at {speed:.1} tokens/s", row.stats.generated),
+                (None, None) => "too short to time".to_owned(),
             };
-            self.terminal.say(&format!("[{done}/{total}, {left}] {}, {}: {outcome}", row.problem(), row.mode));
+            let sample = if row.settings.samples() > 1 { format!(", sample {}", row.sample) } else { String::new() };
+            self.terminal.say(&format!("[{done}/{total}, {left}] {}, {}{sample}: {outcome}", row.problem(), row.mode));
         }
         self.bar.set_message(left);
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::sheet::{AnswerSheet, Task};
-use crate::bench::report::{count, one_line};
+use crate::bench::report::{count, one_line, percent_range};
 use crate::bench::row::Mode;
 use crate::bench::score::{Score, Tally};
 
@@ -17,7 +17,8 @@ pub struct Scores(BTreeMap<Option<Mode>, Problems>);
 
 #[derive(Default)]
 struct Problems {
-    named: HashMap<String, Tally>,
+    /// By id, and then by sample, the limit on tokens and the verdict.
+    named: HashMap<String, HashMap<u32, (usize, bool)>>,
     nameless: Vec<Tally>,
 }
 
@@ -25,7 +26,13 @@ impl Scores {
     pub fn add(&mut self, task: Task, correct: bool) {
         let problems = self.0.entry(task.mode).or_default();
         match task.id {
-            Some(id) => problems.named.entry(id).or_default().add(correct),
+            Some(id) => {
+                let samples = problems.named.entry(id).or_default();
+                // A sample that `bench` ran again under a higher limit counts once, with its longer answer.
+                let (sample, limit) = task.sample.unwrap_or((samples.len() as u32, 0));
+                let known = samples.entry(sample).or_insert((limit, correct));
+                *known = (limit, correct).max(*known);
+            }
             None => problems.nameless.push(Tally::from_iter([correct])),
         }
     }
@@ -47,14 +54,15 @@ impl Scores {
 
 impl Problems {
     fn describe(&self, label: &str) -> Vec<String> {
-        let tallies = || self.named.values().chain(&self.nameless).copied();
+        let named = || self.named.values().map(|samples| samples.values().map(|&(_, correct)| correct).collect());
+        let tallies = || named().chain(self.nameless.iter().copied());
         let Some(score) = Score::new(tallies()) else { return Vec::new() };
         let (right, graded) = tallies().fold((0, 0), |sum, tally| (sum.0 + tally.right, sum.1 + tally.graded));
         let basis = match graded == score.problems {
             true => format!("({right}/{graded})"),
             false => format!("on {}, with {right} of {graded} answers right", count(score.problems, "problem")),
         };
-        let (percent, interval) = (100.0 * score.mean, score.interval_text());
+        let (percent, interval) = (100.0 * score.mean, percent_range(score.interval));
         let mut lines = vec![format!("{label}: {percent:.1}% {basis}; 95% interval {interval}")];
         if score.pass_at.len() > 1 {
             let shown = (1..).zip(&score.pass_at).filter(|(k, _)| USUAL_K.contains(k) || *k == score.pass_at.len());

@@ -22,6 +22,8 @@ pub struct Task {
     pub id: Option<String>,
     /// The mode of a row that `bench` wrote.
     pub mode: Option<Mode>,
+    /// That row's sample, and the limit on its tokens.
+    pub sample: Option<(u32, usize)>,
 }
 
 pub fn is_result(row: &Object) -> bool {
@@ -80,8 +82,9 @@ impl AnswerSheet {
             let problems = self.problems(&row.id)?;
             let unchanged = problems.iter().any(|problem| problem.digest() == row.problem_digest);
             ensure!(unchanged, "the prompt or answer of {} has changed since the row was made", row.problem());
+            let sample = Some((row.sample, row.settings.max_tokens()));
             let (said, id) = (row.answer().map(str::to_owned), Some(jsonl::spelled(&row.id)));
-            return Ok(problems[0].key.clone().map(|key| Task { said, key, id, mode: Some(row.mode) }));
+            return Ok(problems[0].key.clone().map(|key| Task { said, key, id, mode: Some(row.mode), sample }));
         }
         let key = if self.published != Some(Published::Humaneval) && row.contains_key("answer") {
             Key::from_answer(row, self.published == Some(Published::Gsm8k))?.context("\"answer\" is empty")?
@@ -91,6 +94,12 @@ impl AnswerSheet {
         };
         // The set's own spelling makes one problem of `7` and `HumanEval/7`.
         let id = id_of(row)?.map(|id| jsonl::spelled(self.problems(id).map_or(id, |known| &known[0].id)));
-        Ok(Some(Task { said: foreign::answer(row, self.openings)?.map(str::to_owned), key, id, mode: None }))
+        Ok(Some(Task {
+            said: foreign::answer(row, self.openings)?.map(str::to_owned),
+            key,
+            id,
+            mode: None,
+            sample: None,
+        }))
     }
 }

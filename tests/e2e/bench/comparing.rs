@@ -8,6 +8,7 @@ fn run(time: u64, kept: usize, settings: Value) -> Vec<Value> {
     let mut rows = rows("tests/fixtures/released/0.1.0/results.jsonl");
     for row in &mut rows {
         (row["stats"]["decode_ms"], row["stats"]["step_tokens"]) = (json!(time), json!(vec![kept; 12 / kept]));
+        row["stats"]["prefill_ms"] = json!(5);
         row["settings"].as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
     }
     rows
@@ -35,8 +36,8 @@ fn runs_stand_side_by_side_with_the_settings_that_differ() {
         draftree(&sandbox, "report --compare a.jsonl b.jsonl --markdown --svg c.svg").finish().expect_code(0).stdout;
     for line in [
         "b.jsonl: --draft &lt;b&gt;.gguf, --kv-type q8\\_0",
-        "| A | tree | 100.0 | - | 2.00 | 0.0% (0/1) | 3 | - |",
-        "| B | tree | 300.0 | 3.00× (3.00–3.00) | 4.00 | 100.0% (1/1) | 3 | 2/3 |",
+        "| A | tree | 100.0 | - | 5 | 2.00 | 0.0% (0/1) | 0.0–79.3 | - | - | 3 | - |",
+        "| B | tree | 300.0 | 3.00× (3.00–3.00) | 5 | 4.00 | 100.0% (1/1) | 20.7–100.0 | +100.0 (-100.0 to +100.0) | no | 3 | 2/3 |",
     ] {
         assert!(markdown.contains(line), "{markdown}");
     }

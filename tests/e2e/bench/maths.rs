@@ -53,7 +53,9 @@ x \in [-2,\infty) == x \geq -2
 (3,\infty)\cup(-\infty,2) == x<2 \text{ or } x>3
 (-\infty,2) != (2,\infty)
 15\text{ cm}^2 == 15
-12 km/hour == \$12.00
+12 km/hour == 12.00
+12 == \$12.00
+12 km/hour != \$12.00
 15^\circ == 15 \text{ degrees}
 15\% == 15
 15\% == 0.15
@@ -235,7 +237,7 @@ fn a_row_with_only_an_id_takes_the_answer_of_the_set() {
     let sandbox = Sandbox::new();
     sandbox.write("math500.jsonl", lines([json!({"unique_id": "a/1", "problem": "1+1?", "answer": "2"})]));
     sandbox.write("a.jsonl", lines([2, 3].map(|said| json!({"id": "a/1", "output": format!("\\boxed{{{said}}}")}))));
-    draftree(&sandbox, "grade math500 a.jsonl --data-dir .").finish().expect_code(0).expect_says(&["(1/2)"]);
+    draftree(&sandbox, "grade math500 a.jsonl --data-dir .").finish().expect_code(0).expect_says(&["1 of 2 answers"]);
     sandbox.write("a.jsonl", lines([json!({"id": "a/2", "output": ""})]));
     draftree(&sandbox, "grade math500 a.jsonl --data-dir .").finish().expect_refusal(&["line 1", "no task \"a/2\""]);
 }

@@ -7,11 +7,6 @@ use super::resuming::{frozen, signal};
 use super::*;
 use crate::harness::{Finish, Outcome};
 
-/// Nine rows: three prompts in three modes. The second prompt, `half`, is graded.
-fn stored_rows() -> Vec<Value> {
-    rows("tests/fixtures/released/0.1.0/results.jsonl")
-}
-
 fn write_edited(sandbox: &Sandbox, name: &str, edit: impl Fn(&mut Value)) {
     let mut rows = stored_rows();
     rows.iter_mut().for_each(edit);

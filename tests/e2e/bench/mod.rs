@@ -5,9 +5,11 @@ mod comparing;
 mod maths;
 mod merging;
 mod public;
+mod remote;
 mod reports;
 mod resuming;
 mod runs;
+mod samples;
 mod shards;
 mod verdicts;
 
@@ -52,16 +54,25 @@ fn rows(path: impl AsRef<Path>) -> Vec<Value> {
     parse(&fs::read_to_string(path).unwrap())
 }
 
+/// Nine rows: three prompts in three modes. The second prompt, `half`, is graded.
+fn stored_rows() -> Vec<Value> {
+    rows("tests/fixtures/released/0.1.0/results.jsonl")
+}
+
 /// Writes `p.jsonl`. Every other prompt has an answer.
 fn prompts(sandbox: &Sandbox, count: usize) -> PathBuf {
     let row = |index| json!({"prompt": format!("def add_{index}(x):"), "answer": (index % 2 == 0).then_some(index)});
     sandbox.write("p.jsonl", lines((0..count).map(row)))
 }
 
-/// The tokens and the grade of each prompt and mode, none of which may come twice.
+/// The tokens and the grade of each prompt, mode and sample, none of which may come twice.
 fn answers(rows: &[Value]) -> BTreeMap<String, [Value; 2]> {
-    let answer =
-        |row: &Value| (format!("{} {}", row["id"], row["mode"]), ["tokens", "correct"].map(|name| row[name].clone()));
+    let answer = |row: &Value| {
+        (
+            format!("{} {} {}", row["id"], row["mode"], row["sample"]),
+            ["tokens", "correct"].map(|name| row[name].clone()),
+        )
+    };
     let answers: BTreeMap<_, _> = rows.iter().map(answer).collect();
     assert_eq!(answers.len(), rows.len());
     answers

@@ -17,6 +17,8 @@ fn known_rows(sandbox: &Sandbox) -> Vec<Value> {
         (row["stats"]["drafted"], row["stats"]["decode_ms"]) = (json!(5 * steps.len()), json!(time));
         (row["stats"]["step_tokens"], row["correct"]) = (json!(steps), json!(index > 0));
         row["stats"]["accepted_by"] = json!({"draft": 3, "lookup": index});
+        (row["prompt_length"], row["stats"]["prefill_ms"], row["wall_ms"]) = (json!(20), json!(10), json!(45));
+        row["stats"]["generated"] = json!(4 * index + 5);
         row["finish_reason"] = json!(["eos", "length", "context"][index]);
     }
     rows
@@ -38,9 +40,15 @@ fn the_figures_are_those_worked_out_by_hand() {
     assert_near(&tree["speedup_interval"][1], 10.9004);
     assert_eq!([&tree["correct"], &tree["graded"], &tree["cut_off"], &tree["equal_to_plain"]], [2, 3, 2, 3]);
     assert_eq!(tree["histogram"], json!({"1": 6, "3": 6}));
-    let markdown = draftree(&sandbox, "report r.jsonl --markdown --svg r.svg").finish().expect_code(0).stdout;
-    let line = "| p.jsonl | tree | 3 | 300.0 | 3.00× (0.83–10.90) | 2.00 | 5.0 | 66.7% (2/3) | 2 | 3/3 | 0.75 + 0.25 |";
+    let markdown = draftree(&sandbox, "report r.jsonl --markdown --full --svg r.svg").finish().expect_code(0).stdout;
+    let line = "| p.jsonl | tree | 3 | 300.0 | 3.00× (0.83–10.90) | 2.00 | 5.0 | 66.7% (2/3) | 20.8–93.9 | 2 | 3/3 | 0.75 + 0.25 |";
     assert!(markdown.contains(line) && markdown.contains("lookup on"), "{markdown}");
+    // 60 tokens of prompts in 30 ms, and 27 new tokens in 135 ms by the wall clock.
+    assert_near(&tree["total_tokens_per_second"], 200.0);
+    let headline = draftree(&sandbox, "report r.jsonl --markdown").finish().expect_code(0).stdout;
+    let line = "| target-q4\\_k\\_m.gguf | dflash-q8\\_0.gguf | 3 | 66.7% (2/3) | 20.8–93.9 | 2000 | 300.0 | 3.00× (0.83–10.90) | 9 |";
+    assert!(headline.contains(line) && headline.matches("\n| ").count() == 2, "{headline}");
+    assert!(!headline.contains("fixtures"), "{headline}");
     let chart = fs::read_to_string(sandbox.path("r.svg")).unwrap();
     assert!(chart.contains(r#"width="160.0""#) && chart.contains(r#"width="480.0""#), "{chart}");
 }
@@ -86,10 +94,11 @@ fn markup_in_names_stays_text() {
     rows[0]["error"] = name.into();
     sandbox.write("r.jsonl", lines(rows));
     let table = draftree(&sandbox, "report r.jsonl --svg r.svg").finish().expect_code(1).stdout;
-    let markdown = draftree(&sandbox, "report r.jsonl --markdown").finish().expect_code(1).stdout;
+    let markdown = draftree(&sandbox, "report r.jsonl --markdown --full").finish().expect_code(1).stdout;
+    let headline = draftree(&sandbox, "report r.jsonl --markdown").finish().expect_code(1).stdout;
     let chart = fs::read_to_string(sandbox.path("r.svg")).unwrap();
-    assert!([&table, &markdown, &chart].iter().all(|text| !text.contains('\u{1b}')));
-    assert!(!markdown.contains("<b>") && !chart.contains("<b>"));
+    assert!([&table, &markdown, &headline, &chart].iter().all(|text| !text.contains('\u{1b}')));
+    assert!(!markdown.contains("<b>") && !headline.contains("<b>") && !chart.contains("<b>"));
     // The model, four lines of tables, the note on mixed graders, and the set, id and error of the failed row.
     assert_eq!(markdown.matches(r"&lt;b&gt;&amp;\|\*x\*\[a\](b)\`\\n\\u{1b}\[2J").count(), 9, "{markdown}");
     if is_installed("python3") {

@@ -91,7 +91,7 @@ fn changed_settings_and_prompts_are_refused_by_name() {
     let before = fs::read(sandbox.path("r.jsonl")).unwrap();
     sandbox.write("t.jinja", "{{ messages[0].content }}");
     let changes = [
-        ("-n 9", "--max-tokens (8, then 9)"),
+        ("-n 7", "--max-tokens (8, then 7)"),
         ("--seed 2", "--seed"),
         ("--think", "--think"),
         ("--budget 5", "--budget"),
@@ -122,7 +122,7 @@ fn changed_settings_and_prompts_are_refused_by_name() {
 fn a_file_that_is_not_ours_is_left_alone() {
     let sandbox = Sandbox::new();
     for (text, cause) in
-        [("my notes", "line 1"), ("{\"prompt\": \"a\"}", "not a row"), ("{\"format\":2}\n", "format 2")]
+        [("my notes", "line 1"), ("{\"prompt\": \"a\"}", "not a row"), ("{\"format\":3}\n", "format 3")]
     {
         let path = sandbox.write("r.jsonl", text);
         bench(&sandbox, "--out r.jsonl").finish().expect_refusal(&[cause]);

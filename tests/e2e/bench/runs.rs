@@ -41,9 +41,7 @@ fn a_row_is_what_run_gives_with_the_same_flags() {
         for name in ["seed", "think", "system", "kv_type", "temperature", "device", "split"] {
             assert_eq!(row["settings"][name], run["settings"][name], "{name}");
         }
-        let of_run = run["stats"].as_object().unwrap().keys();
-        let uncached = of_run.filter(|name| !["cached_tokens", "cache_miss", "experts"].contains(&name.as_str()));
-        assert!(row["stats"].as_object().unwrap().keys().eq(uncached));
+        assert!(row["stats"].as_object().unwrap().keys().eq(run["stats"].as_object().unwrap().keys()));
     }
 }
 
@@ -104,7 +102,7 @@ fn a_prompt_file_as_people_save_it_reads_like_a_clean_one() {
         (answers(&rows), rows.iter().map(|row| row["problem_digest"].clone()).collect::<Vec<_>>())
     });
     let results: Vec<_> = results.collect();
-    assert!(results[0].0.keys().eq([r#""b" "plain""#, r#"1 "plain""#, r#"3 "plain""#]));
+    assert!(results[0].0.keys().eq([r#""b" "plain" 0"#, r#"1 "plain" 0"#, r#"3 "plain" 0"#]));
     assert!(results.iter().all(|result| *result == results[0]));
 }
 

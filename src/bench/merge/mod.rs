@@ -1,7 +1,9 @@
-//! Merges rows into one answer for each prompt and mode.
+//! Merges rows into one answer for each prompt, mode and sample.
 //!
 //! A parsed row takes ten times the memory of its line, so rows are merged as they are read, and only what a report
 //! needs is kept of each.
+
+mod answer;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
@@ -9,11 +11,12 @@ use std::rc::Rc;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::grade::Grader;
+pub use answer::Answer;
+
 use super::jsonl;
 use super::row::{Mode, Row};
+use super::score::Tally;
 use super::settings::Settings;
-use crate::decode::AcceptedBy;
 use crate::support::refuse;
 
 #[derive(Default)]
@@ -21,7 +24,7 @@ pub struct Merged {
     /// In the order of their first rows.
     pub sets: Vec<MergedSet>,
     places: HashMap<String, usize>,
-    /// Rows for a prompt and mode that already had a good one.
+    /// Rows for a prompt, mode and sample that already had a good one.
     pub duplicates: usize,
     /// The names of the last row's phases, which the next row most likely shares.
     phase_names: Rc<[String]>,
@@ -29,12 +32,14 @@ pub struct Merged {
 
 pub struct MergedSet {
     pub name: String,
-    /// Those of the first row with the largest `--limit`.
+    /// Those of the first row with the largest `--limit`, going as far as any row's in all else.
     pub settings: Rc<Settings>,
     /// The prompts that all shards take together.
     pub size: usize,
     /// Each machine that ran a part.
     pub hardware: BTreeSet<String>,
+    /// Each number of requests that ran at once.
+    pub parallel: BTreeSet<usize>,
     /// By their ids, as people write them.
     pub prompts: BTreeMap<Rc<str>, Prompt>,
 }
@@ -44,25 +49,8 @@ pub struct Prompt {
     id_is_text: bool,
     pub index: u32,
     pub digest: Box<str>,
-    answers: [Option<Box<Answer>>; Mode::ALL.len()],
-}
-
-pub struct Answer {
-    file: Rc<str>,
-    pub tokens: Box<[u32]>,
-    pub step_tokens: Box<[u16]>,
-    pub drafted: usize,
-    pub accepted_by: AcceptedBy,
-    pub decode_ms: f64,
-    phase_names: Rc<[String]>,
-    phases_ms: Box<[f64]>,
-    pub correct: Option<bool>,
-    pub grader_version: u32,
-    pub is_code: bool,
-    pub is_cut_off: bool,
-    pub error: Option<Box<str>>,
-    /// How another row for the same prompt and mode disagrees with this one.
-    pub conflict: Option<Box<str>>,
+    /// In the order of their modes, and then of their samples.
+    answers: Vec<Answer>,
 }
 
 impl Merged {
@@ -75,15 +63,15 @@ impl Merged {
             Some(&place) => place,
             None => self.add_set(&row),
         };
-        let known = &mut self.sets[place].prompt_for(&row)?.answers[row.mode as usize];
+        let answers = &mut self.sets[place].prompt_for(&row)?.answers;
         let new = Answer::new(file, &self.phase_names, row);
-        match known {
-            Some(known) if known.error.is_none() && new.error.is_none() => {
-                self.duplicates += 1;
-                known.reconcile(&new);
+        match answers.binary_search_by_key(&(new.mode, new.sample), |known| (known.mode, known.sample)) {
+            Ok(at) => self.duplicates += usize::from(answers[at].absorb(new)),
+            Err(at) => {
+                // Most prompts have three answers or fewer, and spare room would be most of a report's memory.
+                answers.reserve_exact(1);
+                answers.insert(at, new);
             }
-            Some(known) if known.error.is_none() => {}
-            _ => *known = Some(Box::new(new)),
         }
         Ok(())
     }
@@ -97,7 +85,14 @@ impl Merged {
         let settings = alike.cloned().unwrap_or_else(|| Rc::new(row.settings.clone()));
         let (name, size, hardware) = (row.set.clone(), row.set_size as usize, [hardware(row)].into());
         self.places.insert(name.clone(), self.sets.len());
-        self.sets.push(MergedSet { name, settings, size, hardware, prompts: BTreeMap::new() });
+        self.sets.push(MergedSet {
+            name,
+            settings,
+            size,
+            hardware,
+            parallel: [row.settings.parallel()].into(),
+            prompts: BTreeMap::new(),
+        });
         self.sets.len() - 1
     }
 }
@@ -112,7 +107,7 @@ impl MergedSet {
 
     /// Those that have a row.
     pub fn modes(&self) -> Vec<Mode> {
-        let has_row = |&mode: &Mode| self.prompts.values().any(|prompt| prompt.answer(mode).is_some());
+        let has_row = |&mode: &Mode| self.prompts.values().any(|prompt| !prompt.answers_in(mode).is_empty());
         Mode::ALL.into_iter().filter(has_row).collect()
     }
 
@@ -125,10 +120,14 @@ impl MergedSet {
                 );
             }
             self.hardware.insert(hardware(row));
+            self.parallel.insert(row.settings.parallel());
+            Rc::make_mut(&mut self.settings).widen(&row.settings);
         }
         let could_be_one_set = is_one_set((self.size, self.settings.limit()), (size, row.settings.limit()));
         if size > self.size {
-            (self.size, self.settings) = (size, Rc::new(row.settings.clone()));
+            let mut settings = row.settings.clone();
+            settings.widen(&self.settings);
+            (self.size, self.settings) = (size, Rc::new(settings));
         }
         let prompt = self.prompts.entry(jsonl::spelled(&row.id).into()).or_insert_with_key(|name| Prompt {
             name: Rc::clone(name),
@@ -160,68 +159,26 @@ impl Prompt {
         parsed.flatten().unwrap_or_else(|| (*self.name).into())
     }
 
-    /// The first good row, else the last that failed.
-    pub fn answer(&self, mode: Mode) -> Option<&Answer> {
-        self.answers[mode as usize].as_deref()
+    /// Failed ones are among them.
+    pub fn answers(&self) -> &[Answer] {
+        &self.answers
     }
 
-    pub fn good_answer(&self, mode: Mode) -> Option<&Answer> {
-        self.answer(mode).filter(|answer| answer.error.is_none())
-    }
-}
-
-impl Answer {
-    fn new(file: &Rc<str>, phase_names: &Rc<[String]>, row: Row) -> Self {
-        Self {
-            file: Rc::clone(file),
-            is_cut_off: row.is_cut_off(),
-            is_code: row.grader == Some(Grader::Code),
-            correct: row.correct,
-            grader_version: row.grader_version.unwrap_or_default(),
-            drafted: row.stats.drafted,
-            accepted_by: row.stats.accepted_by,
-            decode_ms: row.stats.decode_ms,
-            phase_names: Rc::clone(phase_names),
-            phases_ms: row.stats.phases_ms.values().map(|time| time.as_f64().unwrap_or(0.0)).collect(),
-            tokens: row.tokens.into(),
-            step_tokens: row.stats.step_tokens.into(),
-            error: row.error.map(Into::into),
-            conflict: None,
-        }
+    pub fn answers_in(&self, mode: Mode) -> &[Answer] {
+        let start = self.answers.partition_point(|answer| answer.mode < mode);
+        &self.answers[start..self.answers.partition_point(|answer| answer.mode <= mode)]
     }
 
-    /// The tokens that `decode_ms` paid for: all but the first, which comes from the prefill.
-    pub fn decoded(&self) -> f64 {
-        self.step_tokens.iter().copied().map(f64::from).sum()
+    pub fn good_answers(&self, mode: Mode) -> impl Iterator<Item = &Answer> {
+        self.answers_in(mode).iter().filter(|answer| answer.is_good())
     }
 
-    pub fn phases_ms(&self) -> impl Iterator<Item = (&String, f64)> {
-        self.phase_names.iter().zip(self.phases_ms.iter().copied())
+    pub fn good_answer(&self, mode: Mode, sample: u32) -> Option<&Answer> {
+        let at = self.answers.binary_search_by_key(&(mode, sample), |answer| (answer.mode, answer.sample)).ok()?;
+        Some(&self.answers[at]).filter(|answer| answer.is_good())
     }
 
-    /// The number, from one, of the first token in which two answers differ.
-    pub fn first_difference(&self, other: &Self) -> Option<usize> {
-        let shared = self.tokens.iter().zip(&other.tokens).take_while(|(left, right)| left == right).count();
-        (self.tokens != other.tokens).then_some(shared + 1)
-    }
-
-    /// Takes in a second good row. Its grade counts if ours has none or an older grader's, so the order of files is free.
-    fn reconcile(&mut self, other: &Self) {
-        let rank = |answer: &Self| answer.correct.map(|_| answer.grader_version);
-        let disagreement = match self.first_difference(other) {
-            Some(token) => format!("differ at token {token}"),
-            None if rank(self) == rank(other) && self.correct != other.correct => {
-                "grade the same answer differently".into()
-            }
-            None => {
-                if rank(other) > rank(self) {
-                    (self.correct, self.grader_version) = (other.correct, other.grader_version);
-                }
-                return;
-            }
-        };
-        let (ours, theirs) = (&self.file, &other.file);
-        let rows = if ours == theirs { format!("two rows of {ours}") } else { format!("{ours} and {theirs}") };
-        self.conflict.get_or_insert(format!("{rows} {disagreement}").into());
+    pub fn tally(&self, mode: Mode) -> Tally {
+        self.good_answers(mode).filter_map(|answer| answer.correct).collect()
     }
 }
