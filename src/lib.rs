@@ -61,6 +61,7 @@ mod backend;
 mod bench;
 mod budget;
 mod chat;
+mod checkup;
 mod cli;
 mod constraint;
 mod decode;

@@ -1,5 +1,7 @@
 //! `draftree doctor`: what this machine offers, and whether every kernel gives the reference's results on it.
 
+mod model;
+
 use std::io::{self, Write};
 use std::num::NonZero;
 use std::sync::Arc;
@@ -8,11 +10,14 @@ use anyhow::{Result, bail};
 use indicatif::HumanBytes;
 
 use super::Terminal;
+use super::flags::ModelFlags;
 use super::terminal::printable;
 use crate::backend::check::{Suite, check_memory};
 use crate::backend::cpu::{self, CpuDevice};
 use crate::backend::cuda::{self, Card, CudaDevice};
 use crate::backend::{Checks, Device};
+use crate::decode::Budget;
+use crate::engine::Setup;
 use crate::support::{Interrupted, Monitor, dirs, disk, refuse, system};
 
 /// Those that change what is found. None holds a secret.
@@ -20,22 +25,33 @@ const VARIABLES: [&str; 5] =
     ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_HOME", "DRAFTREE_NVRTC", "LD_LIBRARY_PATH"];
 
 #[derive(clap::Args)]
+#[command(args_override_self = true, mut_args(beside_model))]
 pub struct Arguments {
     /// List every check with its error
-    #[arg(short, long)]
+    #[arg(short, long, conflicts_with = "model")]
     verbose: bool,
-    /// Check only the set of kernels with this name
-    #[arg(long, hide = true)]
-    kernels: Option<String>,
-    /// Check the GPU as this card of the table, such as rtx3060
-    #[arg(long, value_name = "NAME", hide = true)]
-    card: Option<String>,
+    #[command(flatten)]
+    models: Box<ModelFlags>,
+    /// Draft nodes per step in the timing: auto, or 0 (plain decoding) to 255
+    #[arg(long, value_name = "N", default_value = "auto", help_heading = "Models")]
+    budget: Budget,
+    #[command(flatten)]
+    form: model::Form,
     /// Compile every CUDA kernel for every architecture, which needs no GPU
-    #[arg(long, hide = true, conflicts_with = "kernels")]
+    #[arg(long, hide = true, conflicts_with_all = ["kernels", "model"])]
     compile_only: bool,
     /// Carry out a first run's check of its kernels
     #[arg(long, value_name = "ORDER", hide = true, exclusive = true)]
     trial: Option<String>,
+}
+
+/// Without `--model` it is the machine that is checked, and then no other flag of a model has a meaning.
+fn beside_model(flag: clap::Arg) -> clap::Arg {
+    match flag.get_id().as_str() {
+        "model" => flag.default_value("").hide_default_value(true).help("Check and time this model and its draft"),
+        "verbose" | "kernels" | "card" | "compile_only" | "trial" => flag,
+        _ => flag.requires("model"),
+    }
 }
 
 pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
@@ -46,13 +62,17 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     if let Some(order) = &arguments.trial {
         return Ok(writeln!(io::stdout(), "{}", cuda::answer_self_test(order, &monitor)?)?);
     }
+    let setup = arguments.models.setup(arguments.budget, false);
+    if !setup.model.is_empty() {
+        return model::run(&setup, arguments.models.ctx, &arguments.form, terminal);
+    }
     let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
     describe_system()?;
-    let mut doctor = Doctor { arguments, suite: None, monitor, checked: 0, faults: 0 };
+    let mut doctor = Doctor { arguments, setup, suite: None, monitor, checked: 0, faults: 0 };
 
     let memory = system::memory_bytes().map_or("unknown".to_owned(), |bytes| HumanBytes(bytes).to_string());
     line("cpu", &format!("{threads} threads, {}, {memory} of memory and swap", system::processor()))?;
-    for variant in CpuDevice::variants().into_iter().filter(|variant| arguments.wants(variant)) {
+    for variant in doctor.wanted(CpuDevice::variants()) {
         let device = CpuDevice::new(threads, Checks::POISONED, doctor.monitor.clone()).with_variant(variant)?;
         doctor.check(variant, &device, cpu::ROUNDING)?;
     }
@@ -66,7 +86,7 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
             cuda::remedy(&reason).map_or(Ok(()), |remedy| line("  to mend", &remedy))?;
         }
     }
-    match (doctor.faults, &arguments.kernels) {
+    match (doctor.faults, &doctor.setup.kernels) {
         (0, Some(name)) if doctor.checked == 0 => refuse!("no device here can run the kernels {name:?}"),
         (0, _) => Ok(()),
         (faults, _) => bail!("{faults} of the checks above failed"),
@@ -94,14 +114,10 @@ fn describe_system() -> Result<()> {
     })
 }
 
-impl Arguments {
-    fn wants(&self, variant: &str) -> bool {
-        self.kernels.as_deref().is_none_or(|wanted| wanted == variant)
-    }
-}
-
 struct Doctor<'a> {
     arguments: &'a Arguments,
+    /// The hidden flags in it name the only set of kernels to check, and a card to stand in for.
+    setup: Setup,
     /// The reference takes seconds, so it waits until there is something to compare.
     suite: Option<Suite>,
     monitor: Arc<dyn Monitor>,
@@ -110,8 +126,13 @@ struct Doctor<'a> {
 }
 
 impl Doctor<'_> {
+    fn wanted(&self, mut variants: Vec<&'static str>) -> Vec<&'static str> {
+        variants.retain(|&variant| self.setup.kernels.as_deref().is_none_or(|wanted| wanted == variant));
+        variants
+    }
+
     fn examine(&mut self, card: &Card, cards: &[Card]) -> Result<()> {
-        let card = &card.clone().standing_in_for(self.arguments.card.as_deref())?;
+        let card = &card.clone().standing_in_for(self.setup.card.as_deref())?;
         let ((major, minor), driver) = (card.capability, card.driver_version);
         let memory = card.memory_bytes as f64 / f64::from(1 << 30);
         line(
@@ -137,7 +158,7 @@ impl Doctor<'_> {
             Ok(((major, minor), path)) => line("  compiler", &format!("NVRTC {major}.{minor}, {}", path.display()))?,
             Err(error) => return self.fault("compiler", error),
         }
-        for variant in card.variants().into_iter().filter(|variant| self.arguments.wants(variant)) {
+        for variant in self.wanted(card.variants()) {
             match open(Some(variant)) {
                 Ok(device) => self.check(variant, &device, cuda::ROUNDING)?,
                 Err(error) => self.fault(variant, error)?,

@@ -38,11 +38,16 @@ impl Rotation {
 
     /// Makes the attention scores `scale` times q·k, and not 1/√D times. Queries and keys each take the root of the ratio.
     pub fn scale_scores(&mut self, source: &Source<'_>, scale: f32) -> Result<()> {
-        if 2 * self.frequencies.len() != self.head_size {
+        if self.dimensions() != self.head_size {
             return Err(source.refusal("attention.scale is supported only where RoPE turns the whole head"));
         }
         self.magnitude *= (scale * (self.head_size as f32).sqrt()).sqrt();
         Ok(())
+    }
+
+    /// How many of a head's dimensions turn.
+    pub fn dimensions(&self) -> usize {
+        2 * self.frequencies.len()
     }
 
     pub fn install(&self, blueprint: &mut Blueprint) -> Rope {

@@ -12,4 +12,5 @@ mod text;
 
 pub use cells::{count, one_line, percent_range};
 pub use compare::Comparison;
+pub use headline::without_folders;
 pub use summary::Report;

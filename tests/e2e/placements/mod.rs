@@ -2,6 +2,7 @@
 
 mod automatic;
 mod cards;
+mod checkup;
 mod doctor;
 pub mod emulator;
 mod failures;

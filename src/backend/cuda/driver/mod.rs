@@ -4,6 +4,7 @@
 //! Device addresses are plain numbers: a wrong one spoils a result or fails on the card, but cannot touch host memory.
 
 mod absence;
+mod bandwidth;
 mod card;
 mod code;
 mod connection;
