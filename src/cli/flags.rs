@@ -6,7 +6,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 
 pub use super::answer_flags::AnswerFlags;
-use crate::backend::{CacheType, Checks, Defect, FaultInjector, MAX_PREFILL_ROWS};
+use crate::backend::{CacheType, Checks, Defect, FaultInjector, MAX_PREFILL_ROWS, MAX_ROWS};
 use crate::chat::{MAX_TEMPLATE_BYTES, TEMPLATE_STACK_BYTES};
 use crate::decode::Budget;
 use crate::engine::{DeviceName, Engine, Setup};
@@ -72,8 +72,8 @@ pub struct ModelFlags {
     #[arg(long, value_name = "SIZE", value_parser = size, hide = true)]
     host_memory: Option<u64>,
     /// Read prompts at most so many tokens at a time
-    #[arg(long, value_name = "N", hide = true)]
-    prefill_rows: Option<u16>,
+    #[arg(long, value_name = "N", value_parser = pass_rows, hide = true)]
+    prefill_rows: Option<usize>,
     /// Pass rows between GPUs through pinned host memory
     #[arg(long, hide = true)]
     no_peer_copies: bool,
@@ -133,7 +133,7 @@ impl ModelFlags {
             rehearses: self.rehearse,
             resident_weights: self.resident_weights,
             host_memory: self.host_memory,
-            prefill_rows: self.prefill_rows.map(|rows| usize::from(rows).next_power_of_two().min(MAX_PREFILL_ROWS)),
+            prefill_rows: self.prefill_rows,
             scripted,
             self_test_command: ["/proc/self/exe", "doctor", "--trial"].map(str::to_owned).into(),
         }
@@ -170,6 +170,12 @@ fn list<T: std::str::FromStr<Err: ToString>>(text: &str) -> Result<List<T>, Stri
 
 fn template_source(path: &str) -> Result<String> {
     plain_text::read(path.as_ref(), MAX_TEMPLATE_BYTES as u64)
+}
+
+fn pass_rows(text: &str) -> Result<usize, String> {
+    let is_possible = |rows: &usize| rows.is_power_of_two() && (MAX_ROWS..=MAX_PREFILL_ROWS).contains(rows);
+    let rows = text.parse().ok().filter(is_possible);
+    rows.ok_or_else(|| format!("expected a power of two from {MAX_ROWS} to {MAX_PREFILL_ROWS}"))
 }
 
 fn key_and_value(text: &str) -> Result<(String, String), &'static str> {

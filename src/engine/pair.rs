@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::models::Models;
 use super::placement::Placement;
@@ -15,8 +15,8 @@ use crate::chat::{ChatPrompt, Conversation};
 use crate::decode::{Budget, Request};
 use crate::draft::Shape;
 use crate::hub::{LocatedPair, is_built_in_draft, locate, locate_pair};
-use crate::support::Monitor;
 use crate::support::setting::{BUDGET, DRAFT_DEVICE, DRAFT_SET};
+use crate::support::{Monitor, workers};
 
 /// A bad header is refused within this time, and so before a GPU is opened for nothing.
 const HEAD_START: Duration = Duration::from_millis(20);
@@ -35,13 +35,15 @@ impl Pair {
     pub fn open(setup: &Setup, monitor: Arc<dyn Monitor>) -> Result<Self> {
         setup.check()?;
         Placement::check(setup)?;
+        workers::set_limit(setup.threads);
         let mut files = locate_files(setup, &*monitor)?;
         let began = Instant::now();
         // Opening a GPU takes half a second, in which a large vocabulary can be read.
         let (models, placement) = thread::scope(|scope| {
             let (sender, receiver) = mpsc::channel();
             let (files, listener) = (&files, &*monitor);
-            scope.spawn(move || sender.send(Models::read(files, setup, listener)).ok());
+            let read = move || sender.send(Models::read(files, setup, listener)).ok();
+            thread::Builder::new().spawn_scoped(scope, read).context("cannot start a thread")?;
             // Whether the draft needs the device that was named for it may depend on the target's file.
             let patience = if setup.draft_device == DeviceName::Auto { HEAD_START } else { Duration::MAX };
             let early = receiver.recv_timeout(patience).ok().transpose()?;

@@ -10,6 +10,7 @@ pub mod plain_text;
 pub mod setting;
 pub mod system;
 pub mod waiting;
+pub mod workers;
 
 pub(crate) use failure::refuse;
 pub use failure::{Interrupted, Refusal, RequestFailure};

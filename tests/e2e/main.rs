@@ -35,3 +35,4 @@ mod settings;
 mod steering;
 mod stopping;
 mod stores;
+mod threads;

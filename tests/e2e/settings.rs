@@ -27,6 +27,11 @@ fn numbers_out_of_range_and_contradictions_are_refused_in_text_and_in_json() {
         ("--logprobs 257", &["--logprobs", "256"]),
         ("--stop=", &["--stop"]),
         ("--threads 0", &["--threads"]),
+        ("--threads 1025", &["--threads", "1024"]),
+        ("--prefill-rows 300", &["--prefill-rows", "power of two from 256"]),
+        ("--prefill-rows 0", &["--prefill-rows"]),
+        ("--prefill-rows 64", &["--prefill-rows"]),
+        ("--prefill-rows 32768", &["--prefill-rows"]),
         ("--kv-type q5_1", &["f16", "q8_0", "q4_0"]),
         ("--max-memory lots", &["7.5GiB"]),
         ("--device tpu", &["cuda:N"]),
@@ -63,7 +68,9 @@ fn flags_without_effect_get_a_notice_and_others_do_not() {
         assert!(idle.stderr.contains(&format!("note: {flag} has no effect")), "{flag}: {}", idle.stderr);
     }
     run("--budget 0").expect_says(&["the draft is not loaded"]);
-    run(if on_gpu() { "--threads 2" } else { "--max-memory 1GiB" }).expect_says(&["has no effect"]);
+    if !on_gpu() {
+        run("--max-memory 1GiB").expect_says(&["has no effect"]);
+    }
     let heeded = run("--temperature 1 --top-k 3 --seed 1 --budget 4").stderr;
     assert!(!heeded.contains("no effect") && !heeded.contains("tokens/s"), "{heeded}");
 }

@@ -29,7 +29,7 @@ use self::pool::Pool;
 use self::simd::Variant;
 use self::store::Store;
 use super::{Backend, Blueprint, Checks, Device, DevicePlan, Footprint};
-use crate::support::{Monitor, refuse};
+use crate::support::{Monitor, refuse, workers};
 
 /// Bounds the relative error of one matmul: about three times what rounding operands to 8 bits gives on average.
 pub const ROUNDING: f64 = 1.5e-2;
@@ -52,7 +52,7 @@ impl CpuDevice {
 
     /// The oracle for all other kernels: portable code, with exactly decoded weights and f32 operands.
     pub fn reference(monitor: Arc<dyn Monitor>) -> Self {
-        let threads = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = workers::count();
         Self { threads, variant: Variant::Portable, reference: true, checks: Checks::POISONED, monitor }
     }
 

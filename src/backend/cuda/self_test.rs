@@ -187,7 +187,9 @@ fn carry_out(
 ) -> Result<Option<String>> {
     // The reference's results are worked out while the card is being opened.
     let (suite, device) = thread::scope(|threads| {
-        let device = threads.spawn(open);
+        let device = thread::Builder::new()
+            .spawn_scoped(threads, open)
+            .map_err(|error| anyhow::anyhow!("cannot start a thread: {error}"))?;
         let suite = Suite::quick(scope, &CpuDevice::reference(monitor.clone()));
         anyhow::Ok((suite?, device.join().expect("opening a card does not panic")?))
     })?;

@@ -14,7 +14,7 @@ use super::tiling::STRIP_ROWS;
 use super::translate::Placed;
 use crate::backend::{Matrix, MatrixId};
 use crate::format::{CODEBOOKS, Tensor};
-use crate::support::Monitor;
+use crate::support::{Monitor, workers};
 
 pub const BATCH_BYTES: usize = 32 << 20;
 /// One thread's read.
@@ -47,6 +47,7 @@ impl Batch {
 
 /// Reads each tensor into the start of its place.
 pub fn read_tensors(places: Vec<(&Tensor, &mut [u8])>) -> Result<()> {
+    workers::start()?;
     places.into_par_iter().try_for_each(|(tensor, place)| {
         let pieces = place[..tensor.bytes().len()].par_chunks_mut(PIECE_BYTES).enumerate();
         let read = pieces.try_for_each(|(index, piece)| tensor.read_into(index * PIECE_BYTES, piece));

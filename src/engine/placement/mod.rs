@@ -11,7 +11,7 @@ use anyhow::Result;
 use super::{DeviceName, Setup};
 use crate::backend::{Device, Footprint};
 use crate::model::Site;
-use crate::support::setting::{MAX_MEMORY, THREADS};
+use crate::support::setting::MAX_MEMORY;
 use crate::support::{Monitor, system};
 
 /// One entry of `--device`, or the draft's own device.
@@ -143,9 +143,6 @@ impl Placement {
         let names: Vec<DeviceName> = self.entries.iter().map(|entry| entry.name).collect();
         if setup.max_memory.is_some() && self.card_count() == 0 {
             monitor.notice(&format!("{MAX_MEMORY} has no effect: it limits GPUs, and none is in use"));
-        }
-        if setup.threads.is_some() && !names.contains(&DeviceName::Cpu) {
-            monitor.notice(&format!("{THREADS} has no effect: no layer runs on the CPU"));
         }
         self.opened.retain(|entry| names.contains(&entry.name) || !entry.name.is_gpu());
     }

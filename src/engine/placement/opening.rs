@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::Entry;
 use crate::backend::Device;
@@ -30,8 +30,12 @@ pub fn open(names: &[DeviceName], setup: &Setup, threads: usize, monitor: &Arc<d
     };
     // Each takes a good part of a second.
     let devices: Vec<Result<CudaDevice>> = thread::scope(|scope| {
-        let threads = Vec::from_iter(cards.iter().map(|card| scope.spawn(move || open(card))));
-        threads.into_iter().map(|thread| thread.join().expect("opening a card does not panic")).collect()
+        let threads =
+            Vec::from_iter(cards.iter().map(|card| thread::Builder::new().spawn_scoped(scope, move || open(card))));
+        threads
+            .into_iter()
+            .map(|thread| thread.context("cannot start a thread")?.join().expect("opening a card does not panic"))
+            .collect()
     });
 
     let mut entries = Vec::new();

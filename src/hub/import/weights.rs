@@ -14,6 +14,7 @@ use safetensors::{Dtype, SafeTensors};
 
 use super::files::{INDEX, WEIGHTS, shards};
 use crate::format::{TensorEntry, TensorType, quoted};
+use crate::support::workers;
 
 /// About how much is converted at a time, which bounds both memory and the wait for an interruption.
 const BATCH_BYTES: usize = 8 << 20;
@@ -169,6 +170,7 @@ impl Safetensors {
 
     /// Yields the bytes of each of the [`entries`](Self::entries) in turn, a batch of rows at a time.
     pub fn convert(&self, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        workers::start()?;
         for conversion in &self.tensors {
             let (Conversion { entry, stored, offset, form, .. }, file) = (conversion, &self.shards[conversion.shard]);
             let rotary_head = if let Form::Rotary(head) = *form { Some(head) } else { None };

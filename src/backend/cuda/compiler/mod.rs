@@ -9,7 +9,6 @@ mod tests;
 mod wheel;
 
 use std::iter;
-use std::num::NonZero;
 use std::path::Path;
 use std::sync::{Mutex, mpsc};
 use std::thread;
@@ -23,7 +22,7 @@ pub use self::store::Key;
 use self::store::Store;
 use self::target::Need;
 pub use self::target::{TURING, Target};
-use crate::support::{Monitor, dirs, waiting};
+use crate::support::{Monitor, dirs, waiting, workers};
 
 /// NVRTC recurses deeply on unrolled templates, and expects a main thread's stack.
 pub const WORKER_STACK_BYTES: usize = 32 << 20;
@@ -106,7 +105,7 @@ fn compile_in_parallel(
     monitor: &dyn Monitor,
     mut finished: impl FnMut(usize, Vec<u8>),
 ) -> Result<()> {
-    let workers = thread::available_parallelism().map_or(1, NonZero::get).min(modules.len());
+    let workers = workers::count().min(modules.len());
     // The longest goes first, so that it is not left to run alone at the end.
     modules.sort_by_key(|(_, (_, source))| source.len());
     let queue = Mutex::new(modules);
