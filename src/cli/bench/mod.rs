@@ -55,6 +55,10 @@ pub struct Arguments {
     /// Run every mode but the last on only the first N prompts of each set [default: all]
     #[arg(long, value_name = "N", help_heading = "Decoding")]
     baseline_limit: Option<NonZero<usize>>,
+    /// Prompts that run at once, up to 64. The answers are the same
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=64))]
+    #[arg(help_heading = "Decoding")]
+    parallel: u8,
     /// Answers to each prompt, with seeds in a row, for pass@k
     #[arg(long, value_name = "K", default_value_t = 1, value_parser = value_parser!(u32).range(1..=1024))]
     #[arg(help_heading = "Sampling")]
@@ -72,6 +76,7 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
         return remote::run(arguments, address, terminal);
     }
     let mut setup = arguments.models.setup(arguments.answer.budget, false);
+    setup.parallel = arguments.parallel.into();
     let mut request = arguments.answer.request()?;
     request.check()?;
     arguments.modes(&request, !setup.declines_draft() && arguments.answer.budget != Budget::Nodes(0))?;
@@ -84,8 +89,7 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     arguments.check_sampling(&request)?;
     session.restore_seed(&mut request);
     let cases = arguments.cases(&sets, |text| arguments.answer.encode(&pair, text), &**terminal)?;
-    let context =
-        arguments.models.ctx.map_or_else(|| context_for(&cases, &arguments.answer, &request, &mut pair), Ok)?;
+    let context = arguments.context(&cases, &request, &mut pair)?;
     let plan = pair.plan(context)?;
     let modes = arguments.modes(&request, plan.budget > 0)?;
     if arguments.baseline_limit.is_some() && modes.len() == 1 {
@@ -104,6 +108,16 @@ pub fn context_for(cases: &[Case<'_>], flags: &AnswerFlags, request: &Request, p
 }
 
 impl Arguments {
+    /// The context is also the pool that all runs share, so it has room for each of them as far as that fits.
+    fn context(&self, cases: &[Case<'_>], request: &Request, pair: &mut Pair) -> Result<usize> {
+        if let Some(context) = self.models.ctx {
+            return Ok(context);
+        }
+        let one = context_for(cases, &self.answer, request, pair)?;
+        let all = one.saturating_mul(self.parallel.into()).min(pair.models.target.context_limit);
+        if all > one { pair.context_between(one, all) } else { Ok(one) }
+    }
+
     fn check_sampling(&self, request: &Request) -> Result<()> {
         let is_part = self.shard.is_some_and(|shard| shard.count > 1);
         match request.sampling {

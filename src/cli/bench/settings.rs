@@ -75,7 +75,7 @@ pub fn describe(machine: Value, arguments: &Arguments, request: &Request, modes:
         "prompt_style": arguments.sets.prompt_style.unwrap_or_default(),
         "modes": modes,
         "samples": arguments.samples,
-        "parallel": 1,
+        "parallel": arguments.parallel,
         "limit": arguments.sets.limit,
         "shuffle": arguments.sets.shuffle,
         "shard": arguments.shard.unwrap_or(Shard::WHOLE).to_string(),

@@ -4,6 +4,7 @@ mod code;
 mod comparing;
 mod maths;
 mod merging;
+mod parallel;
 mod public;
 mod remote;
 mod reports;

@@ -202,9 +202,11 @@ fn our_own_server_gives_the_texts_of_a_local_run() {
     let (mut printed, mut line) = (BufReader::new(server.0.stdout.take().unwrap()), String::new());
     printed.read_line(&mut line).unwrap();
     let url = line.strip_prefix("listening on ").expect("the server did not start");
-    for (name, words) in
-        [("greedy", ""), ("raw", "--raw"), ("sampled", "--temperature 0.8 --top-k 20 --seed 3 --samples 2")]
-    {
+    for (name, words) in [
+        ("greedy", ""),
+        ("raw", "--raw"),
+        ("sampled", "--temperature 0.8 --top-k 20 --seed 3 --samples 2 --parallel 3"),
+    ] {
         bench(&sandbox, &format!("p.jsonl -n 16 --modes tree {words} --out {name}-local")).finish().expect_code(0);
         draftree(&sandbox, &format!("bench p.jsonl -n 16 --url {url} {words} --out {name}")).finish().expect_code(0);
         let compared = draftree(&sandbox, &format!("report --compare {name}-local {name} --svg c.svg")).json();
