@@ -1,10 +1,10 @@
 """Prints the interpreter's path, and then each file and folder that it needs to read, with a NUL between them."""
 
-import glob
 import os
 import site
 import sys
 import sysconfig
+from pathlib import Path
 
 
 def needed() -> list[str]:
@@ -12,14 +12,14 @@ def needed() -> list[str]:
     # that was installed as editable.
     paths = [sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), *site.getsitepackages()]
     paths += [entry for entry in sys.path if entry.endswith(("lib-dynload", ".zip"))]
-    paths += [os.path.join(sys.prefix, "pyvenv.cfg"), getattr(sys.modules.get("sitecustomize"), "__file__", "")]
-    for folder in [os.path.join(sys.base_prefix, "lib"), *os.environ.get("LD_LIBRARY_PATH", "").split(":")]:
+    paths += [f"{sys.prefix}/pyvenv.cfg", getattr(sys.modules.get("sitecustomize"), "__file__", "")]
+    for folder in [f"{sys.base_prefix}/lib", *os.environ.get("LD_LIBRARY_PATH", "").split(":")]:
         for pattern in ("*.so", "*.so.*"):
-            paths += filter(os.path.isfile, glob.glob(os.path.join(glob.escape(folder), pattern)))
-    if os.path.exists("/proc/self/maps"):
-        with open("/proc/self/maps", errors="surrogateescape") as maps:
-            paths += [line[line.index("/") :].rstrip("\n") for line in maps if "/" in line]
-    return sorted({path for path in paths if path and os.path.isabs(path)})
+            paths += map(str, filter(os.path.isfile, Path(folder).glob(pattern)))
+    maps = Path("/proc/self/maps")
+    if maps.exists():
+        paths += [line[line.index("/") :] for line in os.fsdecode(maps.read_bytes()).split("\n") if "/" in line]
+    return sorted({path for path in paths if path and Path(path).is_absolute()})
 
 
 sys.stdout.buffer.write(b"\0".join(map(os.fsencode, [sys.executable, *needed()])))
