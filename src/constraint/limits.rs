@@ -9,8 +9,9 @@ use crate::chat::Phase;
 use crate::text::Tokenizer;
 use crate::tree::Tree;
 
-/// A tag that begins a line closes the reasoning even inside a quote or a code fence.
-const CLOSING: &str = "\n</think>";
+/// What ends the reasoning, outside a code fence and inside one. A tag that begins a line counts even in a quote. In a
+/// fence it could be an example, so the answer would not be streamed.
+const CLOSINGS: [&str; 2] = ["\n</think>", "\n```\n</think>"];
 
 /// What the limits ask of the token after a node.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -26,6 +27,8 @@ struct Progress {
     tokens: usize,
     /// The tokens that were written inside the reasoning, those that close it included.
     reasoned: usize,
+    /// Whether the budget ran out inside a code fence.
+    is_fenced: bool,
 }
 
 pub struct Limits {
@@ -33,7 +36,7 @@ pub struct Limits {
     /// The rows of the model's logits.
     vocabulary: usize,
     think_budget: usize,
-    closing: Vec<u32>,
+    closings: [Vec<u32>; 2],
     min_tokens: usize,
     stop_tokens: Vec<u32>,
     /// After the committed text.
@@ -47,10 +50,10 @@ impl Limits {
             tokenizer: Arc::clone(tokenizer),
             vocabulary,
             think_budget: usize::MAX,
-            closing: tokenizer.encode_reply(CLOSING),
+            closings: CLOSINGS.map(|text| tokenizer.encode_reply(text)),
             min_tokens: 0,
             stop_tokens: Vec::new(),
-            root: Progress { phase, tokens: 0, reasoned: 0 },
+            root: Progress { phase, tokens: 0, reasoned: 0, is_fenced: false },
         }
     }
 
@@ -66,12 +69,14 @@ impl Limits {
         self.root = self.after(self.root, token);
     }
 
-    fn after(&self, Progress { phase, tokens, reasoned }: Progress, token: u32) -> Progress {
-        Progress {
-            phase: self.tokenizer.token_bytes(token).iter().copied().fold(phase, Phase::after),
-            tokens: tokens + 1,
-            reasoned: reasoned + usize::from(phase.is_reasoning()),
-        }
+    fn after(&self, before: Progress, token: u32) -> Progress {
+        let phase = self.tokenizer.token_bytes(token).iter().copied().fold(before.phase, Phase::after);
+        let reasoned = before.reasoned + usize::from(before.phase.is_reasoning());
+        let is_fenced = match phase {
+            Phase::Reasoning(prose) if reasoned == self.think_budget => prose.is_in_fence(),
+            _ => before.is_fenced,
+        };
+        Progress { phase, tokens: before.tokens + 1, reasoned, is_fenced }
     }
 
     /// One for each node, unless nothing is asked of any.
@@ -80,9 +85,9 @@ impl Limits {
         for (node, &token) in tree.tokens().iter().enumerate().skip(1) {
             nodes.push(self.after(nodes[tree.parent(node).unwrap_or(0)], token));
         }
-        let demand = |Progress { phase, tokens, reasoned }| {
+        let demand = |Progress { phase, tokens, reasoned, is_fenced }| {
             let overdue = reasoned.checked_sub(self.think_budget).filter(|_| phase.is_reasoning());
-            match overdue.and_then(|overdue| self.closing.get(overdue)) {
+            match overdue.and_then(|overdue| self.closings[usize::from(is_fenced)].get(overdue)) {
                 Some(&token) => Demand::Only(token),
                 None if tokens < self.min_tokens => Demand::NoStop,
                 None => Demand::Nothing,

@@ -69,6 +69,15 @@ fn piped_input_follows_the_rest_of_the_prompt() {
     let (_ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
     let alone = one_token(&sandbox).arg("a").stdin(std::os::fd::OwnedFd::from(theirs)).json();
     assert_eq!(alone["prompt_tokens"], spelled_out("a")["prompt_tokens"]);
+    let in_shell = |script: &str| {
+        let (run, mut shell) = (one_token(&sandbox), Command::new("sh"));
+        shell.args(["-c", script, "sh"]).arg(run.get_program()).args(run.get_args()).args(["a", "--json"]);
+        shell.envs(run.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        let (idle, _left_open) = std::io::pipe().unwrap();
+        shell.stdin(idle).finish().expect_code(0).document()["prompt_tokens"].clone()
+    };
+    assert_eq!(in_shell(r#""$@"; true"#), alone["prompt_tokens"], "a session's idle input is not waited for");
+    assert_eq!(in_shell(r#"(sleep 2; printf file) | timeout 500 "$@""#), redirected["prompt_tokens"]);
     let mut notices = BufReader::new(child.stderr.take().unwrap()).lines();
     assert!(notices.any(|line| line.unwrap().contains("waiting for standard input")));
     child.stdin.take().unwrap().write_all(b"file").unwrap();

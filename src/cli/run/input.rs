@@ -1,10 +1,13 @@
 //! The prompt: an argument, files and standard input, read as people really save text.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, IsTerminal};
+use std::iter::successors;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
+use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
+use std::process;
 
 use anyhow::Result;
 
@@ -12,7 +15,7 @@ use crate::support::{Monitor, plain_text, refuse};
 
 const MAX_BYTES: u64 = 16 << 20;
 /// After so many milliseconds of silence, the user hears what the program is waiting for.
-const PATIENCE: i32 = 2000;
+const PATIENCE: i32 = 1000;
 
 /// The argument, each file, and then what is `piped` in, with blank lines between.
 pub fn read_prompt(argument: Option<&str>, files: &[PathBuf], piped: Option<String>) -> Result<String> {
@@ -56,11 +59,29 @@ pub fn read_piped(monitor: &dyn Monitor) -> Result<Option<String>> {
     // SAFETY: the pointer is to one valid `pollfd`, and the count says so.
     if unsafe { libc::poll(&mut watched, 1, PATIENCE) } == 0 {
         // Node.js gives every child a socket, and leaves it open whether or not it has anything to send.
-        if kind.is_socket() {
+        if kind.is_socket() || is_session_input() {
             monitor.notice("going on without standard input, which is silent; --file - waits for it");
             return Ok(None);
         }
         monitor.notice("waiting for standard input, which is part of the prompt; add </dev/null to do without it");
     }
     Ok(Some(plain_text::read("-".as_ref(), MAX_BYTES)?).filter(|text| !text.trim().is_empty()))
+}
+
+/// Whether standard input is that of a whole session, which ssh or a job's runner holds open and may never write to. In a
+/// pipeline, the shell that has made the pipe keeps no end of it.
+fn is_session_input() -> bool {
+    let input_of = |process: u32| fs::read_link(format!("/proc/{process}/fd/0")).ok();
+    let parent_of = |process: &u32| {
+        let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
+    };
+    let (pipe, parent) = (input_of(process::id()), parent_id());
+    let Some(maker) = successors(Some(parent), parent_of).find(|&ancestor| input_of(ancestor) != pipe) else {
+        return pipe.is_some();
+    };
+    // A maker whose files cannot be listed is another user's process, or lies outside the container.
+    let keeps_an_end = fs::read_dir(format!("/proc/{maker}/fd"))
+        .map_or(true, |files| files.flatten().any(|file| fs::read_link(file.path()).ok() == pipe));
+    maker != parent && keeps_an_end
 }

@@ -49,6 +49,21 @@ fn the_budget_closes_the_reasoning_at_the_same_token_whatever_is_drafted() {
 }
 
 #[test]
+fn a_budget_that_ends_inside_a_code_fence_closes_that_first() {
+    let sandbox = Sandbox::new();
+    let template = sandbox.write("fenced.jinja", "{{ messages[-1].content }}<think>\n</think>\n\n<think>");
+    let lines = [asking("-n 24 --think-budget 9")];
+    let command = || {
+        let mut command = run(&sandbox);
+        command.arg("--chat-template").arg(&template);
+        command
+    };
+    let answer = &expect_plain(&sandbox, command, &lines, &["", "--script 9/9"])[0][0];
+    let reasoning = answer["reasoning"].as_str().unwrap();
+    assert!(reasoning.starts_with("```") && reasoning.ends_with("\n```"), "{}", answer["text"]);
+}
+
+#[test]
 fn a_stop_string_counts_only_after_the_reasoning_and_in_raw_text_everywhere() {
     let sandbox = Sandbox::new();
     let flags = "-n 60 --ignore-eos --think-budget 24";
