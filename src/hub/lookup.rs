@@ -38,7 +38,7 @@ pub fn look_up(text: &str) -> Result<Entry> {
         }
         source => source,
     };
-    let listed = listed_relative(&source);
+    let listed = built_in_relative(&source);
     let mut entry = Entry::unlisted(text, source);
     if let Some(listed) = listed {
         (entry.partner, entry.sampling) = (listed.partner, listed.sampling);
@@ -46,8 +46,9 @@ pub fn look_up(text: &str) -> Result<Entry> {
     Ok(entry)
 }
 
-/// The listed model that a source on the hub is, or is another quantisation of. Its draft and its sampling then apply.
-fn listed_relative(source: &Source) -> Option<Entry> {
+/// The built-in model that a source on the hub is, or is another quantisation of. Its draft and its sampling then apply.
+/// The user's entries do not count, since their repositories may hold several models.
+fn built_in_relative(source: &Source) -> Option<Entry> {
     let repository = |source: &Source| match source {
         Source::Hub(HubGguf { files, .. }) if draft_rank(&files[0]).is_some() => None,
         Source::Hub(HubGguf { repository, .. })
@@ -55,7 +56,7 @@ fn listed_relative(source: &Source) -> Option<Entry> {
         | Source::Import(repository) => Some(format!("{}/{}", repository.owner, repository.name).to_lowercase()),
         Source::Local(_) | Source::Ollama(_) => None,
     };
-    let (wanted, catalog) = (repository(source)?, Catalog::load().ok()?);
+    let (wanted, catalog) = (repository(source)?, Catalog::built_in().ok()?);
     let has_source = |is_it: &dyn Fn(&Source) -> bool| {
         catalog.entries().iter().find(|entry| !entry.draft_only && entry.sources.iter().any(|(own, _)| is_it(own)))
     };

@@ -43,7 +43,7 @@ class Memory(TestCase):
             (COMPLETIONS, echoed),
         ]
         for path, body in cases:
-            flags = ["-d", "ngram", "--budget", "31", "--cache-memory", "0"]
+            flags = ["-d", "ngram", "--budget", "31", "--cache-memory", "0", "--parallel", "1"]
             with serve(*flags, replies=["0, " * (500 if path == RESPONSES else 100)]) as server:
                 server.post(COMPLETIONS, echoed | {"prompt": [7] * 500, "logprobs": 0})
                 server.post(CHAT, BODIES[CHAT])

@@ -230,9 +230,9 @@ fn an_interrupted_prompt_or_answer_still_prints_its_document() {
 #[test]
 fn a_signal_ends_the_wait_for_a_prompt() {
     let sandbox = Sandbox::new();
-    let mut child = start(sandbox.run(TARGET, DFLASH).args(["--json", "--top-k", "3"]).stdin(Stdio::piped()));
+    let mut child = start(sandbox.run(TARGET, DFLASH).args(["--json", "--show-steps"]).stdin(Stdio::piped()));
     let _held_open = child.stdin.take();
-    // The notice about --top-k shows that the handlers are in place.
+    // The notice about --show-steps shows that the handlers are in place.
     child.stderr.as_mut().unwrap().read_exact(&mut [0; 5]).unwrap();
     assert_eq!(end_with(libc::SIGTERM, child).document()["error"], "interrupted");
 }

@@ -90,11 +90,11 @@ fn the_flags_reach_the_template_in_every_command() {
         command.arg(TELLING).args(flags).arg("--json");
         command
     };
-    let flags = ["--effort", "minimal", "--think-budget", "3", "--chat-template-kwargs", r#"{"mood": "calm"}"#];
+    let flags = ["--effort", "minimal", "--think-budget", "0", "--chat-template-kwargs", r#"{"mood": "calm"}"#];
     let of_run = command("run", &flags).arg("Hi").json();
     let spelled_out = sandbox.run(TARGET, "none").args(["--raw", "--dry-run", "Hi low calm<think>"]).json();
     assert_eq!(of_run["prompt_tokens"], spelled_out["prompt_tokens"]);
-    assert!(spelled(&of_run)[3..].concat().starts_with("\n</think>"));
+    assert!(spelled(&of_run).concat().starts_with("\n</think>"));
 
     let of_chat = command("chat", &flags).args(["--ctx", "99"]).finish_with_input(b"Hi\n").expect_code(0).document();
     assert_eq!(of_chat["tokens"], of_run["tokens"]);
