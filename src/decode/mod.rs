@@ -15,6 +15,7 @@ mod scheduler;
 mod sizing;
 mod stats;
 mod steering;
+mod trace;
 mod transcript;
 
 pub use clock::Clock;
@@ -31,3 +32,4 @@ pub use sizing::{DraftCost, Mode, Profile, Sizing, StepContext, Walk};
 pub use stats::{AcceptedBy, Phases, Stats};
 
 pub use crate::draft::Source;
+pub use trace::StepTrace;

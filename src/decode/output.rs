@@ -1,12 +1,14 @@
 //! Takes the target's tokens one by one, so that a run ends at the same token however they were grouped into steps.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Error, Result};
 
 use super::proposal::Proposal;
 use super::request::Request;
 use super::stats::Stats;
+use super::trace::StepTrace;
 use super::transcript::Transcript;
 use crate::backend::Choice;
 use crate::draft::{Ending, Source};
@@ -62,6 +64,8 @@ pub struct Token {
     /// The target's best tokens in its place, as many as were asked for.
     pub top: Vec<(u32, f32)>,
     pub source: Source,
+    /// The step that this is the first token of, if the request traces its steps.
+    pub(crate) step: Option<Arc<StepTrace>>,
 }
 
 /// What one step added to the answer.
@@ -86,6 +90,8 @@ pub struct Output {
     prompt_logprobs: Vec<Choice>,
     /// What the caller has yet to hear.
     unheard: StepOutput,
+    /// When the latest step, or the prefill, gave its tokens.
+    last_step: Instant,
     finish: Option<Finish>,
     pub stats: Stats,
 }
@@ -106,6 +112,7 @@ impl Output {
             first_logits,
             prompt_logprobs,
             unheard,
+            last_step: Instant::now(),
             finish,
             stats,
         }
@@ -139,7 +146,7 @@ impl Output {
 
     /// Takes the token that the prefill gave.
     pub fn first(&mut self, choice: &Choice) -> Result<()> {
-        self.first_logits = choice.range;
+        (self.first_logits, self.last_step) = (choice.range, Instant::now());
         self.take(choice, Source::Target)
     }
 
@@ -156,6 +163,12 @@ impl Output {
         self.stats.step_tokens.push(kept);
         self.stats.step_nodes.push(proposal.growth.tree.size() - 1);
         path[1..].iter().take(kept).for_each(|&node| self.stats.accepted_by.count(proposal.source(node)));
+        if self.request.traces_steps && kept > 0 {
+            let time = std::mem::replace(&mut self.last_step, Instant::now()).elapsed();
+            let first = self.unheard.tokens.len() - kept;
+            let trace = StepTrace::new(&proposal.growth, path, &self.unheard.tokens[first..], time, &self.tokenizer);
+            self.unheard.tokens[first].step = Some(Arc::new(trace));
+        }
         outcome
     }
 
@@ -181,7 +194,7 @@ impl Output {
         };
         let logprob = (self.request.logprobs > 0).then_some(choice.logprob);
         let text = self.release();
-        self.unheard.tokens.push(Token { id, text, logprob, top: choice.top.clone(), source });
+        self.unheard.tokens.push(Token { id, text, logprob, top: choice.top.clone(), source, step: None });
         Ok(())
     }
 

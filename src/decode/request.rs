@@ -88,6 +88,8 @@ pub struct Request {
     pub(crate) drops_reasoning: bool,
     /// Also score the prompt's own tokens, which rules out resuming it.
     pub(crate) prompt_logprobs: bool,
+    /// Whether the first token of each step carries a record of that step.
+    pub(crate) traces_steps: bool,
 }
 
 impl Default for Request {
@@ -111,6 +113,7 @@ impl Default for Request {
             phase: Phase::Answer,
             drops_reasoning: false,
             prompt_logprobs: false,
+            traces_steps: false,
         }
     }
 }

@@ -3,15 +3,18 @@
 //! Whole and streamed answers are both written from [`Answer`], so they cannot disagree.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use serde_json::Value;
 
 use super::error::ApiError;
 use crate::chat::{Event, ToolCall};
+use crate::decode::StepTrace;
 
 /// A request's choices run one after another, each from `Begin` to `End`. The last update is `Done` or `Failed`.
 pub enum Update {
     Begin(Prompted),
+    Step(Arc<StepTrace>),
     Scored(Scored),
     Parsed(Event),
     End(Ending),
@@ -103,6 +106,7 @@ pub struct Choice {
 #[derive(Clone, Copy)]
 pub enum Change<'a> {
     Begin,
+    Step(&'a StepTrace),
     Open,
     Delta(&'a str),
     Close,
@@ -142,6 +146,7 @@ impl Answer {
                 self.choices.push(Choice { prompt, ..Choice::default() });
                 listener(Change::Begin, self);
             }
+            Update::Step(step) => listener(Change::Step(&step), self),
             Update::Scored(scored) => self.choice_mut().scored.push(scored),
             Update::Parsed(event) => self.take(event, listener),
             Update::End(ending) => {

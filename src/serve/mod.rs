@@ -14,6 +14,7 @@ pub mod fuzzing;
 mod http;
 mod journal;
 mod narration;
+mod page;
 mod prepare;
 mod protocol;
 mod query;

@@ -43,6 +43,7 @@ impl Narration {
             return;
         }
         self.generated += 1;
+        self.updates.extend(token.step.map(Update::Step));
         self.updates.extend(self.scored(token.id, token.logprob, &token.top));
         let events = match &mut self.parser {
             Some(parser) => parser.push(&token.text),

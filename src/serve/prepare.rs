@@ -8,7 +8,7 @@ use super::journal::Journal;
 use super::query::{Input, Query, RawPrompt};
 use crate::chat::{Chat, ChatPrompt, Conversation, Tool};
 use crate::constraint::GrammarCompiler;
-use crate::decode::Request;
+use crate::decode::{Budget, Request};
 use crate::engine::Engine;
 use crate::format::quoted;
 use crate::hub::{RecommendedSampling, SamplingSettings};
@@ -62,6 +62,8 @@ pub struct Preparer {
     defaults: Defaults,
     pub context: usize,
     vocabulary: usize,
+    /// The largest tree that the engine has room for.
+    most_nodes: usize,
     /// The most bytes that one token spells.
     longest_token: usize,
 }
@@ -78,6 +80,7 @@ impl Preparer {
             defaults,
             context: engine.context(),
             vocabulary,
+            most_nodes: engine.pair().shape(engine.setup().budget, false).budget,
             longest_token: lengths.fold(1, usize::max),
         }
     }
@@ -119,7 +122,14 @@ impl Preparer {
                 "the schema of a tool that is not strict cannot be enforced, so its arguments need only be well formed",
             );
         }
+        let budget = query.speculation.budget;
+        if budget.is_some_and(|nodes| usize::from(nodes) > self.most_nodes) {
+            return Err(ApiError::in_field("draftree.budget", format_args!("may be {} at most", self.most_nodes)));
+        }
         let request = Request {
+            budget: budget.map(Budget::Nodes).or(self.defaults.request.budget),
+            chain: self.defaults.request.chain && budget != Some(0),
+            traces_steps: query.speculation.steps,
             max_tokens: query.max_tokens.unwrap_or(self.defaults.request.max_tokens).clamp(1, self.context),
             min_tokens: query.min_tokens,
             think_budget: query.think_budget.or(self.defaults.request.think_budget),

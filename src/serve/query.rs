@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::protocol::Speculation;
 use crate::chat::Conversation;
 use crate::hub::SamplingSettings;
 
@@ -31,6 +32,7 @@ pub struct Query {
     /// How many answers each prompt gets.
     pub choices: usize,
     pub stream: bool,
+    pub speculation: Speculation,
     /// What the request holds that has no effect, for the log.
     pub ignored: Vec<String>,
 }

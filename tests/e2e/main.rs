@@ -33,6 +33,7 @@ mod sampling;
 mod serve;
 mod settings;
 mod steering;
+mod steps;
 mod stopping;
 mod stores;
 mod threads;

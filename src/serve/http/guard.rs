@@ -52,7 +52,13 @@ impl Guard {
         let given = String::from_utf8_lossy(given.as_bytes());
         let is_local =
             |url: Url| matches!(url.scheme(), "http" | "https") && url.host().as_ref().is_some_and(is_loopback);
-        if Url::parse(&given).is_ok_and(is_local) || lists(&self.origins, &given) {
+        // Our own page, as another machine opens it. A name that only `*` allows could be any site's.
+        let is_own = |url: Url| {
+            let is_named = |name: &str| self.hosts.iter().any(|host| host.eq_ignore_ascii_case(name));
+            let is_same = headers.get(header::HOST).is_some_and(|host| host == url.authority());
+            is_same && url.domain().is_none_or(is_named)
+        };
+        if Url::parse(&given).is_ok_and(|url| is_local(url.clone()) || is_own(url)) || lists(&self.origins, &given) {
             return Ok(());
         }
         let message = format!("the origin {} is not allowed: add it with --allow-origin", quoted(&given));

@@ -18,13 +18,14 @@ use super::reply::{Pending, failure, off_thread};
 use crate::serve::answer::{Answer, Update};
 use crate::serve::error::{ApiError, Result};
 use crate::serve::journal::Journal;
+use crate::serve::page;
 use crate::serve::prepare::Preparer;
 use crate::serve::protocol::{Identity, Protocol};
 use crate::serve::queue::{Job, Queue};
 
 const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
-/// Probes and balancers reach these without the key.
-const OPEN_PATHS: [&str; 2] = ["/", "/health"];
+/// Probes and balancers reach this without the key.
+const HEALTH: &str = "/health";
 
 pub struct Shared {
     pub model: String,
@@ -71,9 +72,9 @@ pub fn router(shared: Shared) -> Router {
         .route(COUNT_TOKENS, post(count_tokens))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(|State(server): App| async move { Json(server.card.clone()) }))
-        .route("/health", get(health))
+        .route(HEALTH, get(health))
         .route("/metrics", get(metrics))
-        .route("/", get(|| async { "draftree is serving. The API is under /v1.\n" }))
+        .merge(page::router())
         .fallback(not_found)
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(Arc::clone(&server), admit))
@@ -104,7 +105,7 @@ async fn admit(State(server): App, request: Request, next: Next) -> Response {
     let origin = headers.get(header::ORIGIN).cloned();
     let mut response = match guard.check_key(headers) {
         _ if request.method() == Method::OPTIONS => preflight(headers),
-        Err(error) if !OPEN_PATHS.contains(&path) => server.refuse(path, &error),
+        Err(error) if path != HEALTH && !page::has(path) => server.refuse(path, &error),
         _ => next.run(request).await,
     };
     if let Some(origin) = origin {

@@ -118,6 +118,7 @@ impl Writer for ChatWriter {
                     json!({ "tool_calls": [{ "index": self.calls_opened - 1, "function": { "arguments": text } }] })
                 }
             },
+            Change::Step(step) => return self.envelope.add_step(step),
             Change::Close => return,
             Change::End => json!({}),
             Change::Done => return self.envelope.done(answer, events),

@@ -108,6 +108,7 @@ impl Writer for CompletionWriter {
     fn change(&mut self, change: Change<'_>, answer: &Answer, events: &mut Events) {
         let text = match change {
             Change::Begin => return (self.scored_sent, self.offset) = (0, 0),
+            Change::Step(step) => return self.envelope.add_step(step),
             Change::Open | Change::Close => return,
             Change::Delta(text) => text,
             Change::End => "",

@@ -10,12 +10,14 @@ mod openai;
 mod options;
 mod reasoning;
 mod responses;
+mod speculation;
 mod table;
 mod writer;
 
 use serde_json::Value;
 
 use self::fields::Fields;
+pub use self::speculation::Speculation;
 pub use self::writer::{Events, Identity, Writer};
 use super::error::{ApiError, Result};
 use super::query::Query;
@@ -57,6 +59,9 @@ impl Protocol {
             Self::Responses => responses::read(&fields, identity),
             Self::Messages => messages::read(&fields, identity),
         }?;
+        if query.speculation.steps && !(query.stream && matches!(self, Self::Chat | Self::Completions)) {
+            return Err(ApiError::in_field("draftree.steps", "needs a stream of chat completions or of completions"));
+        }
         query.ignored.extend(table::check_unread(&fields)?);
         Ok((query, writer))
     }

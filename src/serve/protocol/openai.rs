@@ -1,11 +1,15 @@
 //! What OpenAI's three endpoints share.
 
+use std::cell::RefCell;
+
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::fields::Fields;
 use super::lazy::{Each, With, to_text};
+use super::speculation::Speculation;
 use super::writer::{Events, Identity, merged};
+use crate::decode::StepTrace;
 use crate::serve::answer::{Answer, Change, Scored};
 use crate::serve::error::{ApiError, Result};
 use crate::serve::query::{ToolChoice, ToolUse};
@@ -76,6 +80,8 @@ pub struct Envelope {
     /// The `object` of a whole answer, and of a chunk.
     kinds: [&'static str; 2],
     include_usage: bool,
+    /// The steps that go out with the next chunk, if the request asks for steps.
+    steps: Option<RefCell<Vec<Value>>>,
 }
 
 impl Envelope {
@@ -84,7 +90,19 @@ impl Envelope {
             Some(options) => options.flag("include_usage")?.unwrap_or(false),
             None => false,
         };
-        Ok(Self { id: identity.id(id_prefix), identity, kinds, include_usage })
+        let steps = Speculation::read(fields)?.steps.then(RefCell::default);
+        Ok(Self { id: identity.id(id_prefix), identity, kinds, include_usage, steps })
+    }
+
+    pub fn add_step(&self, step: &StepTrace) {
+        self.steps.iter().for_each(|steps| steps.borrow_mut().push(json!(step)));
+    }
+
+    fn with_steps(&self, mut chunk: Value) -> Value {
+        if let Some(steps) = &self.steps {
+            chunk["draftree"]["steps"] = steps.take().into();
+        }
+        chunk
     }
 
     fn head(&self, kind: &str) -> Value {
@@ -105,12 +123,12 @@ impl Envelope {
         if let Some(ending) = ending.filter(|_| !self.include_usage) {
             chunk["draftree"] = ending.stats.clone();
         }
-        events.data(&With(chunk, "choices", Some([content])));
+        events.data(&With(self.with_steps(chunk), "choices", Some([content])));
     }
 
     pub fn done(&self, answer: &Answer, events: &mut Events) {
         if self.include_usage {
-            events.data(&merged(self.head(self.kinds[1]), totals(answer)));
+            events.data(&self.with_steps(merged(self.head(self.kinds[1]), totals(answer))));
         }
         events.0.push_str("data: [DONE]\n\n");
     }

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::fields::Fields;
 use super::reasoning;
+use super::speculation::Speculation;
 use super::table::{FORMAT, MAX_TOKENS, MIN_TOKENS, REPEAT_PENALTY, SEED, STOP};
 use crate::chat::Conversation;
 use crate::format::quoted;
@@ -43,6 +44,7 @@ pub fn query(fields: &Fields<'_>, input: Input, least_limit: usize) -> Result<Qu
         echo: false,
         choices: 1,
         stream: fields.flag("stream")?.unwrap_or(false),
+        speculation: Speculation::read(fields)?,
         ignored: Vec::new(),
     })
 }

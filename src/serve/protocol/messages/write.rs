@@ -71,6 +71,7 @@ impl Writer for MessageWriter {
                 Block::Text(_) => json!({ "type": "text_delta", "text": text }),
                 Block::Call { .. } => json!({ "type": "input_json_delta", "partial_json": text }),
             }),
+            Change::Step(_) => return,
             Change::Close => {
                 if let Block::Reasoning(_) = answer.block() {
                     events.named(delta(json!({ "type": "signature_delta", "signature": SIGNATURE })));

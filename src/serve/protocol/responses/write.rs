@@ -207,7 +207,7 @@ impl Writer for ResponseWriter {
 
     fn change(&mut self, change: Change<'_>, answer: &Answer, events: &mut Events) {
         match change {
-            Change::Begin | Change::End => {}
+            Change::Begin | Change::Step(_) | Change::End => {}
             Change::Open => self.open(answer.choice(), events),
             Change::Delta(text) => self.delta(text, answer, events),
             Change::Close => self.close(answer.choice(), events),
