@@ -58,7 +58,7 @@ pub fn buun() -> Patch {
     patch
 }
 
-fn widened(tensor: &Tensor) -> Vec<u8> {
+pub fn widened(tensor: &Tensor) -> Vec<u8> {
     if tensor.kind != 8 {
         return tensor.bytes.clone();
     }
@@ -69,8 +69,8 @@ fn widened(tensor: &Tensor) -> Vec<u8> {
     tensor.bytes.chunks(34).flat_map(block).collect()
 }
 
-/// Writes the tensors, which are F32, Q8_0 or I64, as z-lab's checkpoint would have them.
-fn checkpoint(sandbox: &Sandbox, tensors: &[Tensor], changes: Value) -> PathBuf {
+/// Writes the tensors, which are F32, Q8_0 or I64, as a checkpoint would have them.
+pub fn save_checkpoint(sandbox: &Sandbox, tensors: &[Tensor], config: &Value) -> PathBuf {
     let names = [
         ("enc.output_norm", "hidden_norm"),
         ("output_norm", "norm"),
@@ -87,6 +87,7 @@ fn checkpoint(sandbox: &Sandbox, tensors: &[Tensor], changes: Value) -> PathBuf 
         ("ffn_up", "mlp.up_proj"),
         ("ffn_down", "mlp.down_proj"),
         ("output.", "lm_head."),
+        ("markov_w", "markov_head.markov_w"),
     ];
     let (mut header, mut data) = (Map::new(), Vec::new());
     for tensor in tensors {
@@ -97,6 +98,12 @@ fn checkpoint(sandbox: &Sandbox, tensors: &[Tensor], changes: Value) -> PathBuf 
         header.insert(name, json!({"dtype": dtype, "shape": shape, "data_offsets": [start, data.len()]}));
     }
     sandbox.write("draft/model.safetensors", [Value::from(header).to_string().as_str().encode(), data].concat());
+    sandbox.write("draft/config.json", format!("\u{feff}{config}\r\n"));
+    sandbox.path("draft")
+}
+
+/// The same with z-lab's configuration.
+fn checkpoint(sandbox: &Sandbox, tensors: &[Tensor], changes: Value) -> PathBuf {
     let mut config = json!({
         "architectures": ["DFlashDraftModel"], "block_size": 16, "num_target_layers": 8,
         "dflash_config": {"mask_token_id": 4067, "target_layer_ids": [1, 3, 5]},
@@ -105,8 +112,7 @@ fn checkpoint(sandbox: &Sandbox, tensors: &[Tensor], changes: Value) -> PathBuf 
         "rope_parameters": {"rope_type": "default", "rope_theta": 1_000_000}, "sliding_window": null,
     });
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    sandbox.write("draft/config.json", format!("\u{feff}{config}\r\n"));
-    sandbox.path("draft")
+    save_checkpoint(sandbox, tensors, &config)
 }
 
 #[test]
@@ -192,8 +198,8 @@ fn a_checkpoint_on_the_hub_is_imported_once_and_then_stands_alone() {
 #[test]
 fn a_repository_that_is_no_draft_is_refused_before_its_weights_are_fetched() {
     let (hub, sandbox) = (Hub::start(), Sandbox::new());
-    publish(&hub, "owner/dspark", &checkpoint(&sandbox, &[], json!({"architectures": ["Qwen3DSparkModel"]})));
-    hub.pull(&sandbox, "hf:owner/dspark").finish().expect_refusal(&["hf:owner/dspark", "DSpark"]);
+    publish(&hub, "owner/eagle", &checkpoint(&sandbox, &[], json!({"architectures": ["Eagle3Speculator"]})));
+    hub.pull(&sandbox, "hf:owner/eagle").finish().expect_refusal(&["hf:owner/eagle", "Eagle3"]);
     hub.pull(&sandbox, "hf:owner/some-GGUF").finish().expect_refusal(&["config.json", "hf:owner/some-GGUF/FILE.gguf"]);
     assert!(hub.offsets("safetensors").is_empty());
 }
@@ -203,7 +209,6 @@ fn a_checkpoint_that_is_wrong_is_refused_with_the_cause() {
     let (sandbox, tensors) = (Sandbox::new(), [Tensor::f32("fc.weight", &[4, 4], &[0.0; 16])]);
     let refused =
         |folder: PathBuf, causes: &[&str]| sandbox.run(TARGET, folder).arg("hi").finish().expect_refusal(causes);
-    refused(checkpoint(&sandbox, &tensors, json!({"architectures": ["Qwen3DSparkModel"]})), &["DSpark"]);
     refused(checkpoint(&sandbox, &tensors, json!({"architectures": ["DFlash9DraftModel"]})), &["DFlash9DraftModel"]);
     refused(checkpoint(&sandbox, &tensors, json!({"hidden_size": -1})), &["config.json", "hidden_size"]);
     refused(checkpoint(&sandbox, &tensors, json!({"note": vec![0; 1 << 20]})), &["config.json", "1 MiB"]);
@@ -232,7 +237,7 @@ fn a_converters_rope_base_is_doubted_for_qwen35s_vocabulary_until_it_is_set() {
     assert!(!plan(&["--draft-set", "rope.freq_base=1e6"]).stderr.contains("--draft-set"));
 }
 
-fn token_ids(ids: impl Iterator<Item = i64>) -> Tensor {
+pub fn token_ids(ids: impl Iterator<Item = i64>) -> Tensor {
     let bytes: Vec<u8> = ids.flat_map(i64::to_le_bytes).collect();
     Tensor { name: "d2t".into(), shape: vec![bytes.len() as u64 / 8], kind: I64, bytes }
 }

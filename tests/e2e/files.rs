@@ -215,8 +215,6 @@ fn what_cannot_be_run_yet_is_refused_by_name_before_any_weight_is_loaded() {
         expect_refused(load(&sandbox, &path, "none").arg("--dry-run"), &path, &[cause]);
         expect_refused(load(&sandbox, TARGET, &path).arg("--dry-run"), &path, &[cause]);
     }
-    let path = Patch::of(DFLASH).add(Tensor::f32("markov_w1.weight", &[4], &[0.0; 4])).save(&sandbox, "dspark.gguf");
-    expect_refused(load(&sandbox, TARGET, &path).arg("--dry-run"), &path, &["DSpark"]);
 }
 
 #[test]

@@ -37,3 +37,4 @@ mod steps;
 mod stopping;
 mod stores;
 mod threads;
+mod trainers;

@@ -172,7 +172,7 @@ fn a_wrong_pair_is_refused_with_both_values() {
     refused(Patch::of(DFLASH).set("dflash.target_layers", [2, 4]), &["fc.weight", "768", "512"]);
     refused(Patch::of(DFLASH).set("tokenizer.ggml.mask_token_id", 248_070_u32), &["248070", "4095"]);
     refused(Patch::of(DFLASH).set("general.architecture", "dflash-next"), &["dflash-next", "dialect"]);
-    refused(Patch::of(DFLASH).add(Tensor::f32("markov_w1.weight", &[4], &[0.0; 4])), &["DSpark", "markov_w1.weight"]);
+    refused(Patch::of(DFLASH).add(Tensor::f32("markov_w1.weight", &[4], &[0.0; 4])), &["markov_w1.weight", "4096"]);
     for file in [DFLASH, TARGET] {
         let mut tokens = Patch::of(file).strings("tokenizer.ggml.tokens");
         tokens.swap(0, 1);

@@ -2,10 +2,12 @@
 //!
 //! Its layers attend to a *context*, whose keys and values come straight from the target's hidden states. A block's
 //! own keys are written beyond the context, where the next update overwrites them. Row d predicts depth d whatever
-//! came before, so a draft node is just a depth, unless DFlash2's selector scores it anew.
+//! came before, so a draft node is just a depth, unless DFlash2's selector or DSpark's Markov head scores it anew.
+//! A draft that predicts from the anchor has depth d in row d - 1, and so one guess more.
 
 mod convolution;
 mod dialect;
+mod markov;
 mod selector;
 mod taps;
 mod warnings;
@@ -18,6 +20,7 @@ use anyhow::Result;
 pub use dialect::Dialect;
 pub use weights::DflashWeights;
 
+use self::markov::{Bigrams, MarkovHead};
 use self::selector::{Lattice, Selector};
 use super::candidates::{Candidate, Candidates, DraftNode, candidates_of};
 use super::model::{Anchor, DraftModel, DraftState, DraftTraits, Kept, Room, install_output};
@@ -49,6 +52,8 @@ pub struct DFlash {
     /// The rows of the file's block, and of the longest.
     block_size: usize,
     longest_block: usize,
+    /// The row of a block that predicts depth 1.
+    first_row: usize,
     embedding: Tensor,
     embedding_scale: f32,
     mask_token: u32,
@@ -56,6 +61,7 @@ pub struct DFlash {
     output_tokens: Option<Vec<u32>>,
     /// DFlash2's selector, and the buffer of projected hidden states that it needs.
     selector: Option<(Rc<Selector>, BufferId)>,
+    markov_head: Option<Rc<MarkovHead>>,
     /// The guesses of the latest step, by member.
     guesses: Vec<Box<dyn Candidates>>,
 }
@@ -126,6 +132,8 @@ impl DFlash {
             decoded: Vec::new(),
             output_tokens: weights.output_tokens.clone(),
             guesses: Vec::new(),
+            first_row: weights.first_row,
+            markov_head: weights.markov_head.clone().map(Rc::new),
             selector,
             site,
             sequence,
@@ -153,24 +161,29 @@ impl DFlash {
         let batch = Vec::from_iter(anchors.iter().zip(sources.chunks(rows)).map(|((anchor, _), sources)| {
             // Noise goes by the output matrix's row, so it is the target's only where the rows are its tokens.
             let rule = if self.output_tokens.is_some() { Rule::Greedy } else { anchor.rule };
-            let top = self.selector.as_ref().map_or(anchor.shape.siblings(), |(selector, _)| selector.top);
+            let rescored = self.selector.as_ref().map(|(selector, _)| selector.top);
+            let top = rescored.or(self.markov_head.as_ref().map(|head| head.top)).unwrap_or(anchor.shape.siblings());
             let pass = Pass::new(anchor.start, Rows::Consecutive(rows));
-            Pass { place: anchor.place, sources, selection: Selection { rule, top, lead: 0 }, ..pass }
+            Pass { place: anchor.place, sources, selection: Selection { rule, top, lead: 1 - self.first_row }, ..pass }
         }));
         let mut choices = devices[self.site].run_batch(self.block, &batch)?.into_iter();
         let hidden = self.selector.as_ref().map(|(_, hidden)| devices[self.site].read(*hidden, sources.len()));
         let hidden = hidden.transpose()?.unwrap_or_default();
-        for ((first_row, pass), (anchor, _)) in with_first_rows(&batch).zip(anchors) {
-            let own = choices.by_ref().take(rows).skip(1);
+        for ((block_start, pass), (anchor, _)) in with_first_rows(&batch).zip(anchors) {
+            let own = choices.by_ref().take(rows).skip(self.first_row);
             let mut candidates = Vec::from_iter(own.map(|choice| candidates_of(choice, self.embedding.rows)));
-            if let Some(tokens) = &self.output_tokens {
+            let (tokens, temperature) = (self.output_tokens.as_deref(), pass.selection.rule.divisor());
+            if let Some(head) = &self.markov_head {
+                self.guesses.push(Box::new(Bigrams::new(head, anchor.token, candidates, tokens, temperature)));
+                continue;
+            }
+            if let Some(tokens) = tokens {
                 candidates.iter_mut().flatten().for_each(|candidate| candidate.0 = tokens[candidate.0 as usize]);
             }
             self.guesses.push(match &self.selector {
                 None => Box::new(Block(candidates)),
                 Some((selector, _)) => {
-                    let (hidden, temperature) =
-                        (&hidden[(first_row + 1) * selector.rank()..], pass.selection.rule.divisor());
+                    let hidden = &hidden[(block_start + self.first_row) * selector.rank()..];
                     Box::new(Lattice::new(selector, anchor.token, candidates, hidden, temperature))
                 }
             });
@@ -214,7 +227,7 @@ fn install_context(weights: &DflashWeights, layers: &[Vec<Op>], rows: usize, blu
 
 impl DraftModel for DFlash {
     fn traits(&self) -> DraftTraits {
-        let block_depth = (self.longest_block > self.block_size).then_some(self.block_size - 1);
+        let block_depth = (self.longest_block > self.block_size).then_some(self.block_size - self.first_row);
         DraftTraits { block_depth, ..DraftTraits::default() }
     }
 

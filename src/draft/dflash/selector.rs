@@ -16,7 +16,7 @@ use crate::draft::{Candidate, Candidates, DraftNode};
 use crate::format::Tensor;
 use crate::model::{Linear, Source};
 
-const MAX_RANK: usize = 4096;
+pub const MAX_RANK: usize = 4096;
 const PROJECTION: [&str; 2] = ["selector_hidden.weight", "dflash.selector.hproj.weight"];
 
 #[derive(Clone)]
@@ -123,16 +123,23 @@ impl Lattice {
         predecessors.decode_row(parent as usize, &mut before);
         let scores =
             codes.chunks_exact(rank).zip(&row.top_tokens).map(|(code, candidate)| candidate.1 + dot(code, &before));
-        let mut scores: Vec<(usize, f32)> = scores.enumerate().filter(|(_, score)| score.is_finite()).collect();
-        scores.sort_by(|left, right| right.1.total_cmp(&left.1));
-        let best = scores.first().map_or(0.0, |first| first.1);
-        let log_sum = scores.iter().map(|(_, score)| (score - best).exp()).sum::<f32>().ln();
-        scores.iter().map(|&(index, score)| ((row.top_tokens[index].0, score - best - log_sum), index)).unzip()
+        let mut scores: Vec<(usize, f32)> = scores.enumerate().collect();
+        log_softmax(&mut scores);
+        scores.iter().map(|&(index, score)| ((row.top_tokens[index].0, score), index)).unzip()
     }
 }
 
+/// Turns scores into log-probabilities, best first. Those that are not finite are dropped.
+pub fn log_softmax<T>(scores: &mut Vec<(T, f32)>) {
+    scores.retain(|(_, score)| score.is_finite());
+    scores.sort_by(|left, right| right.1.total_cmp(&left.1));
+    let best = scores.first().map_or(0.0, |first| first.1);
+    let log_sum = scores.iter().map(|(_, score)| (score - best).exp()).sum::<f32>().ln();
+    scores.iter_mut().for_each(|(_, score)| *score = *score - best - log_sum);
+}
+
 /// Four sums side by side, which the compiler can keep in one register. A rank is a multiple of four.
-fn dot(left: &[f32], right: &[f32]) -> f32 {
+pub fn dot(left: &[f32], right: &[f32]) -> f32 {
     let mut sums = [0.0; 4];
     for (left, right) in left.as_chunks::<4>().0.iter().zip(right.as_chunks::<4>().0) {
         sums = std::array::from_fn(|lane| sums[lane] + left[lane] * right[lane]);

@@ -1,19 +1,21 @@
-//! A DFlash or DFlash2 draft, checked against its target.
+//! A DFlash, DFlash2 or DSpark draft, checked against its target.
 
 use anyhow::Result;
 
 use super::convolution::Wrapper;
 use super::dialect::Dialect;
+use super::markov::MarkovHead;
 use super::selector::Selector;
 use super::taps::{TAP_KEYS, read_taps};
 use super::warnings::{Facts, MetadataWarning, warnings};
 use crate::backend::{MAX_ROWS, Pairing};
-use crate::format::{Tensor, quoted};
+use crate::format::Tensor;
 use crate::model::{Layer, Linear, MAX_LAYERS, Mixer, Model, RmsNorm, Rotation, SelfAttention, Source};
 use crate::support::Monitor;
 use crate::support::setting::DRAFT_SET;
 
 const CAUSAL: &str = "attention.causal";
+const FROM_ANCHOR: &str = "sample_from_anchor";
 
 pub struct DflashWeights {
     /// The target's layers whose outgoing stream is joined, counted from zero.
@@ -21,6 +23,8 @@ pub struct DflashWeights {
     pub block_size: usize,
     /// Whether the user has set the block's size, which `auto` then leaves alone.
     pub is_block_given: bool,
+    /// The first row of a block that guesses. It is 0 if each row predicts the next position, and 1 if it predicts its own.
+    pub first_row: usize,
     pub mask_token: u32,
     /// From the joined taps to the context.
     pub fuse: Linear,
@@ -37,6 +41,8 @@ pub struct DflashWeights {
     /// Only DFlash2 has these.
     pub(super) wrappers: Vec<Wrapper>,
     pub(super) selector: Option<Selector>,
+    /// Only DSpark has this.
+    pub(super) markov_head: Option<MarkovHead>,
 }
 
 impl DflashWeights {
@@ -65,11 +71,19 @@ impl DflashWeights {
             source.has("token_embd.weight").then(|| source.matrix("token_embd.weight", width, vocabulary));
         let output_tokens = source.has("d2t").then(|| read_output_tokens(source, vocabulary)).transpose()?;
         let output_rows = output_tokens.as_ref().map(Vec::len).or(source.has("output.weight").then_some(vocabulary));
+        let markov_head = MarkovHead::read(source, vocabulary, output_rows.unwrap_or(vocabulary))?;
+        if markov_head.is_some() && selector.is_some() {
+            return Err(source.refusal("it has both DFlash2's selector and DSpark's Markov head"));
+        }
+        // llama.cpp's converter writes true for DFlash2 too, where it means nothing.
+        let is_meant = selector.is_none() || is_import(source) || source.is_overridden(FROM_ANCHOR);
+        let from_anchor = source.get(FROM_ANCHOR)?.filter(|_| is_meant).unwrap_or(markov_head.is_some());
         let (fuse, context_norm) = dialect.context_tensors();
         let weights = Self {
             layers: layers.collect::<Result<_>>()?,
             block_size: source.count("block_size", Some(16), 2..=MAX_ROWS)?,
             is_block_given: source.is_overridden("block_size"),
+            first_row: usize::from(!from_anchor),
             mask_token: source.count("mask_token_id", None, 0..=vocabulary - 1)? as u32,
             fuse: source.linear(taps.len() * width, &[(fuse, width)])?,
             context_norm: source.rms_norm(context_norm, width)?,
@@ -79,11 +93,13 @@ impl DflashWeights {
             wrappers: if selector.is_some() { Wrapper::read_all(source, depth, width)? } else { Vec::new() },
             output_tokens,
             selector,
+            markov_head,
             taps,
             rotation,
             output_norm,
         };
-        source.finish(|_| false)?;
+        // The confidence head is not used.
+        source.finish(|name| name.starts_with("conf_proj."))?;
         for warning in guessed_taps.into_iter().chain(weights.warnings(source, dialect, target)?) {
             monitor.notice(&format!("{}: {}", source.file.path().display(), warning.message()));
         }
@@ -92,6 +108,10 @@ impl DflashWeights {
 
     /// What the user has set gets no warning.
     fn warnings(&self, source: &Source<'_>, dialect: Dialect, target: &Model) -> Result<Vec<MetadataWarning>> {
+        // An import has its trainer's own values, and the warnings know only the published DFlash drafts.
+        if is_import(source) || self.markov_head.is_some() {
+            return Ok(Vec::new());
+        }
         let slides = |layer: &Layer| matches!(layer.mixer, Mixer::Attention(SelfAttention { window: Some(_), .. }));
         let mut warnings = warnings(Facts {
             dialect,
@@ -115,27 +135,37 @@ impl DflashWeights {
     }
 
     pub fn kind(&self) -> &'static str {
-        if self.selector.is_some() { "dflash2" } else { "dflash" }
+        match (&self.selector, &self.markov_head) {
+            (Some(_), _) => "dflash2",
+            (_, Some(_)) => "dspark",
+            _ => "dflash",
+        }
     }
 
     pub fn describe(&self) -> String {
         format!(
-            "{}, {}, width {}, blocks of {}, taps after layers {:?}, mask token {}",
+            "{}, {}, width {}, blocks of {}{}, taps after layers {:?}, mask token {}",
             self.kind(),
             Layer::describe(&self.layers),
             self.embedding.columns,
             self.block_size,
+            if self.first_row == 0 { " from the anchor" } else { "" },
             self.taps,
             self.mask_token
         )
     }
 }
 
+fn is_import(source: &Source<'_>) -> bool {
+    source.file.has_key("draftree.import.version")
+}
+
 /// Other drafts have this architecture too, and would load and guess badly if their extra parts were left out.
 fn refuse_relatives(source: &Source<'_>) -> Result<()> {
-    if let Some(tensor) = source.file.tensor_names().find(|name| name.contains("markov")) {
-        let tensor = quoted(tensor);
-        return Err(source.refusal(format_args!("DSpark drafts are not supported (this one has tensor {tensor})")));
+    for key in ["dflash.hyper_connection.count", "dflash.attention.value_scale"] {
+        if source.file.get::<f32>(key)?.is_some_and(|value| value != 0.0 && value != 1.0) {
+            return Err(source.refusal(format_args!("key {key} changes the arithmetic in a way that is not supported")));
+        }
     }
     if source.get::<f32>("final_logit_softcapping")?.is_some_and(|cap| cap != 0.0) {
         return Err(

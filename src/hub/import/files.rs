@@ -14,6 +14,8 @@ use crate::support::plain_text;
 pub const CONFIG: &str = "config.json";
 /// A LoRA adapter has this in place of a model's configuration.
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// Some drafts keep a trained row here, in place of the mask token's embedding.
+pub const MASK_EMBEDDING: &str = "mask_embedding.pt";
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// Newer checkpoints keep their template here, and not in the tokenizer's configuration.

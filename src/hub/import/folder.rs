@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
 use super::Checkpoint;
-use super::files::{ADAPTER_CONFIG, CONFIG, shards};
+use super::files::{ADAPTER_CONFIG, CONFIG, MASK_EMBEDDING, shards};
 use super::refusal::{Unsupported, refusal};
 use super::seal::{Condition, examine};
 use super::store::{FORMAT_VERSION, store};
@@ -69,6 +69,7 @@ fn read(folder: &Path) -> Result<Checkpoint> {
     // Beside a base model's files, an adapter's are what transformers would load. A merge may leave the config behind.
     let has_adapter = !disk::entries_starting(folder, "adapter_model.").is_empty();
     ensure!(!has_adapter && folder.join(CONFIG).is_file(), Unsupported::Adapter);
+    ensure!(!folder.join(MASK_EMBEDDING).exists(), Unsupported::MaskEmbedding);
     let checkpoint = Checkpoint::read(folder)?;
     let is_pickled = !disk::entries_starting(folder, "pytorch_model").is_empty();
     if is_pickled && matches!(checkpoint, Checkpoint::Model(_)) && !folder.join(&shards(folder)?[0]).exists() {

@@ -1,8 +1,9 @@
 //! Turns a safetensors checkpoint into the Q8_0 GGUF file that llama.cpp's converter would write.
-//! It may be a `llama`, `smollm3` or `granitemoe` model, or a DFlash draft, in one file or in shards.
+//! It may be a `llama`, `smollm3` or `granitemoe` model, or a DFlash or DSpark draft, in one file or in shards.
 
 mod config;
 mod draft;
+mod draft_config;
 mod files;
 mod folder;
 mod model;
@@ -18,9 +19,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Error, Result};
 
 use self::config::Config;
-use self::draft::DraftConfig;
+use self::draft_config::DraftConfig;
 use self::files::{
-    ADAPTER_CONFIG, CONFIG, INDEX, Metadata, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, keyed, shards,
+    ADAPTER_CONFIG, CONFIG, INDEX, MASK_EMBEDDING, Metadata, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, keyed,
+    shards,
 };
 pub use self::folder::{discard_damaged_of_folder, import_if_checkpoint, of_folder};
 use self::refusal::{Unsupported, refusal};
@@ -42,7 +44,7 @@ enum Checkpoint {
 
 impl Checkpoint {
     fn read(folder: &Path) -> Result<Self> {
-        Ok(if draft::is_in(folder)? {
+        Ok(if draft_config::is_in(folder)? {
             Self::Draft(DraftConfig::read(folder)?)
         } else {
             Self::Model(Config::read(folder)?)
@@ -62,7 +64,9 @@ impl Checkpoint {
     fn open(self, folder: &Path) -> Result<(Metadata, Safetensors)> {
         let config = match self {
             Self::Model(config) => config,
-            Self::Draft(config) => return Ok((config.metadata, draft::open_weights(folder)?)),
+            Self::Draft(config) => {
+                return draft::open_weights(folder, &config).map(|weights| (config.metadata, weights));
+            }
         };
         let mut metadata = config.metadata();
         metadata.extend(vocabulary::metadata(folder, config.vocab_size as usize)?);
@@ -103,14 +107,17 @@ fn make(repository: &Repository, path: &Path, monitor: &dyn Monitor) -> Result<(
     let refusal = |cause| refusal(Origin::Hub(repository), cause);
     // The import outlives the checkpoint, so damage to what was cached must not get into it.
     cache.discard_damaged(&[CONFIG, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, INDEX], monitor)?;
-    let is_adapter = || !dirs::offline() && cache.missing_bytes(&[ADAPTER_CONFIG.to_owned()], monitor).is_ok();
+    let has = |name: &str| !dirs::offline() && cache.missing_bytes(&[name.to_owned()], monitor).is_ok();
     // A model of the wrong kind is refused before its weights are downloaded.
     let checkpoint = match cache.fetch(&[CONFIG], monitor) {
         Ok(folder) => Checkpoint::read(&folder).map_err(|cause| refusal(cause).into()),
-        Err(error) if error.is::<Refusal>() && is_adapter() => Err(refusal(Unsupported::Adapter.into()).into()),
+        Err(error) if error.is::<Refusal>() && has(ADAPTER_CONFIG) => Err(refusal(Unsupported::Adapter.into()).into()),
         Err(error) => Err(error),
     };
     let checkpoint = checkpoint.map_err(|error| with_gguf_advice(error, repository))?;
+    if matches!(checkpoint, Checkpoint::Draft(_)) && has(MASK_EMBEDDING) {
+        return Err(refusal(Unsupported::MaskEmbedding.into()).into());
+    }
     let folder = fetch_optional_files(&cache, &checkpoint, monitor)?;
     cache.discard_damaged(&shards(&folder).map_err(refusal)?, monitor)?;
     let folder = cache.fetch(&checkpoint.files(&folder).map_err(refusal)?, monitor)?;

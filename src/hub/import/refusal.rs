@@ -5,11 +5,12 @@ use std::fmt;
 use crate::hub::conversion::Origin;
 use crate::support::Refusal;
 
-/// The checkpoint is sound, but of a kind that only llama.cpp can turn into a GGUF file.
+/// The checkpoint is sound, but of a kind that we do not import.
 #[derive(Debug)]
 pub enum Unsupported {
     Model(String),
     Adapter,
+    MaskEmbedding,
 }
 
 impl Unsupported {
@@ -20,7 +21,11 @@ impl Unsupported {
 
 impl fmt::Display for Unsupported {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(if let Self::Model(cause) = self { cause } else { "it is a LoRA adapter" })
+        formatter.write_str(match self {
+            Self::Model(cause) => cause,
+            Self::Adapter => "it is a LoRA adapter",
+            Self::MaskEmbedding => "it has a trained mask_embedding.pt, which is not supported",
+        })
     }
 }
 
@@ -30,7 +35,7 @@ pub fn refusal(origin: Origin<'_>, cause: anyhow::Error) -> Refusal {
     let cause = match cause.downcast_ref() {
         Some(Unsupported::Model(_)) => format!("{cause:#}. {}", origin.convert_commands()),
         Some(Unsupported::Adapter) => origin.adapter_advice(),
-        None => format!("{cause:#}"),
+        Some(Unsupported::MaskEmbedding) | None => format!("{cause:#}"),
     };
     Refusal(match origin {
         Origin::Folder(folder) => format!("cannot import {}: {cause}", folder.display()),
