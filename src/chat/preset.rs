@@ -10,6 +10,8 @@ pub struct Preset {
     pub system: Option<String>,
     /// These turns come between the system message and the conversation's own turns.
     pub messages: Vec<Message>,
+    /// The stop strings of a request that has none of its own.
+    pub stop: Vec<String>,
 }
 
 impl Preset {

@@ -54,6 +54,8 @@ pub struct ChatPrompt {
     pub(crate) drops_reasoning: bool,
     /// Where later prompts are likely to fork: the end of the system text, and of the last user message.
     pub(crate) marks: Vec<usize>,
+    /// The model's own stop strings, for a request that has none.
+    pub(crate) stop: Vec<String>,
     /// Whether the model begins a message, and does not go on with one.
     pub(crate) opens_message: bool,
     /// The tools whose calls are looked for in the answer.
@@ -67,6 +69,7 @@ impl ChatPrompt {
         Request {
             constraint: settings.constraint.as_ref().map(|constraint| constraint.going_on_from(&self.begun)),
             checkpoints: self.marks.clone(),
+            stop: if settings.stop.is_empty() { &self.stop } else { &settings.stop }.clone(),
             opens_text: self.opens_message,
             phase: self.phase(),
             drops_reasoning: self.drops_reasoning,
@@ -158,6 +161,7 @@ impl Chat {
             thinks: reasoning == Reasoning::Open || reasoning == Reasoning::Possible && is_asked,
             drops_reasoning: follows_tool_loop(&messages) && !keeps_reasoning(&variables, traits),
             marks,
+            stop: self.preset.stop.clone(),
             opens_message: begun.is_none(),
             begun: if let Some(Begun::Answer(content)) = begun { content } else { String::new() },
             tools: conversation.tools.clone(),
@@ -265,7 +269,8 @@ impl Chat {
         notices.extend(
             idle.iter().filter(|idle| idle.1).map(|(what, _)| format!("{what} no effect without a chat template")),
         );
-        ChatPrompt { tokens: self.tokenizer.encode_shielded(&texts.join("\n\n")), notices, ..ChatPrompt::default() }
+        let tokens = self.tokenizer.encode_shielded(&texts.join("\n\n"));
+        ChatPrompt { tokens, notices, stop: self.preset.stop.clone(), ..ChatPrompt::default() }
     }
 }
 

@@ -108,7 +108,7 @@ impl AnswerFlags {
     pub fn complete(&self, request: &mut Request, pair: &Pair) -> Result<()> {
         let sample = self.prompt(pair, ".")?;
         self.fit_to_pair(request, pair)?;
-        self.choose_sampling(request, pair, &sample)?;
+        self.choose_sampling(request, pair, &ModelDefaults::of(pair)?, &sample);
         (request.max_tokens, request.phase) = (self.max_tokens.unwrap_or(default_limit(sample.thinks)), sample.phase());
         Ok(())
     }
@@ -130,15 +130,13 @@ impl AnswerFlags {
 
     /// A command that measures or is scripted stays greedy. But models loop if they reason greedily, so then, and
     /// whenever a flag asks for sampling, the model's own settings fill in what the flags leave open.
-    pub fn choose_sampling(&self, request: &mut Request, pair: &Pair, prompt: &ChatPrompt) -> Result<()> {
-        let defaults = ModelDefaults::of(pair)?;
+    pub fn choose_sampling(&self, request: &mut Request, pair: &Pair, defaults: &ModelDefaults, prompt: &ChatPrompt) {
         let own = match prompt.thinks || request.sampling.is_some() || defaults.are_users_own {
             true => defaults.sampling.when(prompt.thinks),
             false => SamplingSettings::default(),
         };
-        self.settle(request, own, self.sampling.seed, &*pair.monitor);
+        self.settle(request, own, self.sampling.seed.or(defaults.seed), &*pair.monitor);
         self.report_idle_budget(prompt, &*pair.monitor);
-        Ok(())
     }
 
     /// Sets the sampling from the flags, and else from the model's `own` settings.

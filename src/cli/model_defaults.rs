@@ -3,12 +3,16 @@
 use anyhow::Result;
 
 use crate::engine::Pair;
-use crate::hub::{self, Entry, RecommendedSampling};
+use crate::hub::{self, Entry, Modelfile, RecommendedSampling};
 
 pub struct ModelDefaults {
     pub sampling: RecommendedSampling,
     /// Whether they are the parameters of one of Ollama's models, which its user has set, and not a card's advice.
     pub are_users_own: bool,
+    /// Only a Modelfile gives these three.
+    pub seed: Option<u64>,
+    pub max_tokens: Option<usize>,
+    pub context: Option<usize>,
 }
 
 impl ModelDefaults {
@@ -19,6 +23,9 @@ impl ModelDefaults {
             Default::default()
         });
         let sampling = RecommendedSampling { default: listed.default.or(stored), ..listed };
-        Ok(Self { sampling, are_users_own: modelfile.is_some() })
+        let (are_users_own, Modelfile { seed, max_tokens, context, .. }) =
+            (modelfile.is_some(), modelfile.unwrap_or_default());
+        let context = context.map(|context| context.min(pair.models.target.context_limit));
+        Ok(Self { sampling, are_users_own, seed, max_tokens, context })
     }
 }

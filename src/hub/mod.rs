@@ -37,6 +37,7 @@ pub use self::import::convert;
 pub use self::import::import_if_checkpoint;
 pub use self::inventory::{bytes_on_disk, inventory};
 pub use self::lookup::{look_up, look_up_draft};
+pub use self::modelfile::Modelfile;
 pub use self::removal::{Kept, Removal};
 pub use self::sampling::{RecommendedSampling, SamplingSettings, draw_seed};
 pub use self::source::Download;

@@ -6,11 +6,15 @@ use serde_json::Value as Json;
 
 use super::sampling::SamplingSettings;
 use crate::chat::{Message, Preset};
+use crate::decode::Request;
 
 /// Each of these gives way to a flag and to a request.
 #[derive(Clone, Debug, Default)]
 pub struct Modelfile {
     pub preset: Preset,
+    pub seed: Option<u64>,
+    pub max_tokens: Option<usize>,
+    pub context: Option<usize>,
 }
 
 /// The `PARAMETER` lines that change an answer. The others tune Ollama's own runner, or Ollama no longer reads them.
@@ -25,6 +29,10 @@ pub struct Parameters {
     frequency_penalty: Option<f32>,
     repeat_penalty: Option<f32>,
     repeat_last_n: Option<i64>,
+    seed: Option<i64>,
+    num_predict: Option<i64>,
+    num_ctx: Option<i64>,
+    stop: Option<Vec<String>>,
 }
 
 impl Modelfile {
@@ -38,6 +46,7 @@ impl Modelfile {
         ensure!(given.typical_p.is_none_or(|share| share >= 1.0), "`typical_p` is not supported");
         // In Ollama a negative count means that there is no limit, and a negative seed that one is drawn.
         let count = |count: i64, unlimited: u32| u32::try_from(count).unwrap_or(unlimited) as usize;
+        let positive = |count: Option<i64>| usize::try_from(count?).ok().filter(|&count| count > 0);
         let sampling = SamplingSettings {
             temperature: given.temperature,
             top_k: given.top_k.map(|top| count(top, 0)),
@@ -49,8 +58,15 @@ impl Modelfile {
             repeat_last_n: given.repeat_last_n.map(|last| count(last, u32::MAX)),
         };
         sampling.check()?;
+        let stop = Vec::from_iter(given.stop.into_iter().flatten().filter(|text| !text.is_empty()));
+        Request { stop: stop.clone(), ..Request::default() }.check()?;
         let messages = messages.iter().flatten().map(Message::from_json).collect::<Result<_>>().context("MESSAGE")?;
-        let modelfile = Self { preset: Preset { system: system.filter(|text| !text.is_empty()), messages } };
+        let modelfile = Self {
+            preset: Preset { system: system.filter(|text| !text.is_empty()), messages, stop },
+            seed: given.seed.and_then(|seed| u64::try_from(seed).ok()),
+            max_tokens: positive(given.num_predict),
+            context: positive(given.num_ctx),
+        };
         Ok((modelfile, sampling))
     }
 }

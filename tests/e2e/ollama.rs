@@ -6,8 +6,9 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Finish, Outcome, Sandbox, TARGET};
+use crate::harness::{Finish, Outcome, Sandbox, TARGET, device};
 use crate::hub_server::sha256;
+use crate::steps::Server;
 
 const OLD_PLACE: &str = "manifests/registry.ollama.ai/library";
 const NEW_PLACE: &str = "manifests-v2/ollama.com/library";
@@ -171,6 +172,46 @@ fn the_system_text_and_messages_of_a_modelfile_open_each_conversation() {
     let whole = store.0.write("whole.json", whole.to_string());
     let expected = store.0.run(TARGET, "none").args(short).arg("--messages").arg(whole).json();
     assert_eq!(store.answer("mine", &short)[0], expected["prompt_tokens"]);
+}
+
+#[test]
+fn the_parameters_of_a_modelfile_are_defaults_in_every_command() {
+    let store = Store::new();
+    let sampled = json!({"temperature": 0.9, "top_k": 20, "seed": 5, "num_predict": 12, "num_gpu": 3});
+    let as_flags = "--temperature 0.9 --top-k 20 --seed 5 -n 12";
+    for (parameters, given, same_as) in [
+        (sampled.clone(), "", as_flags),
+        (sampled.clone(), "--temperature 0 -n 5", "-n 5"),
+        (
+            json!({"repeat_penalty": 3, "repeat_last_n": -1, "num_predict": 12}),
+            "",
+            "--repeat-penalty 3 --repeat-last-n 99 -n 12",
+        ),
+        (json!({"stop": ["<|im_end|>", "("], "num_predict": -1, "seed": -1}), "", "--stop ("),
+        (json!({"stop": ["("]}), "--stop zzz -n 12", "-n 12"),
+        (json!({"num_ctx": 30}), "--ignore-eos", "--ignore-eos --ctx 30"),
+        (json!({"num_ctx": 1 << 30}), "-n 2", "-n 2"),
+    ] {
+        store.add_mine(&[("params", &parameters.to_string())]);
+        let [given, same_as] = [given, same_as].map(|flags| Vec::from_iter(flags.split_whitespace()));
+        assert_eq!(store.answer("mine", &given), store.answer(TARGET, &same_as), "{parameters} {given:?}");
+    }
+
+    let mut parameters = sampled;
+    parameters["num_ctx"] = json!(200);
+    store.add_mine(&[("params", &parameters.to_string()), ("system", "Be brief.")]);
+    let mut run = store.0.run(TARGET, "none");
+    let expected = run.args(as_flags.split(' ')).args(["--system", "Be brief.", "Count."]).json();
+    let mut chat = store.0.command();
+    chat.args(["chat", "mine", "--device", &device(), "-d", "none", "--json"]);
+    let turn = chat.finish_with_input(b"Count.\n").expect_code(0).document();
+    assert_eq!([&turn["tokens"], &turn["settings"]["ctx"]], [&expected["tokens"], &json!(200)]);
+    let server = Server::of(&store.0, "mine", "none", "--effort none");
+    let ask =
+        |text: &str| server.post("/v1/chat/completions", &json!({"messages": [{"role": "user", "content": text}]}));
+    let answer: Value = serde_json::from_str(&ask("Count.").1).unwrap();
+    assert_eq!(answer["choices"][0]["message"]["content"], expected["content"]);
+    assert_eq!(ask(&"1, ".repeat(100)).0, 400);
 }
 
 #[test]

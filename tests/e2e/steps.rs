@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::batch::CODE;
 use crate::harness::{DFLASH, Sandbox, TARGET, device, integers, on_gpu, skip};
 
-/// `draftree serve` with the tiny target, until it is dropped.
+/// `draftree serve`, until it is dropped.
 pub struct Server {
     child: Child,
     url: String,
@@ -17,14 +17,18 @@ pub struct Server {
 
 impl Server {
     pub fn start(sandbox: &Sandbox, draft: impl AsRef<Path>, flags: &str) -> Self {
+        Self::of(sandbox, TARGET, draft, &format!("--ctx 512 {flags}"))
+    }
+
+    pub fn of(sandbox: &Sandbox, model: &str, draft: impl AsRef<Path>, flags: &str) -> Self {
         let mut command = sandbox.command();
-        command.args(["serve", "--device", &device(), "--port", "0", "--ctx", "512", "-t", "1", "-m", TARGET, "-d"]);
+        command.args(["serve", "--device", &device(), "--port", "0", "-t", "1", "-m", model, "-d"]);
         let mut child = command.arg(draft.as_ref()).args(flags.split(' ')).stderr(Stdio::null()).spawn().unwrap();
         let line = BufReader::new(child.stdout.take().unwrap()).lines().next().expect("the server did not start");
         Self { child, url: line.unwrap().replace("listening on ", "") }
     }
 
-    fn post(&self, path: &str, request: &Value) -> (u16, String) {
+    pub fn post(&self, path: &str, request: &Value) -> (u16, String) {
         let agent = ureq::Agent::config_builder().proxy(None).http_status_as_error(false).build().new_agent();
         let post = agent.post(format!("{}{path}", self.url)).header("content-type", "application/json");
         let mut response = post.send(request.to_string()).unwrap();

@@ -74,7 +74,7 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let mut pair = Pair::open(&setup, Arc::new(EachNoticeOnce::new(terminal).showing_prompts()))?;
     answer.fit_to_pair(&mut request, &pair)?;
     let defaults = ModelDefaults::of(&pair)?;
-    let plan = match arguments.models.ctx {
+    let plan = match arguments.models.ctx.or(defaults.context) {
         Some(context) => pair.plan(context)?,
         None => pair.plan_largest()?,
     };
@@ -84,11 +84,11 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let mut engine = Engine::upload(pair, plan)?;
     arguments.cache.apply(&mut engine);
 
-    request.max_tokens = answer.max_tokens.unwrap_or(engine.context());
+    request.max_tokens = answer.max_tokens.or(defaults.max_tokens).unwrap_or(engine.context());
     let mut state = State { conversation: Conversation::default(), think_budget: request.think_budget };
     answer.apply(&mut state.conversation);
     state.conversation.set_thinking(answer.thinks());
-    let seed = answer.sampling.seed.unwrap_or_else(draw_seed);
+    let seed = answer.sampling.seed.or(defaults.seed).unwrap_or_else(draw_seed);
     let way_on = match is_typed {
         true => "/trim forgets the older half, /undo the last turn, and /clear all; or /save, and raise --ctx",
         false => "raise --ctx, or send fewer turns",

@@ -13,6 +13,7 @@ use clap::Parser;
 use super::answer::{DisplayFlags, Layout, Question, document, summary};
 use super::answer_flags::default_limit;
 use super::flags::{AnswerFlags, ModelFlags};
+use super::model_defaults::ModelDefaults;
 use super::terminal::printable;
 use super::{Terminal, conversation_file, print_json};
 use crate::chat::{ChatPrompt, Conversation, Message, Reasoning, Role};
@@ -97,7 +98,9 @@ pub fn run(arguments: Arguments, terminal: &Arc<Terminal>) -> Result<()> {
         return Ok(());
     }
     let mut pair = Pair::open(&setup, terminal.clone())?;
-    let prompts = jobs.iter_mut().map(|job| job.prepare(&pair)).collect::<Result<Vec<_>>>()?;
+    let defaults = ModelDefaults::of(&pair)?;
+    let context = context.or(defaults.context);
+    let prompts = jobs.iter_mut().map(|job| job.prepare(&pair, &defaults)).collect::<Result<Vec<_>>>()?;
     if pair.models.draft.is_none() && !setup.scripted && jobs.iter().any(|job| job.request.chain) {
         terminal.notice("--chain has no effect without a draft");
     }
@@ -169,17 +172,19 @@ impl Job {
     }
 
     /// Makes the prompt, and settles the defaults that depend on it or on the model.
-    fn prepare(&mut self, pair: &Pair) -> Result<ChatPrompt> {
+    fn prepare(&mut self, pair: &Pair, defaults: &ModelDefaults) -> Result<ChatPrompt> {
         let flags = &self.arguments.answer;
         flags.fit_to_pair(&mut self.request, pair)?;
         let prompt = match &self.input {
             Input::Text(text) => flags.prompt(pair, text)?,
             Input::Messages(conversation) => pair.encode_chat(conversation)?,
         };
-        pair.check_prompt(&prompt.tokens, self.arguments.models.ctx.unwrap_or(pair.models.target.context_limit))?;
-        flags.choose_sampling(&mut self.request, pair, &prompt)?;
+        let context = self.arguments.models.ctx.or(defaults.context);
+        pair.check_prompt(&prompt.tokens, context.unwrap_or(pair.models.target.context_limit))?;
+        flags.choose_sampling(&mut self.request, pair, defaults, &prompt);
         // An edit prints the whole file again, so there must be room to repeat the prompt.
-        self.request.max_tokens = flags.max_tokens.unwrap_or(prompt.tokens.len() + default_limit(prompt.thinks));
+        self.request.max_tokens =
+            flags.max_tokens.or(defaults.max_tokens).unwrap_or(prompt.tokens.len() + default_limit(prompt.thinks));
         Ok(prompt)
     }
 

@@ -110,15 +110,18 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
         refuse!("--chain contradicts --draft none: a chain is the draft's best sequence");
     }
     let mut pair = Pair::open(&setup, monitor.clone())?;
-    defaults.recommended = ModelDefaults::of(&pair)?.sampling;
+    let own = ModelDefaults::of(&pair)?;
+    let context = arguments.models.ctx.or(own.context);
+    (defaults.recommended, defaults.seed) = (own.sampling, defaults.seed.or(own.seed));
+    defaults.request.max_tokens = arguments.max_tokens.or(own.max_tokens).unwrap_or(usize::MAX);
     defaults.request.constraint = arguments.sampling.constraint(&pair.models.grammars)?;
-    if arguments.parallel.is_none() && pair.add_spare_slots(USUAL_PARALLEL, arguments.models.ctx)? < USUAL_PARALLEL {
+    if arguments.parallel.is_none() && pair.add_spare_slots(USUAL_PARALLEL, context)? < USUAL_PARALLEL {
         let parallel = pair.setup.parallel;
         terminal.notice(&format!(
             "memory is short, so --parallel is {parallel}: more would slow a lone request or shorten its context"
         ));
     }
-    let plan = match arguments.models.ctx {
+    let plan = match context {
         Some(context) => pair.plan(context)?,
         None => pair.plan_largest()?,
     };
