@@ -143,7 +143,9 @@ fn toolkit_directories() -> Vec<PathBuf> {
 
 /// Where pip installs, as far as can be told without running Python.
 fn package_directories() -> Vec<PathBuf> {
-    let mut prefixes: Vec<_> = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(dirs::env_path).collect();
+    // uv and pipx install our wheel with its dependencies into an environment that is neither active nor on the PATH.
+    let mut prefixes = Vec::from_iter(env::current_exe().ok().and_then(|own| Some(own.parent()?.parent()?.to_owned())));
+    prefixes.extend(["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(dirs::env_path));
     prefixes.extend(env::home_dir().map(|home| home.join(".local")));
     let path = env::var_os("PATH").unwrap_or_default();
     // A relative entry would have us load code from wherever we happen to be run.
