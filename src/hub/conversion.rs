@@ -57,8 +57,8 @@ impl Origin<'_> {
 }
 
 fn export_lora(base: &Path, adapters: &[PathBuf]) -> String {
-    let adapters: String = adapters.iter().map(|adapter| format!(" --lora {}", word(adapter))).collect();
-    format!("\n    llama-export-lora -m {}{adapters} -o merged.gguf", word(base))
+    let adapters = Vec::from_iter(adapters.iter().map(|adapter| word(adapter))).join(",");
+    format!("\n    llama-export-lora -m {} --lora {adapters} -o merged.gguf", word(base))
 }
 
 /// For adapters that are GGUF files already.

@@ -143,7 +143,7 @@ fn a_model_with_an_adapter_is_refused_with_the_command_that_merges_it() {
         store.draftree(words).expect_refusal(&["Ollama's mine:latest", "LoRA adapter", &format!("{command} -o")]);
     }
     store.add_mine(&[("adapter", "one"), ("system", "Be brief."), ("adapter", "two")]);
-    store.draftree("pull mine").expect_refusal(&[&format!("{command} --lora {} -o", two.display())]);
+    store.draftree("pull mine").expect_refusal(&[&format!("{command},{} -o", two.display())]);
     let variant = store.variant("llamacpp", "gguf", &[("adapter", b"one"), ("model", b"base")]);
     store.link("listed/latest", &json!({"manifests": [variant]}));
     store.draftree("pull listed").expect_refusal(&["LoRA adapter"]);
