@@ -1,7 +1,7 @@
 //! Mixtures of experts, and the other architectures whose test models are derived from the fixtures.
 
 mod cache;
-mod models;
+pub mod models;
 
 use std::path::Path;
 

@@ -1,5 +1,6 @@
 //! Several runs in one engine. These go through the library, which can start and give up a run at an exact pass.
 
+mod cards;
 mod faults;
 mod random;
 mod sharing;
