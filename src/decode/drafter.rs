@@ -201,11 +201,16 @@ fn in_order<'g, 'a, T, I: IntoIterator<Item = T>>(
 }
 
 /// Moves the draft to the end of each path. It commits those of its members, and sets the others aside.
+///
+/// A backlog costs a trip through the host for each token, and a commit one small pass for all runs together. So with several
+/// runs, a draft that can commit what it has not drafted does that.
 pub fn follow(
     devices: &mut Devices,
     draft: &mut dyn DraftModel,
     [members, others]: &mut [Vec<Kept<'_>>; 2],
 ) -> Result<()> {
+    let commits_all = members.len() + others.len() > 1 && !draft.traits().pays_to_explore;
+    members.extend(others.extract_if(.., |kept| commits_all && kept.state.backlog.is_empty()));
     if !members.is_empty() {
         draft.commit(devices, members)?;
     }
@@ -217,7 +222,7 @@ pub fn follow(
         own_taps.into_iter().for_each(|row| kept.state.backlog_taps.extend_from_slice(row));
         kept.state.backlog.extend(tokens);
         // A draft without taps can wait until it is wanted again, which may be never.
-        if width > 0 && kept.state.backlog.len() + MOST_SET_ASIDE > MAX_ROWS {
+        if commits_all || width > 0 && kept.state.backlog.len() + MOST_SET_ASIDE > MAX_ROWS {
             take_in_backlog(devices, draft, kept.place, kept.start + kept.path.len(), kept.state)?;
         }
     }
@@ -232,8 +237,10 @@ fn take_in_backlog(
     end: usize,
     state: &mut DraftState,
 ) -> Result<()> {
-    let (tokens, taps) = (std::mem::take(&mut state.backlog), std::mem::take(&mut state.backlog_taps));
-    draft.feed().map_or(Ok(()), |feed| feed.upload(devices, &taps))?;
+    let tokens = std::mem::take(&mut state.backlog);
+    draft.feed().map_or(Ok(()), |feed| feed.upload(devices, &state.backlog_taps))?;
+    // The memory is kept, since the first write to fresh pages takes longer than the copy.
+    state.backlog_taps.clear();
     draft.prefill(devices, &mut [(Chunk { place, start: end - tokens.len(), tokens: &tokens }, state)])?;
     // Otherwise the next pass would be blamed for this time.
     devices.synchronize()

@@ -115,7 +115,8 @@ pub trait DraftModel {
         Ok(false)
     }
 
-    /// Ends the step for the members that go on. The target still holds the taps of their trees.
+    /// Ends the step for the members that go on. The target still holds the taps of their trees. A draft that does not
+    /// explore is also given runs that were no members.
     fn commit(&mut self, devices: &mut Devices, kept: &mut [Kept<'_>]) -> Result<()>;
 }
 
