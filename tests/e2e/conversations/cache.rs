@@ -90,7 +90,11 @@ fn check_random_requests(setup: Setup, limit: u64, seed: u64) {
         evicted += usize::from(matches!(got.stats.cache_miss, Some(Miss::Evicted { .. })));
         texts.push([prompt, got.tokens].concat());
     }
-    assert!(resumed >= 5 && (evicted > 0 || limit == ROOMY), "{resumed} resumed and {evicted} were evicted");
+    // The pages may hold all of the latest texts, but not the first ones too.
+    let is_lost =
+        |text: &Vec<u32>| matches!(answer(&mut warm, text, &request(1)).stats.cache_miss, Some(Miss::Evicted { .. }));
+    assert!(resumed >= 5, "{resumed} resumed");
+    assert!(limit == ROOMY || evicted > 0 || texts[1..].iter().any(is_lost), "nothing was evicted");
 }
 
 #[test]

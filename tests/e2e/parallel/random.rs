@@ -11,7 +11,7 @@ use crate::patch::{Patch, Tensor};
 const CONTEXT: usize = 384;
 const SCHEMA: &str = r#"{"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}"#;
 
-/// The target with NaN in the embedding of one token in 64, but for those of the prompts. A run that says one fails, and
+/// The target with NaN in the embedding of one token in 128, but for those of the prompts. A run that says one fails, and
 /// leaves NaN in its slot and pages for the next.
 fn fragile_target(sandbox: &Sandbox) -> String {
     let words = Rig::new(&setup(TARGET, "none", 1), 64, 0).words;
@@ -19,7 +19,7 @@ fn fragile_target(sandbox: &Sandbox) -> String {
         let row_bytes = tensor.row_bytes();
         let rows = (0..).zip(tensor.bytes.chunks_mut(row_bytes));
         // A Q4_K block opens with its scale, and these are the bits of an f16 NaN.
-        rows.filter(|(token, _)| token % 64 == 5 && !words.contains(token)).for_each(|(_, row)| row[..2].fill(0xff));
+        rows.filter(|(token, _)| token % 128 == 5 && !words.contains(token)).for_each(|(_, row)| row[..2].fill(0xff));
     };
     Patch::of(TARGET).edit("token_embd.weight", poison).save(sandbox, "fragile.gguf").to_str().unwrap().to_owned()
 }
@@ -51,8 +51,18 @@ fn arrive(rig: &mut Rig, texts: &mut Vec<Vec<u32>>, budgets: &[Budget], schemas:
     started
 }
 
+/// Starts runs that are admitted with one page each and grow to four, which the pool cannot hold. None of them fails.
+fn crowd(rig: &mut Rig, runs: usize) -> Vec<Started> {
+    loop {
+        let (prompt, request) = (rig.text(5), request(220));
+        if rig.solo.generate(&prompt, &request, |_| ControlFlow::Continue(())).unwrap().tokens.len() == 220 {
+            return (0..runs).map(|_| rig.start(prompt.clone(), request.clone())).collect();
+        }
+    }
+}
+
 /// Runs keep arriving until every slot has been wanted, and some have been swapped, resumed and drafted, and have failed if
-/// the target is fragile.
+/// the target is fragile. If chance does not fill the pool, a crowd does.
 fn check_random_runs(setup: &Setup, cache_memory: u64, seed: u64) {
     // A card is quick enough for many more.
     let least = variable("DRAFTREE_TEST_RUNS").map_or(if on_gpu() { 200 } else { 12 }, |runs| runs.parse().unwrap());
@@ -75,7 +85,11 @@ fn check_random_runs(setup: &Setup, cache_memory: u64, seed: u64) {
             return rig.expect_all_free();
         }
         assert!(ended < least + 400, "{counts}");
-        if !is_enough && live.len() <= setup.parallel && rig.rng.random_bool(0.3) {
+        if swaps == 0 && ended >= least {
+            if live.is_empty() {
+                live = crowd(&mut rig, setup.parallel);
+            }
+        } else if !is_enough && live.len() <= setup.parallel && rig.rng.random_bool(0.3) {
             for _ in 0..rig.rng.random_range(1..=setup.parallel + 1 - live.len()) {
                 live.push(arrive(&mut rig, &mut texts, &budgets, &schemas));
             }
