@@ -11,7 +11,7 @@ use super::error::ApiError;
 use crate::chat::{Event, ToolCall};
 use crate::decode::StepTrace;
 
-/// A request's choices run one after another, each from `Begin` to `End`. The last update is `Done` or `Failed`.
+/// A request's choices are told one after another, each from `Begin` to `End`. The last update is `Done` or `Failed`.
 pub enum Update {
     Begin(Prompted),
     Step(Arc<StepTrace>),
