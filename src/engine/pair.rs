@@ -61,14 +61,14 @@ impl Pair {
         Ok(self.setup.parallel)
     }
 
+    /// The longest context that fits.
+    pub fn largest_context(&mut self) -> Result<usize> {
+        self.timed(|planner| planner.largest_context())
+    }
+
     /// Settles the placement and the kernels. What cannot fit is refused, with the numbers and with what would.
     pub fn plan(&mut self, context: usize) -> Result<Plan> {
         self.timed(|planner| planner.plan(context))
-    }
-
-    /// The same, with the longest context that fits.
-    pub fn plan_largest(&mut self) -> Result<Plan> {
-        self.timed(|planner| planner.largest_context().and_then(|context| planner.plan(context)))
     }
 
     /// The longest context up to `most` that fits on the devices that `least` would get.

@@ -75,7 +75,7 @@ pub fn shapes(pair: &Pair) -> String {
     lines.join("\n")
 }
 
-fn memory<'a>(pair: &'a Pair, plan: &'a Plan) -> impl Iterator<Item = String> {
+pub fn memory<'a>(pair: &'a Pair, plan: &'a Plan) -> impl Iterator<Item = String> {
     let sites = pair.placement.entries.iter().zip(&plan.footprints).zip(&plan.experts);
     sites.map(|((entry, &planned), experts)| {
         let experts = experts.map(|share| format!("; {}", describe_experts(share))).unwrap_or_default();

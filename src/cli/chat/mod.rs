@@ -74,10 +74,8 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let mut pair = Pair::open(&setup, Arc::new(EachNoticeOnce::new(terminal).showing_prompts()))?;
     answer.fit_to_pair(&mut request, &pair)?;
     let defaults = ModelDefaults::of(&pair)?;
-    let plan = match arguments.models.ctx.or(defaults.context) {
-        Some(context) => pair.plan(context)?,
-        None => pair.plan_largest()?,
-    };
+    let context = arguments.models.ctx.or(defaults.context).map_or_else(|| pair.largest_context(), Ok)?;
+    let plan = pair.plan(context)?;
     if arguments.display.output.verbose {
         terminal.say(&summary::shapes(&pair));
     }

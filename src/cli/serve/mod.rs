@@ -14,12 +14,13 @@ use clap::Parser;
 
 use self::log::Log;
 use self::monitor::EngineMonitor;
+use super::answer::summary;
 use super::answer_flags::switch;
 use super::flags::{CacheFlags, ModelFlags};
 use super::model_defaults::ModelDefaults;
 use super::reasoning_flags::{ReasoningFlags, check_wishes};
 use super::sampling_flags::{SamplingFlags, with_models_own_default};
-use super::terminal::Terminal;
+use super::terminal::{Terminal, printable};
 use crate::decode::{Budget, Request};
 use crate::engine::{Engine, Pair, Setup};
 use crate::hub::RecommendedSampling;
@@ -62,6 +63,9 @@ pub struct Arguments {
     /// Waiting requests at most; one more gets 429
     #[arg(long, value_name = "N", default_value_t = 64, help_heading = "Server")]
     queue: usize,
+    /// Print the slots, the context and the memory plan, and load no weights
+    #[arg(long, help_heading = "Server")]
+    dry_run: bool,
     #[command(flatten)]
     cache: CacheFlags,
 
@@ -100,7 +104,7 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let address = arguments.address()?;
     let (access, mut defaults) = (arguments.access(address, terminal)?, arguments.defaults()?);
     let replies = arguments.replies.as_deref().map(read_replies).transpose()?.unwrap_or_default();
-    let socket = Socket::bind(address)
+    let socket = ((!arguments.dry_run).then(|| Socket::bind(address)).transpose())
         .map_err(|error| Refusal(format!("cannot listen on {address}: {error}; choose another --host or --port")))?;
 
     let log = Arc::new(Log::start().context("cannot start a thread for the log")?);
@@ -108,6 +112,9 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let setup = Setup { parallel: arguments.parallel.unwrap_or(1), ..arguments.models.setup(arguments.budget, false) };
     if arguments.chain && setup.declines_draft() {
         refuse!("--chain contradicts --draft none: a chain is the draft's best sequence");
+    }
+    if arguments.dry_run && super::dry_run::report_downloads(&setup, false, &**terminal)? {
+        return Ok(());
     }
     let mut pair = Pair::open(&setup, monitor.clone())?;
     let own = ModelDefaults::of(&pair)?;
@@ -121,10 +128,9 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
             "memory is short, so --parallel is {parallel}: more would slow a lone request or shorten its context"
         ));
     }
-    let plan = match context {
-        Some(context) => pair.plan(context)?,
-        None => pair.plan_largest()?,
-    };
+    let context = context.map_or_else(|| pair.largest_context(), Ok)?;
+    let Some(socket) = socket else { return print_plan(pair, context) };
+    let plan = pair.plan(context)?;
     let model = model_name(&setup.model);
     terminal.say(&format!("{model}, with a context of {} tokens; {}", plan.context, describe_sampling(&defaults)));
     let mut engine = Engine::upload(pair, plan)?;
@@ -194,6 +200,12 @@ impl Arguments {
         let (seed, template) = (self.sampling.seed, self.reasoning.template_settings());
         Ok(Defaults { request, sampling, recommended: RecommendedSampling::default(), seed, template })
     }
+}
+
+fn print_plan(mut pair: Pair, context: usize) -> Result<()> {
+    let plan = pair.dry_plan(context)?;
+    let memory = Vec::from_iter(summary::memory(&pair, &plan)).join("\n");
+    Ok(writeln!(io::stdout(), "--parallel {} --ctx {}\n{}", plan.slots, plan.context, printable(&memory))?)
 }
 
 fn describe_sampling(defaults: &Defaults) -> String {

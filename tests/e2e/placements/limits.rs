@@ -54,6 +54,13 @@ fn check_launches(architectures: &[&str], kernels: &str) {
         command.args("--dry-run --rehearse --budget 255 --ctx 131072 --prefill-rows 4096".split(' '));
         expect_own_kernels(command.finish(), kernels, &sandbox);
     }
+    // The launches for a forest also grow with its members.
+    for (target, draft, _) in &cases[..2] {
+        let Some(mut command) = emulator.with_real_compiler(&sandbox, &cards[0]) else { return };
+        command.env("EMULATED_CARDS", "200000").args(["serve", "-m"]).args([target, Path::new("-d"), draft]);
+        command.args("--dry-run --rehearse --parallel 64 --budget 255 --ctx 32768".split(' '));
+        expect_own_kernels(command.finish(), kernels, &sandbox);
+    }
 }
 
 #[test]
