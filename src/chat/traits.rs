@@ -96,11 +96,13 @@ impl Traits {
             context! { role => "tool", content => "R1x", tool_call_id => id },
         );
         let round_trip = render(&[&user, &call, &result], tools.clone());
+        let asks_for_bare_calls = shows(&round_trip, r#"{"name": "F1x", "parameters": {"#)
+            || shows(&round_trip, r#"{"name": function name, "parameters":"#);
         let call_format = if shows(&round_trip, "<function=F1x>") && shows(&round_trip, "<parameter=key>") {
             CallFormat::Xml
         } else if source.contains("<|tool_call|>") {
             CallFormat::JsonList
-        } else if shows(&round_trip, r#"{"name": "F1x", "parameters": {"#) && !source.contains("<tool_call>") {
+        } else if asks_for_bare_calls && !source.contains("<tool_call>") {
             CallFormat::Bare
         } else {
             CallFormat::Json

@@ -78,6 +78,7 @@ class QuotedText(Reading):
 
     def test_a_stray_quote_hides_no_call(self):
         texts = ["The ` key.", 'A 5" disk, "so', "It's the user's `ls`", "Use ``` for fences.", "~~ok~~ don`t\n\nSo."]
+        texts += ["```sh\nls```", f"```\nSay ```\n{RM}```"]
         self.expect([(f"{text}\n{LS}", calling(ONLY_LS, text)) for text in texts])
 
     def test_nothing_opens_or_closes_inside_an_answer_in_json(self):

@@ -247,8 +247,11 @@ impl Prose {
     /// Acts on a run once `next` shows how long it is.
     fn end_run(&mut self, next: u8, last: u8) {
         let Some(run) = self.run.take_if(|_| next != last) else { return };
+        // Models also close a fence right after the last letter of their code.
+        let before = self.recent.checked_shr(8 * (u32::from(run.length) + 1)).unwrap_or(0) as u8;
+        let is_placed = run.starts_line || next == b'\n' && run.byte == b'`' && !before.is_ascii_whitespace();
         match (&mut self.fence, self.span.map(|span| span.closer)) {
-            (Some(fence), _) if run.starts_line && run.byte == fence.run.byte && run.length >= fence.run.length => {
+            (Some(fence), _) if is_placed && run.byte == fence.run.byte && run.length >= fence.run.length => {
                 fence.line = Some(false);
             }
             (Some(_), _) => {}
