@@ -22,6 +22,8 @@ use crate::engine::{DeviceName, Engine, Pair, Setup};
 use crate::hub;
 use crate::support::{Interrupted, Monitor, Refusal, RequestFailure};
 
+/// Room for the built-in text in any tokenizer, and for a template with a long system message.
+const CONTEXT: usize = 2048;
 const BROKEN_KERNEL: &str = "a kernel gives wrong results on this device. `draftree doctor` checks each one; please \
                              report both outputs";
 
@@ -87,8 +89,7 @@ impl Checkup {
         self.checks.push(file::check(&pair.models.target));
 
         let text = Text::encode(&pair.models.tokenizer)?;
-        let context = context.unwrap_or(text.tokens.len() + 1);
-        pair.check_prompt(&text.tokens, context)?;
+        let context = context.unwrap_or(CONTEXT.min(pair.models.target.context_limit));
         let plan = pair.plan(context)?;
         self.hardware = pair.hardware();
         let mut devices: Vec<DeviceName> = pair.placement.target_entries().iter().map(|entry| entry.name).collect();

@@ -80,6 +80,7 @@ fn load_part(setup: &Setup, device: Option<DeviceName>, monitor: &Arc<dyn Monito
         split: Vec::new(),
         draft_device: DeviceName::Auto,
         kernels: setup.kernels.clone().filter(|_| takes_kernels),
+        card: setup.card.clone().filter(|_| name.is_gpu()),
         ..setup.clone()
     };
     let mut pair = Pair::open(&setup, Arc::clone(monitor))?;

@@ -111,15 +111,15 @@ impl Trial {
 
     /// The checks have paid for first uses by now. `bandwidth` is that of the card, in bytes a second.
     pub fn time(&self, engine: &mut Engine, text: &Text, bandwidth: Option<f64>) -> Result<Speeds> {
+        let prompt = &text.tokens[..text.tokens.len().min(engine.context() - 1)];
         let timed = |budget| Request { logprobs: 0, ..request(budget) };
-        let prefill =
-            generate(engine, &text.tokens, &Request { max_tokens: 1, ..timed(Budget::Nodes(0)) })?.stats.prefill;
+        let prefill = generate(engine, prompt, &Request { max_tokens: 1, ..timed(Budget::Nodes(0)) })?.stats.prefill;
         let plain = generate(engine, &self.task, &timed(Budget::Nodes(0)))?.stats.tokens_per_second();
         let drafted = timed(engine.setup().budget);
         let drafted = (engine.plan().budget > 0).then(|| generate(engine, &self.task, &drafted)).transpose()?;
         let bytes = plain.map(|speed| speed * engine.models().target.pass_bytes() as f64);
         Ok(Speeds {
-            prefill_tokens_per_second: Some(text.tokens.len() as f64 / prefill.as_secs_f64()),
+            prefill_tokens_per_second: Some(prompt.len() as f64 / prefill.as_secs_f64()),
             plain_tokens_per_second: plain,
             tokens_per_second: drafted.as_ref().and_then(|run| run.stats.tokens_per_second()),
             tokens_per_step: drafted.as_ref().and_then(|run| run.stats.tokens_per_step()),

@@ -48,6 +48,13 @@ impl Text {
 
     /// `suspect` is a cause that another check has found, which explains a failure better than a guess would.
     pub fn check(&self, engine: &mut Engine, suspect: Option<&str>) -> Result<Check> {
+        let (length, context) = (self.tokens.len(), engine.context());
+        if length >= context {
+            return Ok(Check::skipped(
+                "prediction",
+                &format!("the text has {length} tokens, and the context only {context}"),
+            ));
+        }
         let request =
             Request { max_tokens: 1, budget: Some(Budget::Nodes(0)), prompt_logprobs: true, ..Request::default() };
         let scores = generate(engine, &self.tokens, &request)?.prompt_logprobs;

@@ -82,7 +82,7 @@ impl Server {
     pub fn describe(&self, error: &anyhow::Error) -> String {
         let text = format!("{error:#}");
         let secrets = self.key.as_deref().into_iter().chain(self.base.query().filter(|query| !query.is_empty()));
-        secrets.fold(text, |text, secret| text.replace(secret, "…")).chars().take(MAX_MESSAGE_CHARACTERS).collect()
+        secrets.fold(text, |text, secret| without(&text, secret)).chars().take(MAX_MESSAGE_CHARACTERS).collect()
     }
 
     fn send(&self, method: Method, endpoint: &str, body: Vec<u8>) -> Result<Response<Body>> {
@@ -119,6 +119,22 @@ impl Server {
             _ => self.agent.run(self.agent.configure_request(request).proxy(None).build()),
         }
     }
+}
+
+/// Hides a secret. A stand-in key such as `x` is hidden only as a word, or it would spoil every message.
+fn without(text: &str, secret: &str) -> String {
+    const LEAST_REAL_KEY: usize = 8;
+    let (mut kept, mut copied) = (String::new(), 0);
+    for (start, _) in text.match_indices(secret) {
+        let end = start + secret.len();
+        let is_word =
+            !text[..start].ends_with(char::is_alphanumeric) && !text[end..].starts_with(char::is_alphanumeric);
+        if is_word || secret.len() >= LEAST_REAL_KEY {
+            kept.extend([&text[copied..start], "…"]);
+            copied = end;
+        }
+    }
+    kept + &text[copied..]
 }
 
 /// The message in a document that reports an error.

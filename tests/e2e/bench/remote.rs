@@ -165,7 +165,8 @@ fn a_failed_request_is_a_failed_row_and_the_key_goes_nowhere_else() {
     assert!([&stored, &outcome.stdout, &outcome.stderr].iter().all(|text| !text.contains(KEY)));
     assert!(server.requests.lock().unwrap().iter().all(|(head, _)| head.contains(&format!("Bearer {KEY}\r\n"))));
     assert!(elsewhere.requests.lock().unwrap().is_empty());
-    command.finish().expect_code(1).expect_says(&["1 of 8 rows are done"]);
+    // A stand-in key, as local servers are given, spoils no message.
+    command.env("OPENAI_API_KEY", "o").finish().expect_code(1).expect_says(&["1 of 8 rows are done", "out of memory"]);
 }
 
 #[test]

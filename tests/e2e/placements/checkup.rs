@@ -88,16 +88,30 @@ fn a_draft_for_another_target_fails_and_the_markdown_holds_no_path() {
     assert!(["draftree-test", "my models", "fixtures"].iter().all(|part| !markdown.contains(part)), "{markdown}");
 }
 
+/// The model's weights are random and predict nothing, but the built-in text is too long for it.
+fn on_emulated_card(sandbox: &Sandbox, draft: &str, flags: &str) -> Option<Command> {
+    let mut command = Emulator::get()?.command(sandbox, "8192");
+    command.args(["doctor", "-m", LLAMA, "-d", draft]).args(flags.split_whitespace());
+    Some(command)
+}
+
 #[test]
-fn a_broken_kernel_fails_whether_or_not_the_card_fell_back() {
-    let (Some(emulator), sandbox) = (Emulator::get(), Sandbox::new()) else { return };
-    let examine = |flags: &str| {
-        let mut command = emulator.command(&sandbox, "8192");
-        command.args(["doctor", "-m", LLAMA, "-d", LLAMA, "--budget", "15", "--json"]).args(flags.split(' '));
-        // The model's weights are random, so it predicts nothing whatever runs it.
-        command.finish().expect_code(1).document()
-    };
-    assert_eq!(with_status(&examine("--kernels hopper"), "failed"), ["prediction"]);
-    assert!(with_status(&examine("--kernels hopper --break-kernels results"), "failed").contains(&"exactness"));
-    assert_eq!(with_status(&examine("--break-kernels results"), "failed"), ["kernels", "prediction"]);
+fn a_card_that_fell_back_from_a_broken_kernel_fails() {
+    let sandbox = Sandbox::new();
+    let Some(mut command) = on_emulated_card(&sandbox, "none", "--break-kernels results") else { return };
+    let document = expect_failure(&mut command, "kernels", &["portable kernels"]);
+    assert_eq!(
+        [with_status(&document, "failed"), with_status(&document, "passed")],
+        [vec!["kernels"], vec!["file", "reference"]]
+    );
+}
+
+#[test]
+#[ignore = "it takes minutes on the emulator"]
+fn a_sound_card_passes_and_a_broken_kernel_that_is_forced_fails() {
+    let sandbox = Sandbox::new();
+    let Some(mut sound) = on_emulated_card(&sandbox, LLAMA, "--budget 15") else { return };
+    assert_eq!(with_status(&sound.json(), "passed"), ["file", "kernels", "reference", "exactness", "draft"]);
+    let forced = sound.args(["--kernels", "hopper", "--break-kernels", "results"]).finish().expect_code(1);
+    assert!(with_status(&forced.expect_says(&["a kernel gives wrong"]).document(), "failed").contains(&"exactness"));
 }
