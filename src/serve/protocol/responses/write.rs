@@ -127,7 +127,7 @@ impl ResponseWriter {
     /// The same for an event about the last item, with further `fields`.
     fn item_event(&self, kind: &str, fields: Value, choice: &Choice) -> Value {
         let (index, mut event) = (choice.blocks.len() - 1, self.event(kind));
-        event["output_index"] = index.into();
+        event["output_index"] = choice.blocks[..index].iter().filter(|block| !block.is_cut()).count().into();
         if !kind.starts_with("output_item") {
             event["item_id"] = self.item_id(choice, index).into();
             if !matches!(choice.blocks[index], Block::Call { .. }) {
@@ -143,6 +143,11 @@ impl ResponseWriter {
 
     fn open(&mut self, choice: &Choice, events: &mut Events) {
         let index = choice.blocks.len() - 1;
+        // Codex runs any call that is done, and OpenAI's clients reject a completed response with one that is not. So a
+        // call is announced only once it is whole.
+        if matches!(choice.blocks[index], Block::Call { .. }) {
+            return;
+        }
         let item = json!({ "item": self.bare_item(choice, index, "in_progress") });
         events.named(self.item_event("output_item.added", item, choice));
         if let part @ Some(_) = self.part(choice, index) {
@@ -157,11 +162,16 @@ impl ResponseWriter {
         let (kind, logprobs) = match answer.block() {
             Block::Reasoning(_) => ("reasoning_text.delta", None),
             Block::Text(_) => ("output_text.delta", Some(logprob_entries(unsent, &self.identity.tokenizer))),
-            // Its input is known only once the JSON around it is whole.
-            Block::Call { call, .. } if self.is_custom(call) => return,
-            Block::Call { .. } => ("function_call_arguments.delta", None),
+            Block::Call { .. } => return,
         };
         events.named_with(&With(self.item_event(kind, json!({ "delta": text }), choice), "logprobs", logprobs));
+    }
+
+    /// The item of a whole call, as it was before its arguments.
+    fn begun_call(&self, choice: &Choice, index: usize, key: &str) -> Value {
+        let mut item = self.bare_item(choice, index, "in_progress");
+        item[key] = "".into();
+        json!({ "item": item })
     }
 
     fn close(&self, choice: &Choice, events: &mut Events) {
@@ -172,14 +182,16 @@ impl ResponseWriter {
                 let done = event("output_text.done", json!({ "text": text }));
                 events.named_with(&With(done, "logprobs", self.logprobs(choice, index)));
             }
-            // Codex runs any call that is done, whatever its status.
             Block::Call { whole: false, .. } => return,
             Block::Call { call, .. } if self.is_custom(call) => {
                 let input = unwrap_input(&call.arguments);
+                events.named(event("output_item.added", self.begun_call(choice, index, "input")));
                 events.named(event("custom_tool_call_input.delta", json!({ "delta": input })));
                 events.named(event("custom_tool_call_input.done", json!({ "input": input })));
             }
             Block::Call { call, .. } => {
+                events.named(event("output_item.added", self.begun_call(choice, index, "arguments")));
+                events.named(event("function_call_arguments.delta", json!({ "delta": call.arguments })));
                 let done = json!({ "name": self.call_item(call)["name"], "arguments": call.arguments });
                 events.named(event("function_call_arguments.done", done));
             }
