@@ -152,6 +152,8 @@ class Slips(Reading):
         ]
         cases = [(f"<tool_call>\n{text}\n</tool_call>", calling([("sh", values)])) for text, values in mended]
         self.expect([*cases, *(f"<tool_call>\n{text}\n</tool_call>" for text in broken)], "json")
+        # A stream has begun this call before it breaks, so it runs in every protocol.
+        self.expect([f"<tool_call>\n{broken[0]}\n</tool_call>"], "json")
 
     def test_a_call_without_its_opener_is_a_call(self):
         bare = LS.removeprefix("<tool_call>\n")
