@@ -10,10 +10,9 @@ struct Pipeline {
   RingPlace place, spare;
 
   INLINE u8* stage_at(const Gemm& gemm, int stage) const { return memory + stage * (OPERAND_BYTES + 2 * gemm.band_bytes); }
-  static INLINE int band_at(const Gemm& gemm, int strip) { return OPERAND_BYTES + strip / BAND_STRIPS * gemm.band_bytes; }
+  static INLINE int record_at(const Gemm& gemm, int strip) { return OPERAND_BYTES + strip * (gemm.band_bytes / BAND_STRIPS); }
 
-  // One warp runs this. A lane copies the strip with its index, and the lane after those the operand. Each copy takes the
-  // warp an eighth of a microsecond, so a lane also copies the strips of its band that follow its own in memory.
+  // One warp runs this. A lane copies the strip with its index, and the lane after those the operand.
   INLINE void produce(const Gemm& gemm, const Operand& operand, int rows, bool pairs_bands) {
     int lane = lane_index();
     for (int index = 0;; index++) {
@@ -22,11 +21,7 @@ struct Pipeline {
       const Strip& strip = piece.strip(gemm, lane);
       bool is_operand = lane == TILE_WARPS;
       int bytes = is_operand ? EXPONENT_BYTES + (piece.rows + 7) / 8 * GROUP_BYTES : lane < piece.bands * BAND_STRIPS ? strip.record_bytes : 0;
-      int all_bytes = across_lanes(bytes, Sum()), to = is_operand ? 0 : band_at(gemm, lane) + lane % BAND_STRIPS * bytes;
-      u32 end_before = __shfl_sync(ALL_LANES, (u32)strip.offset + bytes, (lane + 31) % 32);
-      bool follows = lane % BAND_STRIPS > 0 && bytes > 0 && end_before == (u32)strip.offset;
-      u32 followers = __ballot_sync(ALL_LANES, follows) >> lane >> 1;
-      bytes = follows ? 0 : bytes * __ffs(~followers);
+      int all_bytes = across_lanes(bytes, Sum()), to = is_operand ? 0 : record_at(gemm, lane);
       u32 stride = is_operand ? CHUNK_BYTES : strip.stride;
       const u8* from = (is_operand ? operand.chunk_at(piece.first_row, 0) : gemm.records + strip.offset) + (u64)piece.first_chunk * stride;
       for (int chunk = piece.first_chunk; chunk < piece.end_chunk; chunk++, from += stride, place.advance(gemm.stages)) {
@@ -48,12 +43,12 @@ struct Pipeline {
     for (int left = piece.end_chunk - piece.first_chunk; left > 0; left--, place.advance(gemm.stages)) {
       ring.acquire(place);
       if (has_work) {
-        const u8 *stage = stage_at(gemm, place.slot), *band = stage + band_at(gemm, warp);
+        const u8 *stage = stage_at(gemm, place.slot), *record = stage + record_at(gemm, warp);
         u32 exponents = ((const u32*)stage)[lane_index()] & live_bytes;
         rescale(tile.sums, tile.exponents, exponents);
         tile.exponents = exponents;
         switch (kind) {
-#define MULTIPLY_CHUNK(code, Type, first, end) case code: multiply_chunk<Type>(tile, stage, band + warp % BAND_STRIPS * RECORD_BYTES<Type>, codebook); break;
+#define MULTIPLY_CHUNK(code, Type, first, end) case code: multiply_chunk<Type>(tile, stage, record, codebook); break;
           EACH_TYPE(MULTIPLY_CHUNK)
           default: __builtin_unreachable();
         }
