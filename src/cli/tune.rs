@@ -24,8 +24,8 @@ use crate::draft::Shape;
 use crate::engine::{Engine, Pair};
 use crate::support::{Monitor, refuse};
 
-/// The default budgets of trees, and of chains. On a GPU they fill its buckets of rows.
-const ON_GPU: [&[u8]; 2] = [&[3, 7, 15, 23, 31, 47, 63], &[3, 7, 15]];
+/// The default budgets of trees, and of chains. On a GPU they fill its buckets of rows, as far as `auto` may go.
+const ON_GPU: [&[u8]; 2] = [&[3, 7, 15, 23, 31, 47, 63, 95, 127, 191, 255], &[3, 7, 15]];
 const ON_CPU: [&[u8]; 2] = [&[1, 2, 3, 5, 7, 11, 15], &[2, 3, 5, 7]];
 /// Fewer say too little of a draft to replace what `auto` has.
 const LEAST_TOKENS: usize = 32;
@@ -42,7 +42,7 @@ pub struct Arguments {
     models: ModelFlags,
     #[command(flatten)]
     answer: AnswerFlags,
-    /// The budgets to compare, each as a tree and as a chain [default: 3 to 63 on a GPU, else 1 to 15]
+    /// The budgets to compare, each as a tree and as a chain [default: 3 to 63 on a GPU, or to 255 if weights stream; else 1 to 15]
     #[arg(long, value_name = "N,M", value_delimiter = ',', conflicts_with = "budget", help_heading = "Decoding")]
     #[arg(value_parser = |text: &str| text.trim().parse::<u8>().or(Err("expected 0 to 255")))]
     budgets: Vec<u8>,
@@ -83,7 +83,8 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
         arguments.models.ctx.map_or_else(|| context_for(&cases, &arguments.answer, &request, &mut pair), Ok)?;
     let plan = pair.plan(context)?;
     let prompts = usable_prompts(&cases, &pair, plan.context)?;
-    let shapes = shapes(&asked, pair.placement.is_on_gpu(), request.chain);
+    let mut shapes = shapes(&asked, pair.placement.is_on_gpu(), request.chain);
+    shapes.retain(|shape| !asked.is_empty() || shape.budget <= pair.shape(Budget::Auto, false).budget);
     let (model, draft, hardware) = (setup.model, pair.files.draft_name.clone(), pair.hardware());
 
     let mut engine = Engine::upload(pair, plan)?;
