@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure the figures of docs/devices.md on the pair that synthetic_27b.py wrote, and judge each against its limit.
+"""Measure placements of the pair that synthetic_27b.py wrote, and judge each against its limit.
 
 usage: measure_placements.py DRAFTREE MODEL_DIR [--only SECTION ...] [--runs N]
 
@@ -97,15 +97,11 @@ def after_long_prompt(bench: Bench, devices: str, cap: float) -> Figure:
 def caps(bench: Bench) -> Iterator[Figure]:
     yield after_long_prompt(bench, "cuda:0", 22)
     yield after_long_prompt(bench, "cuda:0,cuda:0", 11.5)
-
-
-def small_card(bench: Bench) -> Iterator[Figure]:
-    """A section of its own, since the CPU's layers take many minutes over the prompt."""
     yield after_long_prompt(bench, "auto", 7.5)
 
 
 def refusals(bench: Bench) -> Iterator[Figure]:
-    for flags in ("--device cuda:0 --max-memory 20GiB", "--device cuda:0,cuda:0 --max-memory 10GiB"):
+    for flags in ("--device cuda:0 --max-memory 10GiB", "--device cuda:0,cuda:0 --max-memory 5GiB"):
         started = time.perf_counter()
         outcome = subprocess.run(
             bench.command(32, "--ctx", "131072", *flags.split()), stderr=subprocess.PIPE, text=True
@@ -136,7 +132,7 @@ def first_run(bench: Bench) -> Iterator[Figure]:
 
 
 SECTIONS: dict[str, Callable[[Bench], Iterator[Figure]]] = {
-    section.__name__: section for section in (transfers, driver, host, caps, refusals, first_run, small_card)
+    section.__name__: section for section in (transfers, driver, host, caps, refusals, first_run)
 }
 
 

@@ -265,7 +265,8 @@ fn the_27b_shaped_pair_gives_plain_bits() {
 
 #[test]
 fn smaller_passes_over_a_prompt_change_no_bit() {
-    if !on_gpu() || variable("DRAFTREE_TEST_KERNELS").is_some_and(|name| name == "portable" || name == "volta") {
+    let mut forced = ["DRAFTREE_TEST_KERNELS", "DRAFTREE_TEST_CARD"].into_iter().filter_map(variable);
+    if !on_gpu() || forced.any(|name| ["portable", "volta", "v100"].contains(&name.as_str())) {
         return skip("these kernels have one size of pass");
     }
     let (sandbox, lines) = (Sandbox::new(), [line(&counting(1100), "-n 6 --logprobs 3")]);
