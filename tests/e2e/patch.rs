@@ -111,7 +111,7 @@ impl Tensor {
         self.shape[0] as usize / values * bytes
     }
 
-    fn byte_count(&self) -> usize {
+    pub fn byte_count(&self) -> usize {
         self.shape[1..].iter().product::<u64>() as usize * self.row_bytes()
     }
 
@@ -211,8 +211,8 @@ impl Patch {
         (0..).zip(parts).map(save).collect()
     }
 
-    /// All of the file before its tensors' bytes, and the length of the whole. A tensor without bytes gets room for them.
-    pub fn header(&self) -> (Vec<u8>, usize) {
+    /// All of the file before its tensors' bytes, and the length of the whole, if each tensor takes that much `room`.
+    pub fn header(&self, room: fn(&Tensor) -> usize) -> (Vec<u8>, usize) {
         let counts = [self.tensors.len(), self.metadata.len()].map(|count| (count as u64).encode());
         let mut file = [b"GGUF".to_vec(), 3_u32.encode(), counts.concat()].concat();
         for (key, value) in &self.metadata {
@@ -220,10 +220,10 @@ impl Patch {
             file.extend(value);
         }
         let mut offset = 0;
-        for tensor @ Tensor { name, shape, kind, bytes } in &self.tensors {
+        for tensor @ Tensor { name, shape, kind, .. } in &self.tensors {
             file.extend([name.as_str().encode(), (shape.len() as u32).encode()].concat());
             file.extend(shape.iter().flat_map(u64::encode).chain(kind.encode()).chain((offset as u64).encode()));
-            offset += if bytes.is_empty() { tensor.byte_count() } else { bytes.len() }.next_multiple_of(ALIGNMENT);
+            offset += room(tensor).next_multiple_of(ALIGNMENT);
         }
         file.resize(file.len().next_multiple_of(ALIGNMENT), 0);
         let length = file.len() + offset;
@@ -231,7 +231,7 @@ impl Patch {
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        let (mut file, _) = self.header();
+        let (mut file, _) = self.header(|tensor| tensor.bytes.len());
         for tensor in &self.tensors {
             file.extend(&tensor.bytes);
             file.resize(file.len().next_multiple_of(ALIGNMENT), 0);

@@ -98,7 +98,7 @@ impl Shapes {
     }
 
     pub fn save(&self, sandbox: &Sandbox, name: &str) -> PathBuf {
-        let (header, length) = self.patch.header();
+        let (header, length) = self.patch.header(Tensor::byte_count);
         let path = sandbox.write(name, header);
         File::options().write(true).open(&path).unwrap().set_len(length as u64).unwrap();
         path
