@@ -99,7 +99,7 @@ def long_context(bench: Bench) -> Figures:
 
 
 def streamed(bench: Bench) -> Figures:
-    """A card that holds only part of the model. Each figure comes with what is uploaded, and its time on slower buses."""
+    """A card that holds only part of the model. Each figure has its upload, and that time on slower buses."""
 
     def uploads(documents: list[Document]) -> str:
         site = documents[0]["memory"][0]
