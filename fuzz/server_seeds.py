@@ -5,9 +5,9 @@ import json
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "scripts"))
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
-from serving.strict_tools import SCHEMAS
+from scripts.harness.strict_tools import SCHEMAS
 
 CORPUS = Path(__file__).resolve().parent / "corpus"
 SCHEMA = {

@@ -1,1 +1,1 @@
-"""The parts of synthetic_27b.py."""
+"""Writers of models with real shapes and random weights."""

@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from serving.server import TINY_ON_CPU, Server
+from scripts.harness.server import TINY_ON_CPU, Server
 
 BINARY = os.environ.get("DRAFTREE_TEST_BINARY", "target/debug/draftree")
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"

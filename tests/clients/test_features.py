@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from unittest import TestCase
 
-from serving.server import FIXTURES
+from scripts.harness.runs import FIXTURES
 
 from .harness import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, run, serve, template, xml_call
 from .protocols import anthropic_client, openai_client

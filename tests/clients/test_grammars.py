@@ -7,8 +7,9 @@ from pathlib import Path
 from unittest import TestCase
 
 import jsonschema
-from serving.server import TINY_ON_CPU
-from serving.strict_tools import COLOUR, DIGIT, FLAG, SCHEMAS, array, record, sampled_call, sampled_calls, text
+
+from scripts.harness.server import TINY_ON_CPU
+from scripts.harness.strict_tools import COLOUR, DIGIT, FLAG, SCHEMAS, array, record, sampled_call, sampled_calls, text
 
 from .harness import BINARY, CHAT, HELLO, serve, template
 from .protocols import each_way

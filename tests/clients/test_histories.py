@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 from unittest import TestCase
 
-from serving.server import FIXTURES, Server
+from scripts.harness.runs import FIXTURES
+from scripts.harness.server import Server
 
 from .harness import BINARY, CHAT, HELLO, LOOK, MESSAGES, RESPONSES, code, serve, template, xml_call
 from .prompts import assistant, counts, qwen_templates, trace, trace_of_text, user

@@ -9,7 +9,8 @@ from unittest import TestCase
 
 import anthropic
 import openai
-from serving.server import JSON, TINY_ON_CPU, events, wait_until
+
+from scripts.harness.server import JSON, TINY_ON_CPU, events, wait_until
 
 from .harness import BINARY, BODIES, CHAT, COMPLETIONS, ENDLESS, HELLO, LOOK, MESSAGES, RESPONSES, code, serve
 from .protocols import Chat, Messages, Responses, anthropic_client, openai_client

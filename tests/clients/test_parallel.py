@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from unittest import TestCase
 
-from serving.server import events, wait_until
+from scripts.harness.server import events, wait_until
 
 from .harness import BODIES, COMPLETIONS, code, serve
 

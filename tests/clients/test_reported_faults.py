@@ -3,7 +3,7 @@
 import json
 from unittest import TestCase
 
-from serving.server import events, wait_until
+from scripts.harness.server import events, wait_until
 
 from .harness import BODIES, COMPLETIONS, EDIT, ENDLESS, LOOK, RESPONSES, code, serve, xml_call
 from .protocols import Chat, Messages, Responses, each_way

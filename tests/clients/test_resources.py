@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import TestCase
 
-from serving.server import TINY_ON_CPU, Endpoint
+from scripts.harness.server import TINY_ON_CPU, Endpoint
 
 from .harness import BINARY, BODIES, CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, code, serve, template
 from .prompts import counts, user

@@ -11,7 +11,8 @@ from unittest import TestCase, skipUnless
 
 import jinja2
 import jsonschema
-from serving.server import TINY_ON_CPU, Server
+
+from scripts.harness.server import TINY_ON_CPU, Server
 
 from .harness import BINARY, CHAT, HELLO
 

@@ -16,7 +16,7 @@ fn python(sandbox: &Sandbox, packages: &[&str]) -> Option<Command> {
     }
     let (binary, mut python) = (sandbox.command(), Command::new(program));
     python.envs(binary.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    python.env("DRAFTREE_TEST_BINARY", binary.get_program()).env("PYTHONPATH", "scripts:tests");
+    python.env("DRAFTREE_TEST_BINARY", binary.get_program()).env("PYTHONPATH", ".:tests");
     Some(python)
 }
 
@@ -39,5 +39,5 @@ fn many_clients_at_once_get_their_cold_answers() {
     let sandbox = Sandbox::new();
     let Some(mut python) = python(&sandbox, &[]) else { return };
     let binary = sandbox.command().get_program().to_owned();
-    expect_success(python.arg("scripts/soak_serve.py").arg(binary).args(["--requests", "64"]));
+    expect_success(python.args(["-m", "scripts.check.soak"]).arg(binary).args(["--requests", "64"]));
 }

@@ -25,7 +25,7 @@ fn text_of(tokens: &[u64]) -> Vec<u8> {
     letters.map(|letter| u8::try_from(letter).unwrap_or_else(|_| hidden[letter as usize - 256])).collect()
 }
 
-/// `scripts/compare_templates.py --record` wrote the digests.
+/// `python3 -m scripts.compare.templates --record` wrote the digests.
 fn expect_as_transformers(template: &Path) {
     let (sandbox, listed) = (Sandbox::new(), read_json("tests/fixtures/chat/conversations.json"));
     let digests = &read_json("tests/fixtures/chat/rendered.json")[template.file_name().unwrap().to_str().unwrap()];

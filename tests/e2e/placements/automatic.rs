@@ -158,7 +158,7 @@ fn an_automatic_placement_gives_the_bits_of_the_flags_that_it_prints() {
     assert_same(&chosen.document(), &run(printed_flags(&chosen)).document(), "auto");
 }
 
-/// `scripts/measure_placements.py` runs the first two after a prompt that fills the context.
+/// `scripts/measure/placements.py` runs the first two after a prompt that fills the context.
 #[test]
 fn the_27b_shaped_pair_runs_under_each_cap_with_a_context_of_32k() {
     let (Some([target, draft]), sandbox) = (large_pair(), Sandbox::new()) else { return };

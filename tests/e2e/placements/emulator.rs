@@ -27,7 +27,7 @@ impl Emulator {
     }
 
     fn build() -> Self {
-        let printed = Command::new("scripts/emulate_gpu.sh").arg("printenv").args(VARIABLES).finish().expect_code(0);
+        let printed = Command::new("scripts/gpu/emulate.sh").arg("printenv").args(VARIABLES).finish().expect_code(0);
         let emulator = Self { values: printed.stdout.lines().map(str::to_owned).collect() };
         // Otherwise each test that starts now would compile the same kernels.
         emulator.run(&Sandbox::new(), "8192", [LLAMA, "none"], "--kernels hopper -n 1 --raw a").json();

@@ -1,0 +1,1 @@
+"""Checks that drive draftree with real models, clients and proxies."""

@@ -1,0 +1,1 @@
+"""Comparisons of results and speed with other programs."""

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Runs a command with an emulated GPU in place of the driver and NVRTC. Needs g++ and an x86-64 CPU with AVX2.
+# It runs the kernels' real source, slowly, and finds wrong indexing and arithmetic. It cannot find races.
+#
+# usage: scripts/gpu/emulate.sh target/debug/draftree doctor
+set -euo pipefail
+root=$(cd "$(dirname "$0")/../.." && pwd)
+sources=$root/tests/emulator
+# Modules built against another device.h must not be reused, so the folder is named for the emulator's source.
+built=$root/target/emulator/$(cat "$0" "$sources"/* | sha256sum | cut -c1-12)
+if [ ! -e "$built/libcuda.so" ]; then
+    mkdir -p "$built"
+    # Reading device.h takes longer than compiling a small module, so it is precompiled, with the modules' flags.
+    # For -include, g++ reads device.h.gch in place of a device.h in the same folder.
+    flags=(-std=c++20 -O1 -mavx2 -mfma -mf16c -ffp-contract=off -w -fPIC -fno-gnu-unique)
+    g++ "${flags[@]}" "$sources/device.h" -o "$built/device.h.gch"
+    g++ -std=c++20 -O2 -fPIC -shared -DMODULE_FLAGS="\"${flags[*]} -include '$built/device.h'\"" \
+        -DCARD_TABLE="\"$root/src/backend/cuda/cards.csv\"" "$sources"/*.cpp -o "$built/libnvrtc.so.12"
+    ln -sf libnvrtc.so.12 "$built/libnvrtc-builtins.so.12.9"
+    ln -sf libnvrtc.so.12 "$built/libcuda.so"
+fi
+export LD_PRELOAD=$built/libcuda.so LD_LIBRARY_PATH=$built DRAFTREE_NVRTC=$built/libnvrtc.so.12 DRAFTREE_CACHE=$built/cache
+exec "$@"

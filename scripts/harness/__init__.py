@@ -1,0 +1,1 @@
+"""What the scripts and the tests of the server share."""

@@ -1,0 +1,1 @@
+"""What builds the wheel and draws the pictures of the docs."""

@@ -1,1 +1,0 @@
-"""What the scripts and tests of `draftree serve` share."""
