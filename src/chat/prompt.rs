@@ -19,7 +19,6 @@ use super::surrogates::mend_surrogates;
 use super::template::{Template, from_json, may_pass, to_json};
 use super::traits::{CallFormat, Traits};
 use super::variables::variables;
-use crate::decode::Request;
 use crate::format::Gguf;
 use crate::support::setting::{CHAT_TEMPLATE, RAW, SYSTEM, THINK};
 use crate::support::{Refusal, refuse};
@@ -64,19 +63,6 @@ pub struct ChatPrompt {
 }
 
 impl ChatPrompt {
-    /// `settings`, with what the engine should know of this prompt, such as where to keep checkpoints.
-    pub fn request(&self, settings: &Request) -> Request {
-        Request {
-            constraint: settings.constraint.as_ref().map(|constraint| constraint.going_on_from(&self.begun)),
-            checkpoints: self.marks.clone(),
-            stop: if settings.stop.is_empty() { &self.stop } else { &settings.stop }.clone(),
-            opens_text: self.opens_message,
-            phase: self.phase(),
-            drops_reasoning: self.drops_reasoning,
-            ..settings.clone()
-        }
-    }
-
     pub(crate) fn phase(&self) -> Phase {
         match self.reasoning {
             Reasoning::Open => Phase::Reasoning(Prose::default()),

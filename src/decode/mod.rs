@@ -1,6 +1,7 @@
 //! The loop: each request's prefill, and then draft, verify, accept and commit until a stop rule ends it. The scheduler
 //! chooses which requests share each pass.
 
+mod chat;
 mod clock;
 mod decoder;
 mod document;

@@ -19,8 +19,7 @@ use std::mem::take;
 
 use super::conversation::Tool;
 use super::prompt::{ChatPrompt, Reasoning};
-use super::reply::{Event, Reply};
-use crate::decode::{Finish, Generation};
+use super::reply::Event;
 use content::Content;
 pub use prose::{FUNCTION, Marker, OPENERS, Prose};
 use reasoning::Thoughts;
@@ -44,14 +43,6 @@ impl ChatPrompt {
     /// Splits the answer to this prompt while it streams.
     pub fn parser(&self) -> Parser {
         Parser::new(self, &self.tools, self.tools.iter().any(Tool::is_strict))
-    }
-
-    /// Splits the whole answer.
-    pub fn reply(&self, answer: &Generation) -> Reply {
-        let (mut parser, mut reply) = (self.parser(), Reply::default());
-        let events = [parser.push(&answer.text), parser.finish(matches!(answer.finish, Finish::Eos))];
-        events.iter().flatten().for_each(|event| reply.add(event));
-        reply
     }
 }
 
