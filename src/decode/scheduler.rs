@@ -95,14 +95,13 @@ impl Scheduler {
     fn guarded(&mut self, decoder: &mut Decoder, work: impl FnOnce(&mut Self, &mut Decoder) -> Result<()>) {
         self.sweep(decoder);
         if let Err(error) = work(self, decoder) {
-            let mut live = Vec::from_iter(self.runs.iter_mut().filter(|run| run.finish().is_none()));
-            let copy = || if error.is::<Interrupted>() { Error::from(Interrupted) } else { anyhow!("{error:#}") };
-            live.iter_mut().skip(1).for_each(|run| run.fail(copy(), &*decoder.monitor));
-            live.into_iter()
-                .next()
-                .into_iter()
-                .zip([error])
-                .for_each(|(run, error)| run.fail(error, &*decoder.monitor));
+            let mut live = self.runs.iter_mut().filter(|run| run.finish().is_none());
+            // The oldest run gets the error itself, which cannot be cloned.
+            if let Some(oldest) = live.next() {
+                let copy = || if error.is::<Interrupted>() { Error::from(Interrupted) } else { anyhow!("{error:#}") };
+                live.for_each(|run| run.fail(copy(), &*decoder.monitor));
+                oldest.fail(error, &*decoder.monitor);
+            }
         }
         for run in self.runs.iter_mut().filter(|run| run.finish().is_some()) {
             run.stop_clock();
