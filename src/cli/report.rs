@@ -94,15 +94,15 @@ impl Arguments {
         let Some(path) = &self.svg else { return Ok(()) };
         let written = match path.metadata() {
             // A device or a pipe cannot be replaced.
-            Ok(about) if !about.is_file() => fs::write(path, chart()),
-            _ => disk::write_atomically(&path.canonicalize().unwrap_or(path.clone()), chart().as_bytes()),
+            Ok(about) if !about.is_file() => fs::write(path, chart()).map_err(Into::into),
+            _ => disk::rewrite(path, |new| Ok(fs::write(new, chart())?)),
         };
         let is_wrong_path = |error: &io::Error| {
             use ErrorKind::{AlreadyExists, IsADirectory, NotADirectory, NotFound, PermissionDenied};
             matches!(error.kind(), AlreadyExists | IsADirectory | NotADirectory | NotFound | PermissionDenied)
         };
         let message = format!("cannot write {}", path.display());
-        if written.as_ref().is_err_and(is_wrong_path) {
+        if written.as_ref().is_err_and(|error| error.downcast_ref().is_none_or(is_wrong_path)) {
             written.context(Refusal(message))
         } else {
             written.context(message)

@@ -1,6 +1,7 @@
 //! Rows that come twice, files that change under a run, a raised `--limit`, charts that cannot be written, and memory.
 
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 
 use super::resuming::{frozen, signal};
@@ -124,6 +125,9 @@ fn a_chart_is_svg_and_is_written_whole_or_not_at_all() {
     }
     assert_eq!(fs::read_dir(sandbox.path("")).unwrap().count(), 2);
     assert_eq!(fs::read_to_string(sandbox.path("old.svg")).unwrap(), "the last chart");
+    fs::set_permissions(sandbox.path("old.svg"), fs::Permissions::from_mode(0o640)).unwrap();
+    draftree(&sandbox, "report r.jsonl --svg old.svg").finish().expect_code(0);
+    assert_eq!(fs::metadata(sandbox.path("old.svg")).unwrap().permissions().mode() & 0o777, 0o640);
     draftree(&sandbox, "report r.jsonl --svg /dev/full").finish().expect_code(1).expect_says(&["No space left"]);
     draftree(&sandbox, "report r.jsonl --svg r.jsonl/x.svg").finish().expect_refusal(&["cannot write"]);
 }
