@@ -144,8 +144,8 @@ impl Report {
         let fixed = match mode {
             Mode::Plain if auto.is_some() => "No fixed budget beats plain decoding here.".to_owned(),
             Mode::Plain => "No fixed budget beats plain decoding here. Use no draft: --draft none".to_owned(),
-            Mode::Chain => format!("The best fixed budget is a chain, {gain}: --chain --budget {budget}"),
-            _ => format!("The best fixed budget is a tree, {gain}: --budget {budget}"),
+            Mode::Chain => format!("The best fixed budget is a chain, {gain}.\nUse it: --chain --budget {budget}"),
+            _ => format!("The best fixed budget is a tree, {gain}.\nUse it: --budget {budget}"),
         };
         match auto {
             Some(auto) => {
