@@ -3,7 +3,8 @@
 use super::*;
 use crate::harness::Finish;
 
-const SAMPLED: &str = "p.jsonl --temperature 1 --modes plain,tree";
+/// The seed is drawn, so the temperature is one at which two samples are all but sure to differ.
+const SAMPLED: &str = "p.jsonl --temperature 5 --modes plain,tree";
 
 #[test]
 fn samples_have_seeds_in_a_row_and_resuming_adds_more() {
