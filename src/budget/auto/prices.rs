@@ -9,8 +9,6 @@ use crate::draft::{Forest, SiblingRank, TreePolicy};
 
 /// Even a free row is not worth the building of a node less likely than this, in trees of up to 64 rows.
 const LEAST_PROBABILITY: f32 = 0.003;
-/// Rows are free if the widest forest costs less than this many times the narrowest.
-const FREE_ROWS: f32 = 1.1;
 /// What the draft's view of one of lookup's guesses is worth, as a share of the token.
 const SECOND_OPINION: f32 = 0.15;
 /// From this length of lookup's match on, the text is being copied.
@@ -37,15 +35,6 @@ pub struct Prices<'a> {
 }
 
 impl Prices<'_> {
-    /// Whether trees may have more than 64 rows at next to no cost, as where weights stream. They are then filled on the
-    /// draft's word, like a fixed budget's. Most of their nodes are less likely than any that the calibration studies,
-    /// and ranking or cutting those by it loses tokens.
-    fn are_rows_free(&self) -> bool {
-        let price = |rows| self.steps[rung(rows)];
-        self.most >= 64 * self.calibrations.len()
-            && price(self.other_rows + self.most) < FREE_ROWS * price(self.other_rows)
-    }
-
     /// Wider trees are for steps so slow that building a node costs next to nothing.
     fn least_probability(&self) -> f32 {
         LEAST_PROBABILITY * (64.0 / (self.most / self.calibrations.len() + 1) as f32).min(1.0).powi(2)
@@ -54,16 +43,16 @@ impl Prices<'_> {
 
 impl TreePolicy for Prices<'_> {
     fn score(&self, tree: usize, rank: SiblingRank, score: f32) -> f32 {
-        if self.are_rows_free() { score } else { self.calibrations[tree].score(rank, score) }
+        self.calibrations[tree].score(rank, score)
     }
 
     /// The lowest price of a row, on the way to any larger rung. Later nodes are no likelier than this one.
     fn price(&self, nodes: usize) -> f32 {
-        if nodes >= self.most.max(self.least) {
-            return f32::INFINITY;
-        }
-        if nodes < self.least || self.are_rows_free() {
+        if nodes < self.least {
             return 0.0;
+        }
+        if nodes >= self.most {
+            return f32::INFINITY;
         }
         let (rows, most_rows) = (self.other_rows + nodes, self.other_rows + self.most);
         let own = rung(rows);
@@ -77,9 +66,6 @@ impl TreePolicy for Prices<'_> {
 
     /// The number of nodes whose tokens exceed their price by most. Cost is a staircase, so every number is tried.
     fn best_size(&self, forest: &Forest) -> usize {
-        if self.are_rows_free() {
-            return forest.order.len();
-        }
         let (mut tokens, mut best) = (0.0, (0, -self.steps[rung(self.other_rows)]));
         for (nodes, &(tree, node)) in (1..).zip(&forest.order) {
             let (probability, expansion) =

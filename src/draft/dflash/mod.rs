@@ -32,8 +32,9 @@ use crate::backend::{
 use crate::format::Tensor;
 use crate::model::{Chunk, Devices, Holder, Installed, Model, Site, Staged, embed};
 
-/// Blocks up to this length may be run at twice their length. Drafts guess well some way beyond what they were trained on.
-const LONGEST_TO_DOUBLE: usize = 16;
+/// Blocks up to this length may be run at twice their length. Drafts guess well some way beyond what they were trained on,
+/// but not far: at 32 rows, the tests' draft of 16 keeps half as many tokens a step.
+const LONGEST_TO_DOUBLE: usize = 8;
 
 pub struct DFlash {
     site: Site,

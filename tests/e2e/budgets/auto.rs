@@ -78,3 +78,16 @@ fn a_draft_guesses_alike_after_plain_steps() {
         assert!(resting[265..].iter().any(|&kept| kept > 1), "{draft:?}: {resting:?}");
     }
 }
+
+/// A draft that may be run with a longer block has room for one, unless its block is given.
+#[test]
+fn auto_lengthens_only_a_short_block() {
+    let sandbox = Sandbox::new();
+    for (draft, block, is_lengthened) in [(DFLASH, 16, false), ("tests/fixtures/dspark-q8_0.gguf", 7, true)] {
+        let [free, given] = [String::new(), format!("--draft-set block_size={block}")].map(|flags| {
+            let mut command = sandbox.run(TARGET, draft);
+            command.args(["--dry-run", "--ctx", "256"]).args(flags.split_whitespace()).json()["memory"].clone()
+        });
+        assert_eq!(free != given, is_lengthened, "{draft}");
+    }
+}

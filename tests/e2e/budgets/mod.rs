@@ -1,5 +1,5 @@
 //! `--budget auto` and `tune`. What `auto` chooses depends on timings, so these tests ask only for what holds on any
-//! machine. Its choices for given costs are tested in simulation, in `src/decode/auto`.
+//! machine. Its choices for given costs are tested in simulation, in `src/budget/auto`.
 
 mod auto;
 mod file;
