@@ -79,7 +79,7 @@ mod support;
 mod text;
 mod tree;
 
-pub use backend::{CacheType, ExpertTraffic};
+pub use backend::{Arithmetic, CacheType, ExpertTraffic};
 pub use chat::{ChatPrompt, Conversation, Event, Message, Parser, Reply, Role, Tool, ToolCall};
 #[doc(hidden)]
 pub use cli::main as command_line;

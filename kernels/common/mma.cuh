@@ -26,6 +26,16 @@ INLINE void mma(u32 (&c)[2], const u32 (&a)[4], u32 b0, u32 b1) {
   mma_m16n8k16_f16(c, a, b0, b1);
 #endif
 }
+
+// In int8, where each word has four slots in place of two.
+INLINE void mma_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if MMA_KIND == MMA_K8
+#pragma unroll
+  for (int i = 0; i < 4; i++) mma_m8n8k16_int8(c[i % 2 * 2], c[i % 2 * 2 + 1], a[i], i < 2 ? b0 : b1);
+#else
+  mma_m16n8k32_int8(c, a, b0, b1);
+#endif
+}
 #else
 // Volta has another shape, which the portable kernels imitate. Each *quadpair* (lanes 4q to 4q + 3, and those 16 on) does
 // its own c[8 × 8] += a[8 × 4] · b[4 × 8]. A lane brings a row of `a`, and the column of `b` that `quadpair_column`

@@ -4,7 +4,7 @@
 //     Pass | Member, one for each text | each member's lists: pages, depths, parents, mask, and routes or a path
 #include "common/base.cuh"
 
-constexpr int MAX_ROWS = 256;
+constexpr int MAX_ROWS = 256, MAX_PREFILL_ROWS = 4096;
 
 enum Rule : int { GREEDY, SAMPLE, SHARED_NOISE, GIVEN };
 
@@ -38,6 +38,9 @@ MIRRORED(Member);
 
 struct Pass {
   int rows, top;
+  // The *early* rows of a prompt are those of its first positions, which never run in int8. The others are *late*, and have a bit.
+  int end_early_row, first_late_row;
+  u32 is_late[MAX_PREFILL_ROWS / 32];
   // By row.
   u8 owners[MAX_ROWS];
   u16 sources[MAX_ROWS];

@@ -144,6 +144,9 @@ INLINE void mma_m16n8k8_f16(u32 (&c)[2], u32 a0, u32 a1, u32 b) {
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3}, {%4}, {%0,%1};"
       : "+r"(c[0]), "+r"(c[1]) : "r"(a0), "r"(a1), "r"(b));
 }
+INLINE void mma_m8n8k16_int8(int& c0, int& c1, u32 a, u32 b) {
+  asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};" : "+r"(c0), "+r"(c1) : "r"(a), "r"(b));
+}
 INLINE uint4 ldmatrix_x4(const void* lane_row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -166,6 +169,11 @@ INLINE void mma_m16n8k16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 INLINE void mma_m16n8k16_f16(u32 (&c)[2], const u32 (&a)[4], u32 b0, u32 b1) {
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
       : "+r"(c[0]), "+r"(c[1]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+INLINE void mma_m16n8k32_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 INLINE u32 redux_max(u32 value) {
   asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
@@ -253,6 +261,11 @@ INLINE void pin_registers(float (&c)[GROUPS][4]) {
 #pragma unroll
   for (int i = 0; i < 4 * GROUPS; i++) asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
 }
+template <int GROUPS>
+INLINE void pin_registers(int (&c)[GROUPS][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * GROUPS; i++) asm volatile("" : "+r"(c[i / 4][i % 4])::"memory");
+}
 // Keeps it from putting off the making of a left operand.
 INLINE void pin_registers(u32 (&a)[2][2][4]) {
 #pragma unroll
@@ -299,6 +312,13 @@ INLINE void wgmma_from_shared(float (&c)[8][4], u64 a, u64 b, bool accumulates) 
   asm volatile("{.reg .pred p; setp.ne.u32 p, %34, 0;"
                "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" NAMES_8 "}, %32, %33, p, 1, 1, 0, 0;}"
                : SUMS_8(0) : "l"(a), "l"(b), "r"((u32)accumulates));
+}
+#define INTEGERS_1(i) "+r"(c[i][0]), "+r"(c[i][1]), "+r"(c[i][2]), "+r"(c[i][3])
+#define INTEGERS_4(i) INTEGERS_1(i), INTEGERS_1(i + 1), INTEGERS_1(i + 2), INTEGERS_1(i + 3)
+INLINE void wgmma_int8(int (&c)[16][4], uint2 a, uint2 b, bool accumulates) {
+  asm volatile("{.reg .pred p; .reg .b64 a, b; mov.b64 a, {%64, %65}; mov.b64 b, {%66, %67}; setp.ne.u32 p, %68, 0;"
+               "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" NAMES_16 "}, a, b, p;}"
+               : INTEGERS_4(0), INTEGERS_4(4), INTEGERS_4(8), INTEGERS_4(12) : "r"(a.x), "r"(a.y), "r"(b.x), "r"(b.y), "r"((u32)accumulates));
 }
 // The right operand lies by rows, in panels of 64 columns.
 #define DEFINE_WGMMA_BY_ROWS(GROUPS, N, INPUTS)                                                               \

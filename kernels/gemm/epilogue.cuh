@@ -3,6 +3,25 @@
 
 typedef float StripSums[2][TILE_GROUPS][4];
 
+// Which of a tile's rows get its results.
+struct OwnRows {
+#if INT8
+  uint4 bits;
+
+  INLINE OwnRows(const Pass* pass, const Piece& piece) {
+    // An address that followed from the pass alone would be held in registers through the main loop.
+    bits = *(const uint4*)((const u8*)pass + opaque(OFFSET_OF(Pass, is_late) + piece.first_row / 8));
+  }
+  // `near` is below 32, and so is its sum with `row` % 32.
+  INLINE bool has(int row, int near) const { return one_of(bits, row / 32) >> near >> row % 32 & 1; }
+#else
+  int rows;
+
+  INLINE OwnRows(const Pass*, const Piece& piece) : rows(piece.rows) {}
+  INLINE bool has(int row, int near) const { return row < rows - near; }
+#endif
+};
+
 // Each lane brings the `scale` of the weight row with its index.
 INLINE void apply_row_scales(StripSums& sums, float scale) {
 #pragma unroll
@@ -18,8 +37,8 @@ INLINE float4 four_columns(const StripSums& sums, int n, int i) {
   return make_float4(sums[0][n][i], sums[0][n][i + 2], sums[1][n][i], sums[1][n][i + 2]);
 }
 
-INLINE void store_product(const StripSums& sums, const Product& product, const Strip& strip, const Piece& piece) {
-  int lane = opaque(threadIdx.x) % 32, columns = strip.columns - lane / 4 * 4, rows = piece.rows - lane % 4 * 2;
+INLINE void store_product(const StripSums& sums, const Product& product, const Strip& strip, const Piece& piece, OwnRows own) {
+  int lane = opaque(threadIdx.x) % 32, columns = strip.columns - lane / 4 * 4;
   float* corner = product.row_at(piece.first_row + lane % 4 * 2) + strip.column + lane / 4 * 4;
   auto each_row = [&](bool is_whole) {
     u32 pitch = opaque(product.pitch);
@@ -27,10 +46,10 @@ INLINE void store_product(const StripSums& sums, const Product& product, const S
     for (int i = 0; i < 2 * TILE_GROUPS; i++) {
       int row = i / 2 * 8 + i % 2;
       float4 four = four_columns(sums, i / 2, i % 2);
-      if (row < rows && is_whole) store4(corner + row * pitch, four);
+      if (own.has(row, lane % 4 * 2) && is_whole) store4(corner + row * pitch, four);
 #pragma unroll
       for (int j = 0; j < 4; j++)
-        if (row < rows && !is_whole && j < columns) (corner + row * pitch)[j] = one_of(four, j);
+        if (own.has(row, lane % 4 * 2) && !is_whole && j < columns) (corner + row * pitch)[j] = one_of(four, j);
     }
   };
   // The common case has its own copy, with fewer instructions to fetch.
@@ -40,9 +59,12 @@ INLINE void store_product(const StripSums& sums, const Product& product, const S
 
 // The first band's sums are gates and the second's ups. They meet in `exchange`, 32 rows at a time, and there a warp
 // gets the whole chunk of a row that the operand's exponent is chosen from.
-INLINE void store_swiglu(const StripSums& sums, float4* exchange, const float* bias, const Operand& hidden, const Piece& piece) {
+INLINE void store_swiglu(const StripSums& sums, float4* exchange, const float* bias, const Operand& hidden, const Piece& piece,
+                         OwnRows own) {
   constexpr int ROUND = 32, ROW_FOURS = 2 * CHUNK / 4, OWN_ROWS = ROUND / TILE_WARPS;
   int thread = opaque(threadIdx.x), lane = thread % 32, chunk = piece.first_band / 2, column = chunk * CHUNK + 4 * lane;
+  // In int8 a warp skips rows, and must be known to do so as one.
+  int warp = INT8 ? uniform_warp() : thread / 32;
   // The exclusive-or spreads the four rows that a warp writes at once over the banks.
   auto place = [&](int row, int four) -> float4& { return exchange[row * ROW_FOURS + (four ^ (row & 6))]; };
   bool is_inside = column < hidden.width;
@@ -55,11 +77,11 @@ INLINE void store_swiglu(const StripSums& sums, float4* exchange, const float* b
     sync_first_threads(TILE_THREADS);
 #pragma unroll
     for (int i = 0; i < OWN_ROWS; i++) {
-      int row = thread / 32 * OWN_ROWS + i;
+      int row = warp * OWN_ROWS + i;
       float4 gate = place(row, lane), up = place(row, 32 + lane);
       if (bias && is_inside) gate = gate + load4(bias + column), up = up + load4(bias + hidden.width + column);
       // The operand has room for whole tiles, and nothing uses its rows beyond the pass.
-      hidden.store(piece.first_row + first + row, chunk, is_inside ? silu4(gate) * up : zero4());
+      if (!INT8 || own.has(first, row)) hidden.store(piece.first_row + first + row, chunk, is_inside ? silu4(gate) * up : zero4(), lane);
     }
   }
 }

@@ -92,8 +92,13 @@ struct Piece {
   INLINE const Strip& own_strip(const Gemm& gemm) const { return strip(gemm, opaque(threadIdx.x) / 32); }
 };
 
-INLINE Piece piece_of_block(const Gemm& gemm, int chunks, int rows, bool pairs_bands, int index) {
-  u32 blocks = gridDim.x, block = blockIdx.x, row_tiles = (opaque(rows) + ROWS - 1) / ROWS;
+// The rows of the pass that a launch has tiles for.
+struct RowRange {
+  int first, end;
+};
+
+INLINE Piece piece_of_block(const Gemm& gemm, int chunks, RowRange rows, bool pairs_bands, int index) {
+  u32 blocks = gridDim.x, block = blockIdx.x, row_tiles = (opaque(rows.end) - rows.first + ROWS - 1) / ROWS;
   // A short pass over a narrow matrix reaches more multiprocessors with one band to a tile.
   u32 tile_bands = !pairs_bands && gemm.bands * row_tiles <= blocks ? 1 : 2;
   u32 tiles = (gemm.bands + tile_bands - 1) / tile_bands * row_tiles, waves = max((int)(tiles / blocks) - 1, 0);
@@ -109,8 +114,8 @@ INLINE Piece piece_of_block(const Gemm& gemm, int chunks, int rows, bool pairs_b
     tile += waves * blocks;
   }
   // Neighbouring blocks take the same weights, which then come from memory once.
-  int first_band = tile / row_tiles * tile_bands, first_row = tile % row_tiles * ROWS;
-  return {first_band, min((int)tile_bands, gemm.bands - first_band), first_row, min(rows - first_row, ROWS), first_chunk, end_chunk};
+  int first_band = tile / row_tiles * tile_bands, first_row = rows.first + tile % row_tiles * ROWS;
+  return {first_band, min((int)tile_bands, gemm.bands - first_band), first_row, min(rows.end - first_row, ROWS), first_chunk, end_chunk};
 }
 
 // By the tile's threads: each band brings its type's codebook, if it has one, into shared memory.

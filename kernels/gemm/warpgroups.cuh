@@ -1,7 +1,7 @@
 // The main loop with wgmma. One producer warp fills a ring with bulk copies, and each band has a warpgroup.
 #include "gemm/schedule.cuh"
 
-constexpr int GEMM_THREADS = TILE_THREADS + 128;
+constexpr int GEMM_THREADS = TILE_THREADS + 128, CONSUMER_REGISTERS = 224, PRODUCER_REGISTERS = 56;
 
 // A stage holds the operand's chunk and then each band's records. The bands' codebooks follow the last stage.
 struct Pipeline {
@@ -13,7 +13,7 @@ struct Pipeline {
   static INLINE int record_at(const Gemm& gemm, int strip) { return OPERAND_BYTES + strip * (gemm.band_bytes / BAND_STRIPS); }
 
   // One warp runs this. A lane copies the strip with its index, and the lane after those the operand.
-  INLINE void produce(const Gemm& gemm, const Operand& operand, int rows, bool pairs_bands) {
+  INLINE void produce(const Gemm& gemm, const Operand& operand, RowRange rows, bool pairs_bands) {
     int lane = lane_index();
     for (int index = 0;; index++) {
       Piece piece = piece_of_block(gemm, operand.chunks, rows, pairs_bands, index);

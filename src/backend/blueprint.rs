@@ -1,5 +1,7 @@
 //! Everything that one device is to hold and run, as plain data.
 
+use std::ops::Range;
+
 use anyhow::{Result, bail, ensure};
 
 use super::cache_type::CacheType;
@@ -34,6 +36,8 @@ macro_rules! blueprint {
             $(pub $list: Vec<$item>,)*
             pub expert_cache: ExpertCache,
             pub streaming: Streaming,
+            /// The matrices that a card may multiply with a prompt in [int8](super::Arithmetic::Int8).
+            pub int8_matrices: Range<usize>,
             pub capacity: Capacity,
         }
 

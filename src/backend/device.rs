@@ -98,6 +98,11 @@ pub trait DevicePlan {
         None
     }
 
+    /// Whether any of a prompt's matmuls will run in int8.
+    fn uses_int8(&self) -> bool {
+        false
+    }
+
     /// Checks the kernels that it needs, if they are new to the device. If they fail, says so and returns the device with
     /// others. `command` can start a process for that; see [`answer_self_test`](super::cuda::answer_self_test).
     fn self_test(&self, _command: &[String]) -> Result<Option<Rc<dyn Device>>> {

@@ -3,6 +3,7 @@
 //! A model describes itself once, as a [`Blueprint`]: its weights, its caches, and programs of coarse [`Op`]s.
 //! A back end can price a blueprint before it allocates anything, then loads it and runs its programs.
 
+mod arithmetic;
 mod blueprint;
 mod cache_type;
 pub mod check;
@@ -18,6 +19,7 @@ mod pass;
 mod place;
 mod steering;
 
+pub use arithmetic::{Arithmetic, EARLY_TOKENS};
 pub use blueprint::*;
 pub use cache_type::CacheType;
 pub(crate) use cache_type::Precision;

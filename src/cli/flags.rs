@@ -6,7 +6,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 
 pub use super::answer_flags::AnswerFlags;
-use crate::backend::{CacheType, Checks, Defect, FaultInjector, MAX_PREFILL_ROWS, MAX_ROWS};
+use crate::backend::{Arithmetic, CacheType, Checks, Defect, FaultInjector, MAX_PREFILL_ROWS, MAX_ROWS};
 use crate::chat::{MAX_TEMPLATE_BYTES, TEMPLATE_STACK_BYTES};
 use crate::decode::Budget;
 use crate::engine::{DeviceName, Engine, Setup};
@@ -43,6 +43,9 @@ pub struct ModelFlags {
     /// Precision of cached keys and values: f16, q8_0 or q4_0, or one for each, as in q8_0,q4_0
     #[arg(long, value_name = "K[,V]", default_value = "f16", help_heading = "Devices")]
     kv_type: CacheType,
+    /// The arithmetic of a prompt's matmuls on a GPU [default: f16]
+    #[arg(long, value_name = "TYPE", help_heading = "Devices")]
+    prefill: Option<Arithmetic>,
     /// CPU threads [default: the cores we may use]
     #[arg(short, long, value_name = "N", help_heading = "Devices")]
     threads: Option<usize>,
@@ -113,6 +116,7 @@ impl ModelFlags {
             split: self.split.clone().unwrap_or_default(),
             draft_device: self.draft_device,
             cache_type: self.kv_type,
+            prefill: self.prefill,
             threads: self.threads,
             max_memory: self.max_memory,
             expert_cache: self.expert_cache,

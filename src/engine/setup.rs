@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::Result;
 
-use crate::backend::{CacheType, Checks, MAX_SLOTS};
+use crate::backend::{Arithmetic, CacheType, Checks, MAX_SLOTS};
 use crate::decode::Budget;
 use crate::hub::DEFAULT_MODEL;
 use crate::support::refuse;
@@ -78,6 +78,8 @@ pub struct Setup {
     pub draft_device: DeviceName,
     /// The precision of cached keys and values.
     pub cache_type: CacheType,
+    /// The arithmetic of a prompt's matmuls on a GPU. By default, f16.
+    pub prefill: Option<Arithmetic>,
     /// CPU threads. By default, the cores that we may use.
     pub threads: Option<usize>,
     /// The most bytes for each GPU entry. By default, what is free.
@@ -116,6 +118,7 @@ impl Default for Setup {
             split: Vec::new(),
             draft_device: DeviceName::Auto,
             cache_type: CacheType::default(),
+            prefill: None,
             threads: None,
             max_memory: None,
             expert_cache: None,

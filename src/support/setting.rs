@@ -31,6 +31,7 @@ pub const DEVICE: Setting = Setting { field: "Setup::devices", flag: "--device" 
 pub const SPLIT: Setting = Setting { field: "Setup::split", flag: "--split" };
 pub const DRAFT_DEVICE: Setting = Setting { field: "Setup::draft_device", flag: "--draft-device" };
 pub const KV_TYPE: Setting = Setting { field: "Setup::cache_type", flag: "--kv-type" };
+pub const PREFILL: Setting = Setting { field: "Setup::prefill", flag: "--prefill" };
 pub const THREADS: Setting = Setting { field: "Setup::threads", flag: "--threads" };
 pub const MAX_MEMORY: Setting = Setting { field: "Setup::max_memory", flag: "--max-memory" };
 pub const EXPERT_CACHE: Setting = Setting { field: "Setup::expert_cache", flag: "--expert-cache" };

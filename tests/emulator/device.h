@@ -137,6 +137,24 @@ inline void mma_m16n8k8(float (&c)[4], u32 a0, u32 a1, u32 b) { mma_m16n8k16(c, 
   c[0] = pack_halves(wide[0], wide[1]), c[1] = pack_halves(wide[2], wide[3]);
 }
 inline void mma_m16n8k8_f16(u32 (&c)[2], u32 a0, u32 a1, u32 b) { mma_m16n8k16_f16(c, {a0, a1, 0, 0}, b, 0); }
+// The dot product of so many pairs of signed bytes, eight at a time.
+inline int dot_int8(const void* a, const void* b, int count) {
+  __m128i sums = {};
+  auto eight = [](const void* bytes, int at) { return _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)((const char*)bytes + at))); };
+  for (int at = 0; at < count; at += 8) sums = _mm_add_epi32(sums, _mm_madd_epi16(eight(a, at), eight(b, at)));
+  sums = _mm_hadd_epi32(sums, sums);
+  return _mm_cvtsi128_si32(_mm_hadd_epi32(sums, sums));
+}
+[[gnu::noinline]] static void mma_m16n8k32_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  const Fragments* lanes = from_all_lanes(Fragments{{a[0], a[2], a[1], a[3]}, {b0, b1}});
+  int g = machine.thread % 32 / 4, t = machine.thread % 4;
+  for (int i = 0; i < 16; i++) c[i / 4] += dot_int8(lanes[4 * g + i % 4].a + i / 8 * 2, lanes[4 * (2 * t + i / 4 % 2) + i % 4].b, 8);
+}
+inline void mma_m8n8k16_int8(int& c0, int& c1, u32 a, u32 b) {
+  int c[4] = {c0, c1};
+  mma_m16n8k32_int8(c, {a, 0, 0, 0}, b, 0);
+  c0 = c[0], c1 = c[1];
+}
 template <bool BY_ROWS>
 [[gnu::noinline]] void mma_m8n8k4(float (&c)[8], uint2 a, uint2 b) {
   const Fragments* lanes = from_all_lanes(Fragments{{a.x, a.y}, {b.x, b.y}});
@@ -181,6 +199,14 @@ inline void wgmma_from_shared(float (&c)[8][4], u64 a, u64 b, bool accumulates) 
   int row = machine.thread % 128 / 32 * 16 + machine.thread % 32 / 4, t = machine.thread % 4;
   auto word = [&](int i) { return described_pair<false>(a, row + i % 2 * 8, t + i / 2 * 4); };
   wgmma(c, {word(0), word(1), word(2), word(3)}, b);
+}
+[[gnu::noinline]] static void wgmma_int8(int (&c)[16][4], uint2 a, uint2 b, bool accumulates) {
+  if (!accumulates) memset(c, 0, sizeof c);
+  int row = machine.thread % 128 / 32 * 16 + machine.thread % 32 / 4, t = machine.thread % 4;
+  for (int i = 0; i < 128; i++) {
+    auto sixteen = [&](uint2 words, int outer) { return described_half<false>((u64)words.y << 32 | words.x, outer, i / 64 * 8); };
+    c[i / 4 % 16][i % 4] += dot_int8(sixteen(a, row + i / 2 % 2 * 8), sixteen(b, i / 4 % 16 * 8 + 2 * t + i % 2), 16);
+  }
 }
 
 inline uint4 ldmatrix_x4(const void* lane_row) {

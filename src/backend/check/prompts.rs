@@ -1,27 +1,56 @@
-//! Checks of a prompt's matmul and of the operations on rows around it, each with the prompt cut in two ways.
+//! Checks of a prompt's matmul and of the operations on rows around it, each with the prompt cut in three ways.
 
 use anyhow::Result;
 
 use super::bench::{Bench, Observed};
+use super::forests::CAPACITY;
 use super::projection::awkward_rows;
-use crate::backend::{Backend, BufferId, MAX_ROWS, Op, PREFILL_GRID, Pass, ProgramId, ProgramKind, Rows};
+use crate::backend::{
+    Arithmetic, Backend, BufferId, EARLY_TOKENS, MAX_ROWS, Op, PREFILL_GRID, Pass, ProgramId, ProgramKind, Rows,
+    batch_rows,
+};
 use crate::format::TensorType::{self, F16, IQ2_XS, IQ3_S, Q4_0, Q4_K, Q6_K, Q8_0};
 
 /// More than one tile of rows, and no whole number of anything.
 const ROWS: usize = 203;
+/// The rows begin at this position, so that the first are early and the others late.
+const START: usize = EARLY_TOKENS - PREFILL_GRID;
+/// Rounding both sides to int8 errs by about 1%, which is this many times what f16 is allowed, with a half to spare.
+const INT8_SLACK: f64 = 10.0;
 
 pub fn add_checks(bench: &mut Bench) {
-    every_type(bench, &TensorType::ALL);
-    // With more tiles than a large card has multiprocessors, blocks hand their sums on.
-    matmul(bench, "prompt matmul, many tiles", 256, &[(Q4_0, 25_000)], 130);
-    feed_forward(bench, "fused", 160, [Q4_K, Q6_K]);
-    feed_forward(bench, "two codebooks", 64, [IQ2_XS, IQ3_S]);
-    feed_forward(bench, "not fused", 100, [Q8_0, F16]);
+    in_each(bench, &[Arithmetic::F16, Arithmetic::Int8], |bench| {
+        every_type(bench, &TensorType::ALL);
+        // With more tiles than a large card has multiprocessors, blocks hand their sums on.
+        matmul(bench, "matmul, many tiles", 256, &[(Q4_0, 25_000)], 130);
+        feed_forward(bench, "fused", 160, [Q4_K, Q6_K]);
+        feed_forward(bench, "two codebooks", 64, [IQ2_XS, IQ3_S]);
+        feed_forward(bench, "not fused", 100, [Q8_0, Q4_0]);
+    });
 }
 
-pub fn add_quick_checks(bench: &mut Bench, types: &[TensorType]) {
-    every_type(bench, types);
-    feed_forward(bench, "fused", 160, [Q4_K, Q6_K]);
+pub fn add_quick_checks(bench: &mut Bench, types: &[TensorType], has_int8: bool) {
+    in_each(bench, &[Arithmetic::F16, Arithmetic::Int8][..1 + usize::from(has_int8)], |bench| {
+        every_type(bench, types);
+        feed_forward(bench, "fused", 160, [Q4_K, Q6_K]);
+    });
+}
+
+/// Adds the same checks once for each arithmetic.
+fn in_each(bench: &mut Bench, arithmetics: &[Arithmetic], add: impl Fn(&mut Bench)) {
+    bench.blueprint.capacity = CAPACITY;
+    for &arithmetic in arithmetics {
+        let (first_matrix, first_check) = (bench.blueprint.matrices.len(), bench.checks.len());
+        add(bench);
+        let is_int8 = arithmetic == Arithmetic::Int8;
+        if is_int8 {
+            bench.blueprint.int8_matrices = first_matrix..bench.blueprint.matrices.len();
+        }
+        for check in &mut bench.checks[first_check..] {
+            check.name = format!("prompt in {arithmetic}, {}", check.name);
+            check.slack *= if is_int8 { INT8_SLACK } else { 1.0 };
+        }
+    }
 }
 
 /// The rows of each pass over a prompt, when it is cut as seldom as possible and when it is cut often.
@@ -41,7 +70,7 @@ fn every_type(bench: &mut Bench, types: &[TensorType]) {
     let parts: Vec<_> = types.iter().enumerate().map(|(at, &kind)| (kind, if at == 1 { 299 } else { 37 })).collect();
     let rows: usize = parts.iter().map(|part| part.1).sum();
     let parts = [&parts[..], &[(types[0], 4 - rows % 4)]].concat();
-    matmul(bench, "prompt matmul, every type", 512, &parts, ROWS);
+    matmul(bench, "matmul, every type", 512, &parts, ROWS);
 }
 
 fn matmul(bench: &mut Bench, name: &str, width: usize, parts: &[(TensorType, usize)], rows: usize) {
@@ -64,7 +93,7 @@ fn feed_forward(bench: &mut Bench, name: &str, hidden: usize, kinds: [TensorType
         Op::Add { to: stream },
         Op::Copy { from: stream, to: taps, column: width },
     ];
-    add(bench, format!("prompt SwiGLU, {name}"), 2.0, &ops, [stream, taps], ROWS);
+    add(bench, format!("SwiGLU, {name}"), 2.0, &ops, [stream, taps], ROWS);
 }
 
 fn add(bench: &mut Bench, name: String, slack: f64, ops: &[Op], ends: [BufferId; 2], rows: usize) {
@@ -78,6 +107,14 @@ fn add(bench: &mut Bench, name: String, slack: f64, ops: &[Op], ends: [BufferId;
             observed.expect_same_bits(row, again);
             observed.rows.push(row.to_vec());
         }
+        // Texts that share a pass can put late rows before early ones.
+        let pieces = [PREFILL_GRID..PREFILL_GRID + 21, 0..5, PREFILL_GRID..PREFILL_GRID + 2];
+        let gather =
+            |rows: &[f32], width: usize| pieces.clone().map(|own| &rows[own.start * width..own.end * width]).concat();
+        let batch = pieces.clone().map(|own| Pass::new(START + own.start, Rows::Consecutive(own.len())));
+        backend.write(ends[0], &gather(&inputs, width))?;
+        backend.run_batch(program, &batch)?;
+        observed.expect_same_bits(&backend.read(ends[1], batch_rows(&batch))?, &gather(&whole, outputs));
         Ok(observed)
     });
 }
@@ -93,7 +130,7 @@ fn run(
     let (mut start, mut outputs) = (0, Vec::new());
     for &rows in passes {
         backend.write(from, &inputs[start * width..][..rows * width])?;
-        backend.run(program, &Pass::new(start, Rows::Consecutive(rows)))?;
+        backend.run(program, &Pass::new(START + start, Rows::Consecutive(rows)))?;
         outputs.extend(backend.read(to, rows)?);
         start += rows;
     }

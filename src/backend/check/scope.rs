@@ -17,6 +17,7 @@ pub struct Scope {
     expert_types: BTreeSet<usize>,
     /// The size of each kind of attention head, and the type of its cache.
     heads: BTreeSet<(usize, CacheType)>,
+    int8: bool,
     delta_net: bool,
     selection: bool,
     draft_operations: bool,
@@ -33,6 +34,7 @@ impl Scope {
             types: parts.filter_map(place).collect(),
             expert_types: experts.filter_map(place).collect(),
             heads: caches.map(|cache| (cache.head_size, blueprint[cache.sequence].kv_type)).collect(),
+            int8: !blueprint.int8_matrices.is_empty(),
             delta_net: !blueprint.states.is_empty(),
             selection: has(|op| matches!(op, Op::Select)),
             draft_operations: has(|op| matches!(op, Op::NormalizeInto { .. } | Op::Convolve(_))),
@@ -45,7 +47,7 @@ impl Scope {
             .map(|places| Vec::from_iter(places.iter().filter_map(|&at| TensorType::ALL.get(at).copied())));
         let mut bench = Bench::new(types.iter().copied().min_by_key(|kind| kind.block().0));
         projection::add_quick_checks(&mut bench, &types);
-        prompts::add_quick_checks(&mut bench, &types);
+        prompts::add_quick_checks(&mut bench, &types, self.int8);
         experts::add_quick_checks(&mut bench, &expert_types);
         for &(size, kv_type) in &self.heads {
             layers::add_quick_attention(&mut bench, size, kv_type);
@@ -85,6 +87,7 @@ mod tests {
                 types: [at].into(),
                 expert_types: [at].into(),
                 heads,
+                int8: at % 2 == 0,
                 delta_net,
                 selection: true,
                 draft_operations: false,

@@ -8,7 +8,7 @@ use std::mem::offset_of;
 use bytemuck::{Pod, Zeroable};
 
 use super::driver::Address;
-use crate::backend::{MAX_EXPERTS, MAX_ROWS};
+use crate::backend::{MAX_EXPERTS, MAX_PREFILL_ROWS, MAX_ROWS};
 
 struct StructLayout {
     name: &'static str,
@@ -44,7 +44,10 @@ macro_rules! mirrored {
 
 mirrored! {
     Frame { pass: Address, stamp: Address }
-    Pass { rows: u32, top: u32, owners: [u8; MAX_ROWS], sources: [u16; MAX_ROWS], noise: [u64; MAX_ROWS] }
+    Pass {
+        rows: u32, top: u32, end_early_row: u32, first_late_row: u32, is_late: [u32; MAX_PREFILL_ROWS / 32],
+        owners: [u8; MAX_ROWS], sources: [u16; MAX_ROWS], noise: [u64; MAX_ROWS],
+    }
     Member {
         start: u32, rows: u32, first_row: u32, first_node: u32, slot: u32, log_offset: u32, first_chunk: u32,
         rule: u32, top_k: u32, temperature: f32, top_p: f32, min_p: f32, step_count: u32, mask_stride: u32,

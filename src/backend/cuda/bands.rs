@@ -3,7 +3,7 @@
 use std::array::from_fn;
 
 use super::arguments::Strip;
-use super::tiling::{CHUNK, Run, STRIP_ROWS, Tiling, record_bytes, stored_type};
+use super::tiling::{CHUNK, Run, STRIP_ROWS, Tiling, fits_int8, record_bytes, stored_type};
 
 pub const BAND_STRIPS: usize = 4;
 const BAND_ROWS: usize = BAND_STRIPS * STRIP_ROWS;
@@ -11,8 +11,9 @@ const BAND_ROWS: usize = BAND_STRIPS * STRIP_ROWS;
 type Band = [Strip; BAND_STRIPS];
 
 pub struct Bands {
-    /// In the order of the product's columns.
+    /// Those that [fit int8](fits_int8) come first, and are so many.
     pub plain: Vec<Band>,
+    pub narrow: usize,
     /// For a product of `[gate | up]`, one band of each in turn. Empty if up does not start with a strip of its own.
     pub paired: Vec<Band>,
 }
@@ -31,7 +32,13 @@ impl Bands {
         };
         let inner = outputs / 2;
         let pairs = (0..inner).step_by(BAND_ROWS).flat_map(|at| [band_at(at, inner), band_at(inner + at, outputs)]);
-        Self { plain: runs.iter().flat_map(of_run).collect(), paired: pairs.collect::<Option<_>>().unwrap_or_default() }
+        let [narrow, wide] =
+            [true, false].map(|fits| runs.iter().filter(move |run| fits_int8(run.kind) == fits).flat_map(of_run));
+        Self {
+            narrow: narrow.clone().count(),
+            plain: narrow.chain(wide).collect(),
+            paired: pairs.collect::<Option<_>>().unwrap_or_default(),
+        }
     }
 
     /// The plain bands, and then the paired ones.

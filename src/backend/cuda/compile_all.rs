@@ -72,6 +72,7 @@ pub fn checked_form(mut module: ModuleKind, variant: &Variant, architecture: u32
     let (is_scarce, types) = match &mut module {
         ModuleKind::Matmul { rows, types } => (*rows == variant.slab_rows || *rows == 64, types),
         ModuleKind::Gemm { rows, types } => (*rows == GEMM_ROWS, types),
+        ModuleKind::Int8 { types } => (true, types),
         ModuleKind::Experts { types, .. } => (false, types),
         _ => return module,
     };
@@ -90,6 +91,9 @@ fn every_module(variant: &Variant) -> Vec<ModuleKind> {
         modules.extend([ModuleKind::Attention(head), ModuleKind::KvCache(head)]);
     }
     modules.extend(variant.gemm_tiles().iter().map(|&rows| ModuleKind::Gemm { rows, types: Vec::new() }));
+    if variant.has_gemm() {
+        modules.extend([ModuleKind::Int8 { types: Vec::new() }, ModuleKind::Int8Gemm]);
+    }
     modules.extend([STEP_GROUP_ROWS, PROMPT_GROUP_ROWS].map(|rows| ModuleKind::Experts { rows, types: Vec::new() }));
     modules.extend([ModuleKind::DeltaChunks, ModuleKind::PromptRows, ModuleKind::Router]);
     modules.extend([ModuleKind::DeltaTree, ModuleKind::Drafts, ModuleKind::Rows, ModuleKind::Select]);

@@ -1,6 +1,7 @@
 //! A card, with the set of kernels chosen for it and their compiler.
 
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
@@ -87,7 +88,8 @@ impl CudaDevice {
     /// The bytes that blueprints may take.
     pub fn free_bytes(&self) -> Result<u64> {
         // An integrated card's driver counts the page cache as used, although the system gives that up when asked.
-        if let Some(available) = system::free_bytes().filter(|_| self.card.is_integrated) {
+        let pretended = self.checks.host_memory.as_ref().map(|bytes| bytes.load(Relaxed));
+        if let Some(available) = pretended.or_else(system::free_bytes).filter(|_| self.card.is_integrated) {
             return Ok(available.saturating_sub(HOST_RESERVE));
         }
         let most = self.card.model.map_or(u64::MAX, |model| model.memory_bytes - CONTEXT_BYTES);

@@ -13,7 +13,7 @@ use super::commits::Commits;
 use super::device::CudaDevice;
 use super::driver::{Address, Gpu, Staging};
 use super::experts::{self, Pager};
-use super::extent::Extent;
+use super::extent::{Extent, Positions};
 use super::faults::Faults;
 use super::kernels::Kernels;
 use super::launch::Launch;
@@ -96,13 +96,15 @@ impl Loaded {
             forests,
         };
         for (id, program) in (0..).map(ProgramId).zip(&blueprint.programs) {
-            for bucket in buckets(program) {
-                let mut launches = routines.translate(placed, id, Extent::lone(bucket))?;
+            let kinds = if placed.uses_int8(program) { &Positions::ALL[..] } else { &[Positions::Early] };
+            let extents = |bucket| kinds.iter().map(move |&positions| Extent { positions, ..Extent::lone(bucket) });
+            for extent in buckets(program).flat_map(extents) {
+                let mut launches = routines.translate(placed, id, extent)?;
                 if let Some(profile) = &mut profile {
-                    profile.watch(id, program.kind, bucket, &mut launches)?;
+                    profile.watch(id, program.kind, extent, &mut launches)?;
                 }
                 let routine = routines.prepare(launches, program.kind != ProgramKind::Prefill, &kernels);
-                routines.lone.insert((id, bucket), routine);
+                routines.lone.insert((id, extent), routine);
             }
         }
         let commits = Commits::new(placed, &gpu)?;
@@ -181,7 +183,8 @@ impl Backend for Loaded {
         if let Some(pager) = &self.routines.pager {
             pager.borrow_mut().prompt_rows = if program.kind == ProgramKind::Prefill { rows } else { 0 };
         }
-        let extent = Extent::of(&self.blueprint, batch, bucket);
+        let positions = if placed.uses_int8(program) { Positions::of(batch) } else { Positions::Early };
+        let extent = Extent { positions, ..Extent::of(&self.blueprint, batch, bucket) };
         let (routine, routing) =
             (self.routines.get(placed, id, extent, &self.kernels)?, placed.routing(program, extent));
         let encoded = match selector {
@@ -192,7 +195,7 @@ impl Backend for Loaded {
         self.gpu.upload(self.map.pass, &encoded)?;
         routine.start(&self.kernels)?;
         if let Some(profile) = self.profile.as_mut().filter(|_| batch.len() == 1) {
-            profile.record(id, extent.bucket)?;
+            profile.record(id, extent)?;
         }
         let Some(selector) = selector else { return Ok(Vec::new()) };
         let choices = selector.choices(&self.kernels, batch)?;

@@ -250,6 +250,9 @@ pub enum Use {
     Chunks,
     /// The sums that the blocks of a prompt's matmul hand on.
     Relay,
+    /// A prompt's operand and one matrix, as slabs of int8.
+    Int8Operand,
+    Int8Weights,
     /// What a router leaves for its experts.
     Routes,
     Stretches,

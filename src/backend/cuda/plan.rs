@@ -48,6 +48,10 @@ impl DevicePlan for CudaPlan {
         self.requirements.experts
     }
 
+    fn uses_int8(&self) -> bool {
+        self.requirements.uses_int8
+    }
+
     fn self_test(&self, command: &[String]) -> Result<Option<Rc<dyn Device>>> {
         let Self { device, blueprint, requirements } = self;
         if device.forced || blueprint.matrices.is_empty() {

@@ -11,6 +11,7 @@ use anyhow::Result;
 
 use super::arguments::Frame;
 use super::driver::{Gpu, Memory};
+use super::extent::{Extent, Positions};
 use super::launch::Launch;
 use crate::backend::{ProgramId, ProgramKind};
 
@@ -27,7 +28,7 @@ pub struct Profile {
     gpu: Rc<Gpu>,
     /// Bytes per nanosecond.
     bandwidth: f64,
-    timelines: BTreeMap<(usize, usize), Timeline>,
+    timelines: BTreeMap<(usize, Extent), Timeline>,
 }
 
 impl Profile {
@@ -40,7 +41,7 @@ impl Profile {
         &mut self,
         program: ProgramId,
         kind: ProgramKind,
-        bucket: usize,
+        extent: Extent,
         launches: &mut Vec<Launch>,
     ) -> Result<()> {
         let entries = launches.iter().map(|launch| (launch.label(), launch.read_bytes, 0)).collect();
@@ -51,13 +52,13 @@ impl Profile {
         for (launch, stamp) in launches.iter_mut().zip((stamps.address..).step_by(8)) {
             launch.arguments[offset_of!(Frame, stamp)..size_of::<Frame>()].copy_from_slice(&stamp.to_le_bytes());
         }
-        self.timelines.insert((program.0, bucket), Timeline { kind, stamps, launches: entries, passes: 0 });
+        self.timelines.insert((program.0, extent), Timeline { kind, stamps, launches: entries, passes: 0 });
         Ok(())
     }
 
     /// Waits for the pass that was just launched, and adds its times.
-    pub fn record(&mut self, program: ProgramId, bucket: usize) -> Result<()> {
-        let Some(timeline) = self.timelines.get_mut(&(program.0, bucket)) else { return Ok(()) };
+    pub fn record(&mut self, program: ProgramId, extent: Extent) -> Result<()> {
+        let Some(timeline) = self.timelines.get_mut(&(program.0, extent)) else { return Ok(()) };
         let mut stamps = vec![0u64; timeline.launches.len() + 1];
         self.gpu.download(timeline.stamps.address, bytemuck::cast_slice_mut(&mut stamps))?;
         self.gpu.fill(timeline.stamps.address, 8 * stamps.len(), 0xff)?;
@@ -72,7 +73,9 @@ impl Profile {
 
     pub fn report(&self) -> String {
         let mut text = format!("kernel times; a copy on this card moves {:.0} GB/s", self.bandwidth);
-        for (&(program, bucket), timeline) in self.timelines.iter().filter(|(_, timeline)| timeline.passes > 0) {
+        for (&(program, Extent { bucket, positions, .. }), timeline) in
+            self.timelines.iter().filter(|(_, timeline)| timeline.passes > 0)
+        {
             // Launches of one operation and shape share a line: their count, bytes and nanoseconds in one pass.
             let mut lines: BTreeMap<&str, [f64; 3]> = BTreeMap::new();
             for (label, bytes, nanoseconds) in &timeline.launches {
@@ -82,8 +85,15 @@ impl Profile {
             }
             let (total, Timeline { kind, passes, .. }) =
                 (lines.values().map(|line| line[2]).sum::<f64>() / 1e6, timeline);
-            let _ =
-                write!(text, "\n\nprogram {program} ({kind:?}), up to {bucket} rows: {total:.3} ms, mean of {passes}");
+            let rows = match positions {
+                Positions::Early => "rows",
+                Positions::Late => "late rows",
+                Positions::Both => "early and late rows",
+            };
+            let _ = write!(
+                text,
+                "\n\nprogram {program} ({kind:?}), up to {bucket} {rows}: {total:.3} ms, mean of {passes}"
+            );
             let _ = write!(text, "\n{:>6} {:>9} {:>9} {:>10}  operation", "count", "µs each", "ms in all", "bandwidth");
             for (label, [count, bytes, nanoseconds]) in lines {
                 let share = if bytes > 0.0 {

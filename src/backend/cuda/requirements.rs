@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::driver::{Address, Gpu, Memory};
 use super::experts::{landing_bytes, repacks};
-use super::extent::Extent;
+use super::extent::{Extent, Positions};
 use super::kernels::Needs;
 use super::launch::Launch;
 use super::memory_map::{Allocator, Hardware, MemoryMap, Purpose, Scratch, Use, aligned};
@@ -32,6 +32,7 @@ pub struct Requirements {
     pub scratch: Scratch,
     pub needs: Needs,
     pub experts: Option<ExpertShare>,
+    pub uses_int8: bool,
 }
 
 impl Requirements {
@@ -41,7 +42,8 @@ impl Requirements {
         each_launch(placed, &mut scratch, |launch| needs.add(launch));
         scratch.place(&mut footprint)?;
         footprint.streamed = placed.map.ring.streamed_bytes() as u64;
-        Ok(Self { footprint, scratch, needs, experts: placed.map.experts.share() })
+        let uses_int8 = blueprint.programs.iter().any(|program| placed.uses_int8(program));
+        Ok(Self { footprint, scratch, needs, experts: placed.map.experts.share(), uses_int8 })
     }
 }
 
@@ -49,7 +51,9 @@ impl Requirements {
 pub fn each_launch(placed: Placed<'_>, scratch: &mut Scratch, mut visit: impl FnMut(Launch)) {
     for program in &placed.blueprint.programs {
         let forest = Some(Extent::largest(placed.blueprint, program, bucket)).filter(|forest| forest.members > 1);
-        let extents = buckets(program).map(Extent::lone).chain(forest);
+        // A pass with both kinds of rows makes every launch that one with either kind does.
+        let positions = if placed.uses_int8(program) { Positions::Both } else { Positions::Early };
+        let extents = buckets(program).map(Extent::lone).chain(forest).map(|extent| Extent { positions, ..extent });
         extents.flat_map(|extent| placed.translate(program, extent, scratch)).for_each(&mut visit);
         let steered = placed.selector(program, scratch).map(|selector| selector.steered(Default::default(), 1));
         steered.into_iter().flatten().for_each(&mut visit);

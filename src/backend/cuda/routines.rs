@@ -34,7 +34,7 @@ pub struct Routines {
     pub monitor: Arc<dyn Monitor>,
     /// False once the driver has refused a graph.
     pub is_capturing: bool,
-    pub lone: HashMap<(ProgramId, usize), Box<dyn Routine>>,
+    pub lone: HashMap<(ProgramId, Extent), Box<dyn Routine>>,
     /// Each routine for forests, and how often it has been used.
     pub forests: HashMap<(ProgramId, Extent), (Box<dyn Routine>, usize)>,
 }
@@ -78,7 +78,7 @@ impl Routines {
         kernels: &Kernels,
     ) -> Result<&dyn Routine> {
         if extent.members == 1 {
-            return Ok(&*self.lone[&(id, extent.bucket)]);
+            return Ok(&*self.lone[&(id, extent)]);
         }
         let uses = self.forests.get(&(id, extent)).map_or(0, |(_, uses)| *uses);
         let wants_graph = uses == USES_BEFORE_CAPTURE && placed.blueprint[id].kind != ProgramKind::Prefill;

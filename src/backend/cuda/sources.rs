@@ -6,7 +6,7 @@ use std::fmt::Write;
 use super::arguments::layout_assertions;
 use super::attention::AttentionShape;
 use super::head_layout::HeadLayout;
-use super::variant::{Mma, Variant};
+use super::variant::{GEMM_ROWS, Mma, Variant};
 use crate::format::TensorType;
 
 macro_rules! files {
@@ -22,6 +22,7 @@ const FILES: &[(&str, &str)] = &files![
     "drafts.cu",
     "experts.cu",
     "gemm.cu",
+    "int8.cu",
     "kv_cache.cu",
     "matmul.cu",
     "prompt_rows.cu",
@@ -52,6 +53,9 @@ const FILES: &[(&str, &str)] = &files![
     "gemm/schedule.cuh",
     "gemm/warpgroups.cuh",
     "gemm/warps.cuh",
+    "int8/slab.cuh",
+    "int8/warpgroups.cuh",
+    "int8/warps.cuh",
     "matmul/expand.cuh",
     "matmul/producer.cuh",
     "matmul/span.cuh",
@@ -74,6 +78,8 @@ pub enum ModuleKind {
     Drafts,
     Experts { rows: usize, types: Vec<TensorType> },
     Gemm { rows: usize, types: Vec<TensorType> },
+    Int8 { types: Vec<TensorType> },
+    Int8Gemm,
     KvCache(HeadLayout),
     Matmul { rows: usize, types: Vec<TensorType> },
     PromptRows,
@@ -100,6 +106,7 @@ impl ModuleKind {
             let cases: Vec<_> = types.iter().map(case).collect();
             vec![format!("ROWS {rows}"), format!("EACH_TYPE(X) {}", cases.join(" "))]
         };
+        let gemm = |rows, types, is_int8| [matmul(rows, types), vec![format!("INT8 {}", u8::from(is_int8))]].concat();
         let (file, mut constants) = match self {
             Self::Attention(layout) => {
                 let AttentionShape { tile, consumer_warps, .. } = AttentionShape::new(variant, *layout);
@@ -115,7 +122,9 @@ impl ModuleKind {
             ),
             Self::Router => ("router.cu", vec![]),
             Self::KvCache(layout) => ("kv_cache.cu", head(layout)),
-            Self::Gemm { rows, types } => ("gemm.cu", matmul(*rows, types)),
+            Self::Gemm { rows, types } => ("gemm.cu", gemm(*rows, types, false)),
+            Self::Int8 { types } => ("int8.cu", gemm(GEMM_ROWS, types, true)),
+            Self::Int8Gemm => ("gemm.cu", gemm(GEMM_ROWS, &[], true)),
             Self::Matmul { rows, types } => ("matmul.cu", matmul(*rows, types)),
             Self::PromptRows => ("prompt_rows.cu", vec![]),
             Self::Repack(kind) => ("repack.cu", vec![format!("TYPE {kind:?}")]),

@@ -56,6 +56,11 @@ pub fn stored_type(kind: TensorType) -> TensorType {
     if kind.block().0 == 1 { TensorType::F16 } else { kind }
 }
 
+/// Whether a type is so coarse that rounding it again to int8 adds little to its error.
+pub fn fits_int8(kind: TensorType) -> bool {
+    record_bytes(kind) < record_bytes(TensorType::Q8_0)
+}
+
 pub fn every_stored_type() -> Vec<TensorType> {
     TensorType::ALL.into_iter().filter(|&kind| stored_type(kind) == kind).collect()
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::Question;
-use crate::backend::ExpertShare;
+use crate::backend::{Arithmetic, ExpertShare};
 use crate::chat::{Reply, ToolCall};
 use crate::decode::{Budget, Finish, Generation, StatsDocument};
 use crate::draft::Draft;
@@ -55,6 +55,7 @@ pub struct Settings<'a> {
     ctx: usize,
     max_tokens: usize,
     kv_type: String,
+    prefill: Arithmetic,
     threads: usize,
     max_memory: Option<u64>,
     expert_cache: Option<u64>,
@@ -172,6 +173,7 @@ impl<'a> Settings<'a> {
             ctx: plan.context,
             max_tokens: request.max_tokens,
             kv_type: setup.cache_type.to_string(),
+            prefill: plan.prefill,
             threads: placement.threads,
             max_memory: setup.max_memory,
             expert_cache: setup.expert_cache,

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::Arguments;
+use crate::backend::Arithmetic;
 use crate::backend::cuda::cards;
 use crate::bench::row::Mode;
 use crate::bench::sets::Shard;
@@ -41,6 +42,8 @@ pub fn describe_engine(
         "max_memory": setup.max_memory,
         "expert_cache": setup.expert_cache,
         "kv_type": setup.cache_type.to_string(),
+        // Results that were stored without this had f16, so that is null.
+        "prefill": (plan.prefill == Arithmetic::Int8).then_some(plan.prefill),
         "ctx": arguments.models.ctx,
         "budget": answer.budget.to_string().parse::<u8>().map_or(json!("auto"), Into::into),
         "max_nodes": plan.budget,

@@ -18,7 +18,7 @@ use super::models::Models;
 use super::placement::{Placement, Shortage};
 use super::setup::{DeviceName, Setup, comma_list};
 use crate::backend::{
-    Blueprint, CacheType, Capacity, DevicePlan, ExpertCache, ExpertShare, Footprint, Sequence, Streaming,
+    Arithmetic, Blueprint, CacheType, Capacity, DevicePlan, ExpertCache, ExpertShare, Footprint, Sequence, Streaming,
 };
 use crate::budget;
 use crate::decode::Budget;
@@ -69,6 +69,8 @@ pub struct Plan {
     pub footprints: Vec<Footprint>,
     /// One per site.
     pub experts: Vec<Option<ExpertShare>>,
+    /// The arithmetic that a prompt will get. It is f16 wherever no matmul runs in int8.
+    pub prefill: Arithmetic,
     /// What it was priced for.
     demand: Demand,
     allowances: Vec<Allowance>,
@@ -120,6 +122,7 @@ impl Planner<'_> {
                 notice
                     .iter()
                     .chain(&slower)
+                    .chain(&self.arithmetic_notice(&plan))
                     .chain(&self.streaming_notice(&plan)?)
                     .chain(&self.expert_notices(&plan))
                     .for_each(|notice| self.monitor.notice(notice));
@@ -241,6 +244,9 @@ impl Planner<'_> {
             let matrices = blueprint.matrices.len() - usize::from(target.output.0 == Site(site));
             let streaming = allowance.resident_bytes.map(|resident_bytes| Streaming { matrices, resident_bytes });
             (blueprint.expert_cache, blueprint.streaming) = (allowance.expert_cache, streaming.unwrap_or_default());
+            if self.setup.prefill == Some(Arithmetic::Int8) {
+                blueprint.int8_matrices = 0..matrices;
+            }
         }
         let room = Room { site: self.placement.draft_site, context, budget, slots, rows, kv_type, prefill_rows };
         let draft = draft.and_then(|draft| draft.install((model, &target), room, &mut blueprints));
@@ -251,6 +257,7 @@ impl Planner<'_> {
         let device_plans = device_plans.collect::<Result<Vec<_>>>()?;
         let footprints = device_plans.iter().map(|device_plan| device_plan.footprint()).collect();
         let experts = device_plans.iter().map(|device_plan| device_plan.experts()).collect();
+        let uses_int8 = device_plans.iter().any(|device_plan| device_plan.uses_int8());
         Ok(Plan {
             context,
             budget,
@@ -258,6 +265,7 @@ impl Planner<'_> {
             split,
             footprints,
             experts,
+            prefill: if uses_int8 { Arithmetic::Int8 } else { Arithmetic::F16 },
             demand,
             allowances,
             design: Some(Design { device_plans, target, draft, capacity, overhang }),

@@ -1,4 +1,6 @@
-//! How many tokens of a prompt go in one pass. Larger passes are faster and take more work space; the results are the same.
+//! How a prompt is read: its arithmetic, and how many of its tokens go in one pass.
+//!
+//! Larger passes are faster and take more work space; the results are the same.
 
 use std::iter::successors;
 
@@ -6,6 +8,7 @@ use anyhow::Result;
 
 use super::{Demand, Plan, Planner};
 use crate::backend::{MAX_PREFILL_ROWS, MAX_ROWS};
+use crate::support::setting::PREFILL;
 
 /// Placements are chosen with passes of this size, so that speed of prefill never decides what fits.
 pub const LEAST_PREFILL_ROWS: usize = MAX_ROWS;
@@ -44,5 +47,14 @@ impl Planner<'_> {
             format!("memory is short, so prompts are read {rows} tokens at a time instead of {wanted}, which is slower")
         });
         Ok((plan, notice))
+    }
+
+    pub(super) fn arithmetic_notice(&self, plan: &Plan) -> Option<String> {
+        self.setup.prefill.filter(|&asked| asked != plan.prefill).map(|asked| {
+            format!(
+                "{PREFILL} {asked} has no effect: it needs a card of compute capability 7.5 or later, and dense matrices \
+                 of six bits or fewer"
+            )
+        })
     }
 }

@@ -5,7 +5,8 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use draftree::{
-    Budget, CacheType, Conversation, Engine, Generation, Message, Miss, Prompt, Request, Role, Sampling, Setup, Silent,
+    Arithmetic, Budget, CacheType, Conversation, Engine, Generation, Message, Miss, Prompt, Request, Role, Sampling,
+    Setup, Silent,
 };
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -102,10 +103,11 @@ fn random_requests_get_their_cold_answers_with_dflash() {
     check_random_requests(setup(TARGET, DFLASH), TIGHT, 1);
 }
 
+/// The CPU has no int8, so that part counts only on a card.
 #[test]
-fn random_requests_get_their_cold_answers_with_the_mtp_head_and_q8_0() {
+fn random_requests_get_their_cold_answers_with_the_mtp_head_q8_0_and_int8() {
     let mut setup = setup(TARGET, "mtp");
-    setup.cache_type = CacheType::Q8_0;
+    (setup.cache_type, setup.prefill) = (CacheType::Q8_0, Some(Arithmetic::Int8));
     check_random_requests(setup, TIGHT, 2);
 }
 

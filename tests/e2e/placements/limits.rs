@@ -51,14 +51,17 @@ fn check_launches(architectures: &[&str], kernels: &str) {
             Path::new("-d"),
             draft,
         ]);
-        command.args("--dry-run --rehearse --budget 255 --ctx 131072 --prefill-rows 4096".split(' '));
+        command.args(
+            "--dry-run --rehearse --host-memory 200GiB --budget 255 --ctx 131072 --prefill-rows 4096 --prefill int8"
+                .split(' '),
+        );
         expect_own_kernels(command.finish(), kernels, &sandbox);
     }
     // The launches for a forest also grow with its members.
     for (target, draft, _) in &cases[..2] {
         let Some(mut command) = emulator.with_real_compiler(&sandbox, &cards[0]) else { return };
         command.env("EMULATED_CARDS", "200000").args(["serve", "-m"]).args([target, Path::new("-d"), draft]);
-        command.args("--dry-run --rehearse --parallel 64 --budget 255 --ctx 32768".split(' '));
+        command.args("--dry-run --rehearse --host-memory 200GiB --parallel 64 --budget 255 --ctx 32768".split(' '));
         expect_own_kernels(command.finish(), kernels, &sandbox);
     }
 }

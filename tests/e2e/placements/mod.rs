@@ -7,6 +7,7 @@ mod doctor;
 pub mod emulator;
 mod failures;
 mod first_run;
+mod int8;
 mod limits;
 mod memory;
 mod obeyed;

@@ -6,6 +6,7 @@ mod delta_tree;
 mod drafts;
 mod experts;
 mod gemm;
+mod int8;
 mod matmul;
 mod prompt;
 mod rows;

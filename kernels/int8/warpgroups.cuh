@@ -1,0 +1,89 @@
+// The main loop in int8 with wgmma. One producer thread fills a ring with bulk copies, and each band has a warpgroup.
+//
+// Each chunk has scales of its own, so its integer sums are scaled and added to the f32 ones. That takes nearly as long as
+// making them, so the two warpgroups take turns: one scales while the other has the tensor cores.
+#include "gemm/schedule.cuh"
+#include "int8/slab.cuh"
+#include "matmul/turns.cuh"
+
+constexpr int GEMM_THREADS = TILE_THREADS + 128, CONSUMER_REGISTERS = 232, PRODUCER_REGISTERS = 40;
+
+// A stage holds the operand's slab and then each band's.
+struct Pipeline {
+  Ring<TILE_WARPS>& ring;
+  u8* memory;
+  RingPlace place, spare;
+
+  INLINE u8* stage_at(int stage) const { return memory + stage * 3 * INT8_SLAB_BYTES; }
+
+  // The two words of `matrix_descriptor`, for 32 columns of a slab whose address is given in units of 16 bytes.
+  static INLINE uint2 matrices(u32 slab, int group, int step) {
+    return make_uint2(slab + ((int8_values_at(group, 0, 0) + step * 256) >> 4 | 128 >> 4 << 16), INT8_GROUP_BYTES >> 4);
+  }
+
+  // One warp runs this. Its first lane copies the operand, and the next two a band each.
+  INLINE void produce(const Gemm& gemm, const Operand& operand, RowRange rows, bool pairs_bands) {
+    int lane = lane_index();
+    for (int index = 0;; index++) {
+      Piece piece = piece_of_block(gemm, operand.chunks, rows, pairs_bands, index);
+      if (piece.bands == 0) return;
+      const u8* from = lane == 0 ? operand.data : gemm.records;
+      from += int8_slab_at(lane == 0 ? piece.first_row / ROWS : piece.first_band + lane - 1, operand.chunks, piece.first_chunk);
+      for (int chunk = piece.first_chunk; chunk < piece.end_chunk; chunk++, from += INT8_SLAB_BYTES, place.advance(gemm.stages)) {
+        if (lane == 0) ring.open(place, (1 + piece.bands) * INT8_SLAB_BYTES);
+        __syncwarp();
+        if (lane <= piece.bands) ring.copy(place.slot, stage_at(place.slot) + lane * INT8_SLAB_BYTES, from, INT8_SLAB_BYTES, false);
+        __syncwarp();
+      }
+    }
+  }
+
+  // With `keeps_spare`, the last stage is not released but returned, for the epilogue to work in.
+  INLINE u8* multiply(TileSums& tile, const Gemm& gemm, const Operand&, const Piece& piece, bool keeps_spare) {
+    int warp = uniform_warp(), sums[TILE_GROUPS][4] = {};
+    // A warpgroup without a band multiplies what happens to be there, which keeps the turns simple.
+    for (int left = piece.end_chunk - piece.first_chunk; left > 0; left--, place.advance(gemm.stages)) {
+      ring.acquire(place);
+      const u8 *rows = stage_at(place.slot), *band = rows + (1 + warp / BAND_STRIPS) * INT8_SLAB_BYTES;
+      // The shuffles let the descriptors be worked out in the registers that a warp shares.
+      u32 first_weights = __shfl_sync(ALL_LANES, shared_address(band) >> 4, 0), first_rows = __shfl_sync(ALL_LANES, shared_address(rows) >> 4, 0);
+#pragma unroll
+      for (int m = 0; m < 2; m++) {
+        Turns::take();
+        wgmma_fence();
+#pragma unroll
+        for (int step = 0; step < 4; step++)
+          wgmma_int8(sums, matrices(first_weights, weight_group(0, m), step), matrices(first_rows, 0, step), step > 0);
+        wgmma_commit();
+        Turns::hand_over();
+        int lane = lane_index();
+        float2 of_weights = ((const float2*)(band + weight_scales_at(warp % BAND_STRIPS, lane)))[m];
+        auto row_scales = [&](int n) { return *(const float4*)(rows + operand_scales_at(n, lane % 4)); };
+        // Loads run two ahead of their use, and the first are made while the tensor cores work.
+        float4 of_rows[TILE_GROUPS / 2] = {row_scales(0), row_scales(2)};
+        wgmma_wait<0>();
+        pin_registers(sums);
+#pragma unroll
+        for (int n = 0; n < TILE_GROUPS; n += 2) {
+          if (n + 4 < TILE_GROUPS) of_rows[n / 2 + 2] = row_scales(n + 4);
+#pragma unroll
+          for (int i = 0; i < 8; i++) {
+            float& sum = tile.sums[m][n + i / 4][i % 4];
+            sum = fmaf((float)sums[n + i / 4][i % 4] * (i & 2 ? of_weights.y : of_weights.x), one_of(of_rows[n / 2], i / 4 * 2 + i % 2), sum);
+          }
+        }
+        pin_registers(tile.sums[m]);
+      }
+      if (left > 1 || !keeps_spare) ring.release(place);
+      spare = place;
+    }
+    return stage_at(spare.slot);
+  }
+
+  INLINE void finish(TileSums&) {}
+
+  INLINE void return_spare() {
+    fence_async_proxy();
+    ring.release(spare);
+  }
+};

@@ -1,0 +1,75 @@
+//! A prompt's matmul in int8 (`kernels/int8.cu`, and `kernels/gemm.cu` with `INT8`).
+
+use super::gemm::{EXCHANGE_BYTES, Task};
+use super::translator::{Placed, Translator};
+use crate::backend::cuda::arguments::{Gemm, Operand};
+use crate::backend::cuda::launch::Launch;
+use crate::backend::cuda::memory_map::Use;
+use crate::backend::cuda::sources::ModuleKind;
+use crate::backend::cuda::tiling::{CHUNK, fits_int8};
+use crate::backend::cuda::variant::{Copying, GEMM_ROWS, Mma, Variant};
+use crate::backend::{MatrixId, Op, Program, ProgramKind};
+
+/// Mirrors `INT8_SLAB_BYTES` in `kernels/int8/slab.cuh`.
+const SLAB_BYTES: usize = GEMM_ROWS * (CHUNK + 4);
+/// What the threads of `kernels/int8/warps.cuh` stage of the next weights.
+const STAGED_WEIGHT_BYTES: usize = 9 * 256 * 16;
+/// The chunks that one block rounds. With few, the last wave of blocks is short.
+const BLOCK_CHUNKS: usize = 4;
+
+impl Placed<'_> {
+    /// Whether a prompt's late rows meet any part of this matrix in int8.
+    pub fn is_int8(self, matrix: MatrixId) -> bool {
+        self.hardware.variant.has_gemm()
+            && self.blueprint.int8_matrices.contains(&matrix.0)
+            && self.blueprint[matrix].parts.iter().any(|part| fits_int8(part.kind))
+    }
+
+    pub fn uses_int8(self, program: &Program) -> bool {
+        program.kind == ProgramKind::Prefill
+            && program.ops.iter().any(|op| matches!(*op, Op::Project { matrix } if self.is_int8(matrix)))
+    }
+}
+
+impl Translator<'_> {
+    /// Makes slabs of int8 from the late rows of an operand.
+    pub fn round_operand(&mut self, operand: Operand) -> Operand {
+        let grid = [operand.chunks as usize, self.rows.div_ceil(GEMM_ROWS), 1];
+        let data = self.scratch.take(Use::Int8Operand, grid[0] * grid[1] * SLAB_BYTES);
+        self.launches.push(self.placed.launch(self.rounding(), "round_operand", grid, 256).with(operand).with(data));
+        Operand { data, ..operand }
+    }
+
+    /// Rounds the task's bands to int8, and multiplies them with its operand, which has been rounded.
+    pub fn multiply_in_int8(&mut self, task: Task) {
+        let Placed { map, hardware, .. } = self.placed;
+        let (bands, chunks) = (task.gemm.bands as usize, task.operand.chunks as usize);
+        let (tiling, records) =
+            (&map.matrices[task.matrix.0].tiling, self.scratch.take(Use::Int8Weights, bands * chunks * SLAB_BYTES));
+        let grid = [chunks.div_ceil(BLOCK_CHUNKS), bands.div_ceil(2), 1];
+        let launch = self.placed.launch(self.rounding(), "round_weights", grid, 256).shared(2 * tiling.codebook_bytes);
+        let launch = launch.described(self.describe(task.matrix), tiling.record_bytes + bands * chunks * SLAB_BYTES);
+        let launch = launch.with(Gemm { codebook_bytes: tiling.codebook_bytes as u32, ..task.gemm });
+        let launch = launch.int(chunks).int(BLOCK_CHUNKS).with(records);
+        self.launches.push(Launch { turn: map.ring.turn_of(task.matrix), ..launch });
+
+        let (stages, shared_bytes) = divide_shared_memory(hardware.variant);
+        let task = Task { gemm: Gemm { records, stages: stages as u32, ..task.gemm }, ..task };
+        let launch = self.launch_gemm(ModuleKind::Int8Gemm, GEMM_ROWS, task).shared(shared_bytes);
+        self.launches.push(launch.described(format!("in int8, {}", self.describe(task.matrix)), 0));
+    }
+
+    fn rounding(&self) -> ModuleKind {
+        ModuleKind::Int8 { types: self.placed.map.stored_types.clone() }
+    }
+}
+
+/// The stages of a ring, and the bytes of shared memory in all.
+fn divide_shared_memory(variant: &Variant) -> (usize, usize) {
+    let stages = variant.ring_bytes() / (3 * SLAB_BYTES);
+    match (variant.mma, variant.copying) {
+        (Mma::Warpgroup, _) => (stages, stages * 3 * SLAB_BYTES),
+        (_, Copying::Plain) => (0, EXCHANGE_BYTES.max(SLAB_BYTES)),
+        _ => (0, 2 * SLAB_BYTES + STAGED_WEIGHT_BYTES),
+    }
+}
