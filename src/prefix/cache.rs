@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use anyhow::Result;
+use bytemuck::try_zeroed_vec;
 
 use super::lease::Lease;
 use super::miss::Miss;
@@ -127,15 +128,13 @@ impl Pool {
         };
         let rank = Rank { is_wanted: lease.wanted.contains(&blocks), ..block.rank };
         let used = if rank.is_wanted { u64::MAX } else { rank.used };
-        // A checkpoint only saves time, so one that finds no memory is skipped.
-        let mut state = Vec::new();
-        if !self.store.make_room(bytes, Rank { used, index: Reverse(0), ..rank })
-            || state.try_reserve_exact(bytes).is_err()
-        {
+        // A checkpoint only saves time, so one that finds no memory is skipped. Zeroed memory is untouched, which leaves its
+        // page faults to the many threads that copy into it.
+        let has_room = self.store.make_room(bytes, Rank { used, index: Reverse(0), ..rank });
+        let Some(mut state) = has_room.then(|| try_zeroed_vec::<u8>(bytes).ok()).flatten() else {
             self.store.note_loss(digest);
             return Ok(());
-        }
-        state.resize(bytes, 0);
+        };
         state[self.slot_bytes..].copy_from_slice(bytemuck::cast_slice(host_state));
         self.holders.save(devices, Part::State(lease.place().slot), vec![&mut state])?;
         self.hold(bytes);

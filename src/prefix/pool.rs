@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use anyhow::{Context, Result};
+use bytemuck::try_zeroed_vec;
 
 use super::lease::Lease;
 use super::spares::Spares;
@@ -106,11 +107,8 @@ impl Pool {
     /// Copies the pages of a request's first `tokens` to the host, and frees all its pages.
     pub fn swap_out(&mut self, devices: &mut Devices, lease: &mut Lease, tokens: usize) -> Result<()> {
         let pages = &lease.pages[..tokens.div_ceil(PAGE_TOKENS)];
-        let mut copies = vec![Vec::new(); pages.len()];
-        for copy in &mut copies {
-            copy.try_reserve_exact(self.page_bytes).context("the host has no memory for a waiting request's pages")?;
-            copy.resize(self.page_bytes, 0);
-        }
+        let copies = pages.iter().map(|_| try_zeroed_vec(self.page_bytes).ok()).collect::<Option<Vec<_>>>();
+        let mut copies = copies.context("the host has no memory for a waiting request's pages")?;
         self.save_pages(devices, pages, &mut copies)?;
         self.release_pages(lease);
         (lease.swapped, self.swaps) = (Some(copies), self.swaps + 1);
