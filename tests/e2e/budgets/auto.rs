@@ -83,11 +83,12 @@ fn a_draft_guesses_alike_after_plain_steps() {
 #[test]
 fn auto_lengthens_only_a_short_block() {
     let sandbox = Sandbox::new();
-    for (draft, block, is_lengthened) in [(DFLASH, 16, false), ("tests/fixtures/dspark-q8_0.gguf", 7, true)] {
+    for (block, is_lengthened) in [(16u32, false), (8, true)] {
+        let draft = Patch::of(DFLASH).set("dflash.block_size", block).save(&sandbox, &format!("{block}.gguf"));
         let [free, given] = [String::new(), format!("--draft-set block_size={block}")].map(|flags| {
-            let mut command = sandbox.run(TARGET, draft);
+            let mut command = sandbox.run(TARGET, &draft);
             command.args(["--dry-run", "--ctx", "256"]).args(flags.split_whitespace()).json()["memory"].clone()
         });
-        assert_eq!(free != given, is_lengthened, "{draft}");
+        assert_eq!(free != given, is_lengthened, "{block}");
     }
 }
