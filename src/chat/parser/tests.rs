@@ -6,6 +6,7 @@ use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
 use super::*;
+use crate::chat::Reply;
 
 fn tools() -> Vec<Tool> {
     let properties = json!({
