@@ -18,6 +18,7 @@ from dataclasses import replace
 from scripts.harness.runs import Document
 from scripts.measure.costs import Bench, Figures, main, prefill_speed, prompt, share_of_plain_speed, step_ms, step_time
 
+BUDGETS = (15, 22, 31, 63, 127, 191, 255)
 SAMPLED = ["--temperature", "0.7", "--seed", "1", "--top-p", "0.95"]
 # Twelve levels of two nodes, the rest of the budget hung below them, and seven tokens kept.
 SCRIPTED = ["--script", "6/12x2+"]
@@ -26,8 +27,8 @@ SCHEMA = {"type": "array", "minItems": 200, "items": {"type": "string"}}
 
 
 def steps(bench: Bench) -> Figures:
-    cases = {"Plain token": ["--budget", "0"]} | {f"Step, budget {n}": ["--budget", str(n)] for n in (15, 31, 63)}
-    for name, documents in bench.batch(32, ["--budget", "63"], cases).items():
+    cases = {"Plain token": ["--budget", "0"]} | {f"Step, budget {n}": ["--budget", str(n)] for n in BUDGETS}
+    for name, documents in bench.batch(32, ["--budget", "255"], cases).items():
         yield name, step_time(documents)
 
 
@@ -109,7 +110,11 @@ def streamed(bench: Bench) -> Figures:
 
 
 def prefill(bench: Bench) -> Figures:
-    yield "Prefill of 4,096", prefill_speed(bench.batch(4096, ["--budget", "31", "-n", "1"], {"": []})[""])
+    flags, cases = ["--budget", "31", "-n", "1"], {f"{tokens:,}": ["-p", prompt(tokens)] for tokens in (5, 200, 4096)}
+    for name, documents in bench.batch(32, flags, cases).items():
+        yield f"Prefill of {name}", prefill_speed(documents)
+    for more in ("--prefill int8", "--prefill int8 --kernels ampere"):
+        yield f"Prefill of 4,096, `{more}`", prefill_speed(bench.batch(4096, flags + more.split(), {"": []})[""])
 
 
 def auto(bench: Bench) -> Figures:
