@@ -68,20 +68,24 @@ KERNEL(TILE_THREADS, 2) round_weights(Frame pass, Gemm gemm, int chunks, int blo
   ask_for(first), ask_for(first + 1);
   // The matmul before this may still be reading the slabs.
   pass.wait_for_inputs();
+  if (band >= gemm.bands) return;
+  Parked<0> own_band = band;
+  Parked<1> end = min(first + block_chunks, chunks);
+  Parked<2> own_kind = kind;
 #pragma unroll 1
-  for (int chunk = first; chunk < min(first + block_chunks, chunks) && band < gemm.bands; chunk++) {
+  for (int chunk = first; chunk < end; chunk++) {
     ask_for(chunk + 2);
     u32 fragments[2][STEPS][4];
     auto hold = [&](int quarter, const Quarter& weights) {
 #pragma unroll
       for (int i = 0; i < 16; i++) fragments[i / 4 % 2][2 * quarter + i / 8][i % 4] = weights.pairs[i / 8][i / 4 % 2][i % 4];
     };
-    switch (kind) {
+    switch (__shfl_sync(ALL_LANES, (int)own_kind, 0)) {
 #define EXPAND_RECORD(code, Type, first, end) case code: expand<Type>(record(chunk), codebook, hold); break;
       EACH_TYPE(EXPAND_RECORD)
       default: __builtin_unreachable();
     }
-    u8* slab = slabs + int8_slab_at(band, chunks, chunk);
+    u8* slab = slabs + int8_slab_at(own_band, chunks, chunk);
 #pragma unroll
     for (int m = 0; m < 2; m++) {
       float2 scales = rotate_and_round<MMA_KIND != MMA_WARPGROUP>(fragments[m], slab, weight_group(warp % BAND_STRIPS, m));

@@ -36,7 +36,8 @@ struct Operand {
   INLINE u8* chunk_at(int row, int chunk) const { return data + (u64)(row / SLAB_ROWS * chunks + chunk) * CHUNK_BYTES; }
 
   // A whole warp stores one chunk of one row, four columns a lane. Lanes beyond the width bring zeros.
-  INLINE void store(int row, int chunk, float4 values, int lane = lane_index()) const {
+  INLINE void store(int row, int chunk, float4 values) const {
+    int lane = lane_index();
     int exponent = exponent_for(__uint_as_float(warp_max(__float_as_uint(magnitude4(values)))));
     values = values * power_of_two(-exponent);
     u8* at = chunk_at(row, chunk);

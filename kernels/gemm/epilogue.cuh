@@ -81,7 +81,7 @@ INLINE void store_swiglu(const StripSums& sums, float4* exchange, const float* b
       float4 gate = place(row, lane), up = place(row, 32 + lane);
       if (bias && is_inside) gate = gate + load4(bias + column), up = up + load4(bias + hidden.width + column);
       // The operand has room for whole tiles, and nothing uses its rows beyond the pass.
-      if (!INT8 || own.has(first, row)) hidden.store(piece.first_row + first + row, chunk, is_inside ? silu4(gate) * up : zero4(), lane);
+      if (!INT8 || own.has(first, row)) hidden.store(piece.first_row + first + row, chunk, is_inside ? silu4(gate) * up : zero4());
     }
   }
 }

@@ -6,6 +6,7 @@ use std::fmt::Write;
 use super::arguments::layout_assertions;
 use super::attention::AttentionShape;
 use super::head_layout::HeadLayout;
+use super::tiling::fits_int8;
 use super::variant::{GEMM_ROWS, Mma, Variant};
 use crate::format::TensorType;
 
@@ -106,7 +107,9 @@ impl ModuleKind {
             let cases: Vec<_> = types.iter().map(case).collect();
             vec![format!("ROWS {rows}"), format!("EACH_TYPE(X) {}", cases.join(" "))]
         };
-        let gemm = |rows, types, is_int8| [matmul(rows, types), vec![format!("INT8 {}", u8::from(is_int8))]].concat();
+        let gemm = |rows, types: &[TensorType], is_int8| {
+            [matmul(rows, types), vec![format!("INT8 {}", u8::from(is_int8))]].concat()
+        };
         let (file, mut constants) = match self {
             Self::Attention(layout) => {
                 let AttentionShape { tile, consumer_warps, .. } = AttentionShape::new(variant, *layout);
@@ -123,7 +126,10 @@ impl ModuleKind {
             Self::Router => ("router.cu", vec![]),
             Self::KvCache(layout) => ("kv_cache.cu", head(layout)),
             Self::Gemm { rows, types } => ("gemm.cu", gemm(*rows, types, false)),
-            Self::Int8 { types } => ("int8.cu", gemm(GEMM_ROWS, types, true)),
+            Self::Int8 { types } => {
+                let narrow = Vec::from_iter(types.iter().copied().filter(|&kind| fits_int8(kind)));
+                ("int8.cu", gemm(GEMM_ROWS, &narrow, true))
+            }
             Self::Int8Gemm => ("gemm.cu", gemm(GEMM_ROWS, &[], true)),
             Self::Matmul { rows, types } => ("matmul.cu", matmul(*rows, types)),
             Self::PromptRows => ("prompt_rows.cu", vec![]),
