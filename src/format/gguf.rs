@@ -117,7 +117,7 @@ fn locate_tensors(header: &Header, storage: &Arc<Storage>) -> Result<BTreeMap<St
         ensure!(tensors.insert(entry.name.clone(), tensor).is_none(), "tensor {} is repeated", quoted(&entry.name));
     }
     // Tensors that share their bytes would let a small file ask for any amount of memory.
-    let (claimed, file_bytes) = (tensors.values().map(|tensor| tensor.bytes().len()).sum(), storage.bytes().len());
+    let (claimed, file_bytes) = (tensors.values().map(Tensor::byte_count).sum(), storage.bytes().len());
     ensure!(file_bytes >= claimed, "the header is damaged: its tensors overlap, with {claimed} bytes in {file_bytes}");
     Ok(tensors)
 }
@@ -138,7 +138,7 @@ fn locate(entry: &gguf_rs::Tensor, header: &Header, storage: &Arc<Storage>) -> R
     if end > file_bytes {
         bail!("the file is cut short or damaged: it has {file_bytes} bytes, but this tensor ends at byte {end}");
     }
-    Ok(Tensor { name: entry.name.clone(), kind, columns, rows, storage: Arc::clone(storage), offset })
+    Ok(Tensor { name: entry.name.clone(), kind, columns, rows, stored: kind, storage: Arc::clone(storage), offset })
 }
 
 /// An f32 holds any token's id exactly.

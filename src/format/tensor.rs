@@ -1,6 +1,7 @@
 //! A tensor's bytes, shared without copying.
 
 use std::fs::File;
+use std::io::Write;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -8,6 +9,14 @@ use std::sync::Arc;
 use memmap2::Mmap;
 
 use super::TensorType;
+use super::quants::narrow;
+
+/// The type that [`Tensor::narrowed`] gives. Most targets hold it too, so it seldom adds a type to the kernels.
+const NARROW: TensorType = TensorType::Q4_K;
+const NARROW_VALUES: usize = NARROW.block().0;
+const NARROW_BYTES: usize = NARROW.block().1;
+/// A narrowed tensor is read so many blocks at a time, which stay in the processor's cache.
+const BLOCKS_A_READ: usize = 256;
 
 /// Where the bytes of one or more tensors live.
 pub(super) enum Storage {
@@ -31,6 +40,8 @@ pub struct Tensor {
     pub kind: TensorType,
     pub columns: usize,
     pub rows: usize,
+    /// The type of the bytes in the storage. It differs from `kind` only in a narrowed tensor.
+    pub(super) stored: TensorType,
     pub(super) storage: Arc<Storage>,
     pub(super) offset: usize,
 }
@@ -39,20 +50,57 @@ impl Tensor {
     pub fn from_bytes(name: &str, kind: TensorType, columns: usize, bytes: Vec<u8>) -> Self {
         let rows = bytes.len() / kind.bytes(columns);
         assert_eq!(bytes.len(), rows * kind.bytes(columns));
-        Self { name: name.to_owned(), kind, columns, rows, storage: Arc::new(Storage::Owned(bytes)), offset: 0 }
+        Self {
+            name: name.to_owned(),
+            kind,
+            columns,
+            rows,
+            stored: kind,
+            storage: Arc::new(Storage::Owned(bytes)),
+            offset: 0,
+        }
+    }
+
+    /// The same tensor in four bits, if it has eight or more and its rows are whole blocks. Its values are rounded as they
+    /// are read, so this takes no time and no memory.
+    pub fn narrowed(&self) -> Self {
+        let is_wide = self.columns.is_multiple_of(NARROW_VALUES) && self.row_bytes() >= self.columns;
+        Self { kind: if is_wide { NARROW } else { self.kind }, ..self.clone() }
     }
 
     pub fn row_bytes(&self) -> usize {
         self.kind.bytes(self.columns)
     }
 
-    pub fn bytes(&self) -> &[u8] {
-        &self.storage.bytes()[self.offset..][..self.rows * self.row_bytes()]
+    pub fn byte_count(&self) -> usize {
+        self.rows * self.row_bytes()
     }
 
-    /// Copies bytes from `at` on. For a file this is a read, which is quicker than faulting the map in page by page,
-    /// and does not count against the process's memory.
-    pub fn read_into(&self, at: usize, out: &mut [u8]) -> std::io::Result<()> {
+    /// The bytes as they are stored, which for a narrowed tensor are not of its `kind`.
+    pub fn bytes(&self) -> &[u8] {
+        &self.storage.bytes()[self.offset..][..self.stored.bytes(self.rows * self.columns)]
+    }
+
+    /// Copies bytes of the tensor's `kind` from `at` on. For a file this is a read, which is quicker than faulting the map
+    /// in page by page, and does not count against the process's memory.
+    pub fn read_into(&self, at: usize, mut out: &mut [u8]) -> std::io::Result<()> {
+        if self.stored == self.kind {
+            return self.read_stored(at, out);
+        }
+        let (stored_bytes, mut stored) = (self.stored.bytes(NARROW_VALUES), Vec::new());
+        let (blocks, mut skipped) = (at / NARROW_BYTES..(at + out.len()).div_ceil(NARROW_BYTES), at % NARROW_BYTES);
+        for first in blocks.clone().step_by(BLOCKS_A_READ) {
+            stored.resize(BLOCKS_A_READ.min(blocks.end - first) * stored_bytes, 0);
+            self.read_stored(first * stored_bytes, &mut stored)?;
+            for block in self.narrow_blocks(&stored) {
+                // Writing to a slice moves its start on, and stops at its end.
+                let _ = out.write(&block[std::mem::take(&mut skipped)..])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_stored(&self, at: usize, out: &mut [u8]) -> std::io::Result<()> {
         match &*self.storage {
             Storage::Mapped { file, .. } => file.read_exact_at(out, (self.offset + at) as u64),
             Storage::Owned(_) => {
@@ -62,18 +110,35 @@ impl Tensor {
         }
     }
 
+    fn narrow_blocks(&self, stored: &[u8]) -> impl Iterator<Item = [u8; NARROW_BYTES]> {
+        let mut values = [0.0; NARROW_VALUES];
+        stored.chunks_exact(self.stored.bytes(NARROW_VALUES)).map(move |bytes| {
+            self.stored.decode(bytes, &mut values);
+            narrow::q4_k(&values)
+        })
+    }
+
     pub fn slice_rows(&self, rows: Range<usize>) -> Self {
         assert!(rows.end <= self.rows);
-        Self { rows: rows.len(), offset: self.offset + rows.start * self.row_bytes(), ..self.clone() }
+        Self { rows: rows.len(), offset: self.offset + self.stored.bytes(rows.start * self.columns), ..self.clone() }
+    }
+
+    fn decode(&self, stored: &[u8], values: &mut [f32]) {
+        if self.stored == self.kind {
+            self.kind.decode(stored, values);
+        } else {
+            self.kind.decode(Vec::from_iter(self.narrow_blocks(stored)).as_flattened(), values);
+        }
     }
 
     pub fn decode_row(&self, row: usize, values: &mut [f32]) {
-        self.kind.decode(&self.bytes()[row * self.row_bytes()..][..self.row_bytes()], values);
+        let row_bytes = self.stored.bytes(self.columns);
+        self.decode(&self.bytes()[row * row_bytes..][..row_bytes], values);
     }
 
     pub fn to_f32(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.rows * self.columns];
-        self.kind.decode(self.bytes(), &mut values);
+        self.decode(self.bytes(), &mut values);
         values
     }
 }

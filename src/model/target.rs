@@ -88,13 +88,13 @@ impl Model {
 
     /// The bytes of all matrices.
     pub fn weight_bytes(&self) -> usize {
-        self.tensors().map(|tensor| tensor.bytes().len()).sum()
+        self.tensors().map(Tensor::byte_count).sum()
     }
 
     /// The bytes that a pass over one token reads.
     pub fn pass_bytes(&self) -> usize {
         let idle = |layer: &ExpertLayer| {
-            let routed: usize = layer.stacks().iter().map(|stack| stack.bytes().len()).sum();
+            let routed: usize = layer.stacks().iter().map(|stack| stack.byte_count()).sum();
             routed / layer.count() * (layer.count() - layer.used)
         };
         self.weight_bytes() - self.experts().map(idle).sum::<usize>()

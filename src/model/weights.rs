@@ -28,7 +28,7 @@ impl Linear {
     }
 
     pub fn bytes(&self) -> usize {
-        self.parts.iter().map(|part| part.rows * part.row_bytes()).sum()
+        self.parts.iter().map(Tensor::byte_count).sum()
     }
 }
 

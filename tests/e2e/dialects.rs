@@ -140,6 +140,22 @@ fn every_dialect_guesses_alike_and_says_what_it_assumed() {
 }
 
 #[test]
+fn a_draft_that_is_narrowed_takes_less_memory_and_changes_no_answer() {
+    let sandbox = Sandbox::new();
+    let [stored, narrowed] = ["", "--draft-set narrow=true"].map(|flags| {
+        let (_, outcome) = guesses(&sandbox, DFLASH, &format!("--logprobs 2 {flags}"));
+        Vec::from_iter(outcome.stdout.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()))
+    });
+    for (stored, narrowed) in stored.iter().zip(&narrowed) {
+        assert_eq!([&narrowed["tokens"], &narrowed["logprobs"]], [&stored["tokens"], &stored["logprobs"]]);
+        assert!(count(narrowed, "steps") <= count(stored, "steps") + 2, "{narrowed}");
+    }
+    // The draft's matrices hold 2.4 million weights, and each gives up half a byte.
+    let weights = |runs: &[Value]| runs[0]["memory"][0]["weights_bytes"].as_u64().unwrap();
+    assert!(weights(&stored) - weights(&narrowed) > 1_200_000, "{}", narrowed[0]["memory"]);
+}
+
+#[test]
 fn a_checkpoint_is_imported_once_and_again_when_it_changes_or_the_import_is_damaged() {
     let (sandbox, tensors) = (Sandbox::new(), Patch::of(DFLASH).tensors);
     let folder = checkpoint(&sandbox, &tensors, json!({}));

@@ -29,7 +29,7 @@ pub struct Batch {
 
 impl Batch {
     pub fn bytes(&self) -> usize {
-        self.tensors.iter().map(|tensor| tensor.bytes().len()).sum()
+        self.tensors.iter().map(Tensor::byte_count).sum()
     }
 
     /// Reads the batch from the file and has the card repack it, on the feeder's stream.
@@ -40,7 +40,7 @@ impl Batch {
 
     fn read(&self, mut out: &mut [u8]) -> Result<()> {
         let places =
-            self.tensors.iter().map(|tensor| (tensor, out.split_off_mut(..tensor.bytes().len()).expect("it fits")));
+            self.tensors.iter().map(|tensor| (tensor, out.split_off_mut(..tensor.byte_count()).expect("it fits")));
         read_tensors(places.collect())
     }
 }
@@ -49,7 +49,7 @@ impl Batch {
 pub fn read_tensors(places: Vec<(&Tensor, &mut [u8])>) -> Result<()> {
     workers::start()?;
     places.into_par_iter().try_for_each(|(tensor, place)| {
-        let pieces = place[..tensor.bytes().len()].par_chunks_mut(PIECE_BYTES).enumerate();
+        let pieces = place[..tensor.byte_count()].par_chunks_mut(PIECE_BYTES).enumerate();
         let read = pieces.try_for_each(|(index, piece)| tensor.read_into(index * PIECE_BYTES, piece));
         read.with_context(|| format!("cannot read the tensor {}", tensor.name))
     })

@@ -102,9 +102,14 @@ impl DFlash {
         let shared = Installed { stream, sequence, rope: weights.rotation.install(blueprint) };
 
         let mut ops = vec![Op::Gather { from: inputs, to: stream }];
+        let first_matrix = blueprint.matrices.len();
         let layers: Vec<Vec<Op>> = weights.layers.iter().map(|layer| layer.install(blueprint, shared)).collect();
-        ops.extend(wrap_layers(weights, &layers, stream, blueprint));
         let store_kv = install_context(weights, &layers, room.prefill_rows, blueprint);
+        if weights.is_narrowed {
+            let parts = blueprint.matrices[first_matrix..].iter_mut().flat_map(|matrix| &mut matrix.parts);
+            parts.for_each(|part| *part = part.narrowed());
+        }
+        ops.extend(wrap_layers(weights, &layers, stream, blueprint));
         ops.push(Op::Normalize { from: stream, norm: weights.output_norm.install(blueprint) });
         let selector = weights.selector.as_ref().map(|selector| {
             let hidden = blueprint.add_buffer(Buffer { rows, width: selector.rank() });

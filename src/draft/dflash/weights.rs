@@ -16,6 +16,8 @@ use crate::support::setting::DRAFT_SET;
 
 const CAUSAL: &str = "attention.causal";
 const FROM_ANCHOR: &str = "sample_from_anchor";
+/// Narrowing costs a draft up to 2% of its tokens per step, which a smaller saving would not repay.
+const LEAST_BYTES_TO_SAVE: usize = 128 << 20;
 
 pub struct DflashWeights {
     /// The target's layers whose outgoing stream is joined, counted from zero.
@@ -38,6 +40,8 @@ pub struct DflashWeights {
     pub own_output: Option<Linear>,
     /// The token of each row of that, if it covers only some of the vocabulary.
     pub output_tokens: Option<Vec<u32>>,
+    /// Whether the matrices of the layers and of the context are loaded in four bits.
+    pub is_narrowed: bool,
     /// Only DFlash2 has these.
     pub(super) wrappers: Vec<Wrapper>,
     pub(super) selector: Option<Selector>,
@@ -79,8 +83,11 @@ impl DflashWeights {
         let is_meant = selector.is_none() || is_import(source) || source.is_overridden(FROM_ANCHOR);
         let from_anchor = source.get(FROM_ANCHOR)?.filter(|_| is_meant).unwrap_or(markov_head.is_some());
         let (fuse, context_norm) = dialect.context_tensors();
+        let layers: Vec<Layer> = layers.collect::<Result<_>>()?;
+        let saved = layers.iter().flat_map(Layer::tensors).map(|part| part.byte_count() - part.narrowed().byte_count());
         let weights = Self {
-            layers: layers.collect::<Result<_>>()?,
+            is_narrowed: source.get("narrow")?.unwrap_or(saved.sum::<usize>() >= LEAST_BYTES_TO_SAVE),
+            layers,
             block_size: source.count("block_size", Some(16), 2..=MAX_ROWS)?,
             is_block_given: source.is_overridden("block_size"),
             first_row: usize::from(!from_anchor),
@@ -144,14 +151,15 @@ impl DflashWeights {
 
     pub fn describe(&self) -> String {
         format!(
-            "{}, {}, width {}, blocks of {}{}, taps after layers {:?}, mask token {}",
+            "{}, {}, width {}, blocks of {}{}, taps after layers {:?}, mask token {}{}",
             self.kind(),
             Layer::describe(&self.layers),
             self.embedding.columns,
             self.block_size,
             if self.first_row == 0 { " from the anchor" } else { "" },
             self.taps,
-            self.mask_token
+            self.mask_token,
+            if self.is_narrowed { ", narrowed to Q4_K" } else { "" }
         )
     }
 }

@@ -70,7 +70,7 @@ impl Planner<'_> {
             1.0 - shortage.bytes() as f64 / held as f64
         });
         let tied = std::ptr::eq(model.embedding.bytes(), model.output.parts[0].bytes());
-        let whole = model.weight_bytes() + if tied { 0 } else { model.embedding.bytes().len() };
+        let whole = model.weight_bytes() + if tied { 0 } else { model.embedding.byte_count() };
         let bytes = shares.fold(1.0, f64::min) * whole as f64;
         // No type has much under two bits a weight.
         let tensors = model.layers.iter().flat_map(|layer| layer.tensors());

@@ -71,7 +71,7 @@ pub fn sums(mut layers: &[u64], split: &[usize]) -> Vec<u64> {
 }
 
 pub fn weight_bytes(layer: &Layer) -> u64 {
-    layer.tensors().map(|tensor| tensor.bytes().len() as u64).sum()
+    layer.tensors().map(|tensor| tensor.byte_count() as u64).sum()
 }
 
 /// It errs on the low side, so that a split which may just fit is priced.
@@ -84,7 +84,7 @@ fn estimate(
         Mixer::DeltaNet(delta) => 4 * delta.value_heads * DELTA_HEAD * (slots * DELTA_HEAD + 2 * budget),
     };
     let cached = layer.feed_forward.experts().filter(|_| expert_cache != ExpertCache::All);
-    let absent: usize = cached.iter().flat_map(|experts| experts.stacks()).map(|stack| stack.bytes().len()).sum();
+    let absent: usize = cached.iter().flat_map(|experts| experts.stacks()).map(|stack| stack.byte_count()).sum();
     memory as u64 + if streamed_share.is_some() { 0 } else { weight_bytes(layer) - absent as u64 }
 }
 

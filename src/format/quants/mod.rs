@@ -2,6 +2,7 @@
 
 pub(super) mod k;
 pub mod lattice;
+pub(super) mod narrow;
 pub(super) mod short;
 
 use half::f16;

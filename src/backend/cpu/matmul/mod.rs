@@ -101,7 +101,7 @@ impl PackedWeights {
             let chunk = TASK_BYTES.next_multiple_of(panel_bytes);
             pool.run_chunks(&mut panels[place.clone()], chunk, |task, panels| {
                 let (mut rows, first) = (lock(&staging[task.thread]), task.index * chunk);
-                let present = panels.len().min(part.rows * part.row_bytes() - first);
+                let present = panels.len().min(part.byte_count() - first);
                 rows.truncate(present);
                 rows.resize(panels.len(), 0);
                 if let Err(error) = part.read_into(first, &mut rows[..present]) {

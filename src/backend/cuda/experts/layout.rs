@@ -41,7 +41,7 @@ impl ExpertLayout {
             let (records, scales) =
                 (bytes, bytes + strips * tensor.columns.div_ceil(CHUNK) * record_bytes(tensor.kind));
             bytes = (scales + 4 * strips * STRIP_ROWS).next_multiple_of(128);
-            source_bytes += tensor.bytes().len().next_multiple_of(16);
+            source_bytes += tensor.byte_count().next_multiple_of(16);
             MatrixLayout { kind: tensor.kind, columns: tensor.columns, rows: tensor.rows, records, scales, source }
         });
         Self { matrices, bytes, source_bytes }
