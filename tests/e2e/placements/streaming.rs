@@ -141,7 +141,7 @@ fn plan_27b(emulator: &Emulator, cards: &str, flags: &str) -> Outcome {
 #[test]
 fn a_27b_fills_each_small_card_and_auto_widens_with_the_share_that_streams() {
     let Some(emulator) = Emulator::get() else { return };
-    for (gibibytes, nodes) in [(7, 255), (11, 255), (13, 127), (17, 63)] {
+    for (gibibytes, nodes) in [(7, 255), (10, 255), (13, 127), (17, 63)] {
         let outcome = plan_27b(emulator, "81920", &format!("--ctx 4200 --max-memory {gibibytes}GiB")).expect_code(0);
         let document = outcome.expect_says(&["cuda:0 streams"]).document();
         let ([planned, streamed], settings) =
@@ -149,6 +149,12 @@ fn a_27b_fills_each_small_card_and_auto_widens_with_the_share_that_streams() {
         assert_eq!([&settings["device"], &settings["max_nodes"]], [&json!(["cuda:0"]), &json!(nodes)]);
         assert!((gibibytes << 30) - planned < 32 << 20 && streamed > 0, "{planned} in {gibibytes} GiB");
     }
+    // The draft has 1.7 billion weights, and by default each gives up half a byte.
+    let [narrowed, stored] = ["", "--draft-set narrow=false"].map(|flags| {
+        let outcome = plan_27b(emulator, "81920", &format!("--ctx 4200 --max-memory 13GiB {flags}"));
+        bytes(&outcome.expect_code(0).document(), "streamed_bytes")[0]
+    });
+    assert!(stored - narrowed > 800_000_000, "{narrowed} of {stored}");
     let on_two = plan_27b(emulator, "6144,8192", "--ctx 4200")
         .expect_code(0)
         .expect_says(&["cuda:0 streams", "and cuda:1 streams"]);
