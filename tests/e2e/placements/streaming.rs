@@ -141,8 +141,14 @@ fn plan_27b(emulator: &Emulator, cards: &str, flags: &str) -> Outcome {
 #[test]
 fn a_27b_fills_each_small_card_and_auto_widens_with_the_share_that_streams() {
     let Some(emulator) = Emulator::get() else { return };
-    for (gibibytes, nodes) in [(7, 255), (10, 255), (13, 127), (17, 63)] {
-        let outcome = plan_27b(emulator, "81920", &format!("--ctx 4200 --max-memory {gibibytes}GiB")).expect_code(0);
+    let plan = |gibibytes: u64, flags: &str| {
+        plan_27b(emulator, "81920", &format!("--ctx 4200 --max-memory {gibibytes}GiB {flags}")).expect_code(0)
+    };
+    // In 11 GiB, over half of the layers' weights stream beside the stored draft, and under half beside the narrowed one.
+    let as_stored = "--draft-set narrow=false";
+    let cases = [(7, "", 255), (10, "", 255), (11, as_stored, 255), (11, "", 127), (13, "", 127), (17, "", 63)];
+    for (gibibytes, flags, nodes) in cases {
+        let outcome = plan(gibibytes, flags);
         let document = outcome.expect_says(&["cuda:0 streams"]).document();
         let ([planned, streamed], settings) =
             (["planned_bytes", "streamed_bytes"].map(|name| bytes(&document, name)[0]), &document["settings"]);
@@ -150,10 +156,7 @@ fn a_27b_fills_each_small_card_and_auto_widens_with_the_share_that_streams() {
         assert!((gibibytes << 30) - planned < 32 << 20 && streamed > 0, "{planned} in {gibibytes} GiB");
     }
     // The draft has 1.7 billion weights, and by default each gives up half a byte.
-    let [narrowed, stored] = ["", "--draft-set narrow=false"].map(|flags| {
-        let outcome = plan_27b(emulator, "81920", &format!("--ctx 4200 --max-memory 13GiB {flags}"));
-        bytes(&outcome.expect_code(0).document(), "streamed_bytes")[0]
-    });
+    let [narrowed, stored] = ["", as_stored].map(|flags| bytes(&plan(13, flags).document(), "streamed_bytes")[0]);
     assert!(stored - narrowed > 800_000_000, "{narrowed} of {stored}");
     let on_two = plan_27b(emulator, "6144,8192", "--ctx 4200")
         .expect_code(0)
