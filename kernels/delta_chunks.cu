@@ -341,8 +341,6 @@ KERNEL(256, 4) gate_outputs(Frame pass, const float* outputs, Product product, i
   if (row >= pass->rows || column >= operand.width) return;
   float4 own_weight = load4(weight + column % HEAD);
   pass.wait_for_inputs();
-  float4 output = load4(outputs + (u64)row * operand.width + column) * rsqrtf(HEAD);
-  float4 gate = silu4(product.at4<1>(row, gate_column + column));
-  float scale = rsqrtf(across_lanes(dot4(output, output), Sum()) / HEAD + epsilon);
-  operand.store(row, column / CHUNK, output * scale * own_weight * gate);
+  float4 output = load4(outputs + (u64)row * operand.width + column), z = product.at4<2>(row, gate_column + column);
+  operand.store(row, column / CHUNK, gated_output(output, own_weight, z, epsilon));
 }

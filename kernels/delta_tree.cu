@@ -1,71 +1,30 @@
-// The gated delta rule over a tree, in one launch from the product to the next operand, and the commit of a path.
+// The gated delta rule over a tree, from the product to the next operand, and the commit of a path.
 //
 // With M the parent's state, a node has  δ = β (v − decay Mᵀk),  output = decay Mᵀq + (k·q) δ,  and the state
 // decay M + k δᵀ. Verifying never writes the committed state. It logs k, δ and the decay, which a commit applies.
 //
 // The host cuts the tree into routes that run side by side, each from the committed state, so a route replays the
-// ancestors that it shares with another. A block takes one value head (x) along one route (y) of one member (z), in batches of visits:
+// ancestors that it shares with another. The work has four steps:
 //
 //     gather the product's rows ─► convolve ─► walk, one parent after another ─► norm, gate and log
 //
-// A node meets the same instructions on whichever route it lies. Limited by latency.
+// In a narrow pass, one kernel does them all, in batches of visits. A wider pass takes those of delta/wide.cuh.
+// A node meets the same arithmetic either way, and on whichever route it lies. Limited by latency.
 #include "delta/batch.cuh"
+#include "delta/wide.cuh"
 
-// A bit for each visit of a batch that has the flag.
-INLINE u64 visits_with(const Batch& batch, int count, Visit::Flag flag) {
-  auto from = [&](int first) { return __ballot_sync(ALL_LANES, first + lane_index() < count && batch.places[first + lane_index()].visit.has(flag)); };
-  return from(0) | (u64)from(32) << 32;
-}
-
-// Takes together the neighbouring visits that start from the same state, of which only the last can advance it. Without a
-// spare state, a route goes back to the committed one.
+// A block takes one value head (x) along one route (y) of one member (z).
 template <bool HAS_SPARE>
-INLINE void walk(Batch& batch, int count, Share& state, Share& spare, float* committed) {
-  u64 restores = visits_with(batch, count, Visit::RESTORE), advances = visits_with(batch, count, Visit::ADVANCE);
-  u64 saves = HAS_SPARE ? visits_with(batch, count, Visit::SAVE) : 0, ends = advances | restores >> 1 | 1ull << (count - 1);
-  int column = Share::column(), sibling = lane_index() % SIBLINGS;
-#pragma unroll 1
-  for (int first = 0, last; first < count; first = last + 1) {
-    last = first + __ffs((u32)(ends >> first) | 1 << (SIBLINGS - 1)) - 1;
-    // Synchronising keeps this branch and the last from becoming 64 selections in every turn.
-    if (restores >> first & 1) {
-      __syncwarp();
-      if constexpr (HAS_SPARE) state = spare;
-      else state.load(committed);
-    }
-    Batch::Place& own = batch.places[min(first + sibling, last)];
-    const float* values = (const float*)own.value + column;
-    float upper = values[0], lower = values[8], beta = own.beta, decay = own.decay;
-    float4 answers = state.answers([&](int node) -> const KeyAndQuery& { return batch.places[min(first + node, last)].halves; });
-    upper = beta * fmaf(-decay, answers.x, upper), lower = beta * fmaf(-decay, answers.z, lower);
-    if (first + sibling <= last) {
-      float *answer = (float*)own.inputs[QUERY] + column, *delta = (float*)own.inputs[VALUE] + column;
-      answer[0] = answers.y, answer[8] = answers.w, delta[0] = upper, delta[8] = lower;
-    }
-    if (advances >> last & 1) {
-      auto of_last = [](float value) { return __shfl_sync(ALL_LANES, value, SIBLINGS - 1, SIBLINGS); };
-      state.advance(batch.places[last].key, of_last(upper), of_last(lower), batch.places[last].decay);
-    }
-    if (saves >> last & 1) {
-      __syncwarp();
-      spare = state;
-    }
-  }
-}
-
-// A batch in the pass is a word with its count and the index of its route's next batch (or zero), and then its visits.
-template <bool HAS_SPARE>
-INLINE void verify(Frame pass, DeltaLayer& layer, const DeltaWeights& weights, const Product& product,
-                   const Operand& operand, int batch_visits) {
+INLINE void verify(Frame pass, DeltaLayer& layer, const DeltaWeights& weights, const Product& product, const Operand& operand, int batch_visits) {
   DYNAMIC_SHARED(memory);
   let_next_kernel_start();
   const Member* member = pass->member(blockIdx.z);
   if (member->rows == 0) return;
   layer.turn_to(member);
-  const u32* listed = member->routes() + blockIdx.y * (1 + batch_visits);
-  u32 heading = listed[0], visit = listed[1 + min(threadIdx.x, batch_visits - 1)];
+  Batches batches;
+  batches.read(member, blockIdx.y, batch_visits);
   Head head{layer, weights, product, *(Batch*)memory, (int)blockIdx.x, (int)blockIdx.x % layer.key_heads, member->first_node, member->first_row};
-  if (blockIdx.y > 0 && heading == 0) return;
+  if (blockIdx.y > 0 && batches.heading == 0) return;
   float* committed = layer.state + head.index * HEAD * HEAD;
   Share state, spare = {};
   Head::Constants constants = head.load_constants();
@@ -74,35 +33,35 @@ INLINE void verify(Frame pass, DeltaLayer& layer, const DeltaWeights& weights, c
   if (!HAS_SPARE) head.keep(constants);
 
   for (bool first = true;; first = false) {
-    int count = heading & 255, next = heading >> 8;
-    if (threadIdx.x < count) head.batch.places[threadIdx.x].visit.bits = visit;
+    int count = batches.count(), next = batches.next();
+    if (threadIdx.x < count) head.batch.places[threadIdx.x].visit.bits = batches.visit;
     __syncthreads();
     if (first) pass.wait_for_inputs();
-    if (next) {
-      listed = pass->member(blockIdx.z)->routes() + next * (1 + batch_visits);
-      heading = listed[0], visit = listed[1 + min(threadIdx.x, batch_visits - 1)];
-    }
+    // Without a spare state there are no registers to read ahead into, and seldom a second batch.
+    if (HAS_SPARE && next) batches.read(pass->member(blockIdx.z), next, batch_visits);
     head.gather<HAS_SPARE ? 5 : 1>(count);
     if (HAS_SPARE && first) head.keep(constants);
     __syncthreads();
     head.convolve(count);
     __syncthreads();
-    walk<HAS_SPARE>(head.batch, count, state, spare, committed);
+    walk<HAS_SPARE>(head.batch.places, count, state, spare, committed, [](Batch::Place& place, int column, float delta, float answer) {
+      ((float*)place.inputs[VALUE])[column] = delta, ((float*)place.inputs[QUERY])[column] = answer;
+    });
     __syncthreads();
     head.finish(count, operand);
     if (!next) return;
+    if (!HAS_SPARE) batches.read(pass->member(opaque(blockIdx.z)), next, batch_visits);
     __syncthreads();
   }
 }
 
-KERNEL(HEAD_THREADS, 1) delta_verify(Frame pass, DeltaLayer layer, DeltaWeights weights, Product product, Operand operand,
-                                     int batch_visits) {
+KERNEL(HEAD_THREADS, 1) delta_verify(Frame pass, DeltaLayer layer, DeltaWeights weights, Product product, Operand operand, int batch_visits) {
   verify<true>(pass, layer, weights, product, operand, batch_visits);
 }
 
 // With half the registers, and Hopper's shared memory, it fits beside a matmul's block and loads its state while that runs.
 KERNEL(HEAD_THREADS, MMA_KIND == MMA_WARPGROUP ? 2 : 1) delta_verify_few(Frame pass, DeltaLayer layer, DeltaWeights weights, Product product,
-                                         Operand operand, int batch_visits) {
+                                                                         Operand operand, int batch_visits) {
   verify<false>(pass, layer, weights, product, operand, batch_visits);
 }
 
@@ -137,7 +96,7 @@ KERNEL(HEAD_THREADS, 2) delta_commit(Frame pass, DeltaLayer layer) {
     if (first > 0) __syncthreads();
     if (first + warp < length) {
       int node = member->path()[first + warp];
-      keys[warp].set(load4(layer.input(node) + layer.key_offset(head % layer.key_heads) + 4 * lane));
+      keys[warp].fours[lane] = logged_key(layer, node, head % layer.key_heads).fours[lane];
       deltas[warp][lane] = load4(layer.delta(node, head) + 4 * lane);
       if (lane == 0) decays[warp] = layer.gates(node)[head].y;
     }

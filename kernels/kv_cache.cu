@@ -10,48 +10,47 @@ struct HeadForm {
 };
 MIRRORED(HeadForm);
 
-// The cosine and signed sine that turn one value, and the index of its partner.
-struct Turn {
-  float cosine = 1, sine = 0;
-  int partner;
+// The cosine and sine that turn one pair of values.
+INLINE float2 turn_of(const HeadForm& form, int pair, int position) {
+  // In f32, the angle at a late position would keep few bits below a whole turn.
+  double turns = (double)position * form.frequencies[pair] * 0.15915494309189535;
+  float sine, cosine;
+  sincospif(2 * (float)(turns - rint(turns)), &sine, &cosine);
+  return make_float2(cosine * form.magnitude, sine * form.magnitude);
+}
 
-  INLINE void set(const HeadForm& form, int index, int position) {
-    partner = index;
-    if (index >= 2 * form.pairs) return;
-    bool second = form.adjacent_pairs ? index % 2 : index >= form.pairs;
-    int pair = form.adjacent_pairs ? index / 2 : index - second * form.pairs;
-    partner = form.adjacent_pairs ? index ^ 1 : pair + !second * form.pairs;
-    // In f32, the angle at a late position would keep few bits below a whole turn.
-    double turns = (double)position * form.frequencies[pair] * 0.15915494309189535;
-    sincospif(2 * (float)(turns - rint(turns)), &sine, &cosine);
-    cosine *= form.magnitude, sine *= second ? form.magnitude : -form.magnitude;
-  }
-};
+// The value at `index` of a head, after RoPE.
+INLINE float turned(const HeadForm& form, const float2* turns, const float* head, int index, float value) {
+  if (index >= 2 * form.pairs) return value;
+  bool second = form.adjacent_pairs ? index % 2 : index >= form.pairs;
+  int pair = form.adjacent_pairs ? index / 2 : index - second * form.pairs;
+  float2 turn = turns[pair];
+  return fmaf(head[form.adjacent_pairs ? index ^ 1 : pair + !second * form.pairs], second ? turn.y : -turn.y, value * turn.x);
+}
 
 // A warp owns one head of one row of a product [q | k | v], where a query head takes `query_stride` columns.
 // Queries come out as f16 [row][head][WIDTH], scaled so that their dot products are exponents of two.
-KERNEL(256, 3) store_heads(Frame pass, Product product, HeadForm form, int heads, int query_stride, uint4* queries,
+KERNEL(256, 4) store_heads(Frame pass, Product product, HeadForm form, int heads, int query_stride, uint4* queries,
                            Cache cache) {
   __shared__ float exchange[8][256];
+  __shared__ float2 turns[128];
   let_next_kernel_start();
   int lane = lane_index(), row = blockIdx.y, head = blockIdx.x * 8 + warp_index(), kv_index = head - heads;
-  if (row >= pass->rows || kv_index >= 2 * cache.kv_heads) return;
+  if (row >= pass->rows) return;
   const Member* member = pass->owner(row);
   int own_row = row - member->first_row, position = member->position(own_row);
+  if (threadIdx.x < form.pairs) turns[threadIdx.x] = turn_of(form, threadIdx.x, position);
+  __syncthreads();
   // A prompt's pass may be longer than a window's ring, which then keeps only its last rows.
-  if (kv_index >= 0 && member->rows - own_row > cache.cells) return;
+  if (kv_index >= 2 * cache.kv_heads || kv_index >= 0 && member->rows - own_row > cache.cells) return;
   CachedHead cached = cache.head(member, max(kv_index, 0) % cache.kv_heads);
   u8* vector = cached.vector_at(kv_index >= cache.kv_heads, cached.cell_of(member->start + member->first_node + own_row));
   bool is_query = kv_index < 0, is_value = kv_index >= cache.kv_heads;
   const float* norm = is_query ? form.query_norm : is_value ? nullptr : form.key_norm;
   int column = is_query ? head * query_stride : heads * query_stride + kv_index * form.size;
   float weights[8];
-  Turn turns[8];
 #pragma unroll
-  for (int i = 0; i < 8; i++) {
-    weights[i] = norm && lane * 8 + i < form.size ? norm[lane * 8 + i] : 1;
-    if (!is_value) turns[i].set(form, lane * 8 + i, position);
-  }
+  for (int i = 0; i < 8; i++) weights[i] = norm && lane * 8 + i < form.size ? norm[lane * 8 + i] : 1;
   pass.wait_for_inputs();
 
   float4 fours[2];
@@ -66,7 +65,7 @@ KERNEL(256, 3) store_heads(Frame pass, Product product, HeadForm form, int heads
     for (int i = 0; i < 8; i++) shared[lane * 8 + i] = values[i] *= scale * weights[i];
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < 8; i++) values[i] = fmaf(shared[turns[i].partner], turns[i].sine, values[i] * turns[i].cosine);
+    for (int i = 0; i < 8; i++) values[i] = turned(form, turns, shared, lane * 8 + i, values[i]);
   }
   if constexpr (IS_ROTATED) rotate(values, form.size);
   if (KEY_BITS != VALUE_BITS && is_value) store_vector<VALUE_BITS>(vector, values);

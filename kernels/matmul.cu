@@ -7,24 +7,27 @@
 // gives one slice of partial sums for one tile, and the kernel that reads the product adds the slices in order:
 //
 //                 chunks ->
-//     tile 0    [ block 0            | block 1   ]       slices 0 and 1
-//     tile 1    [ block 1 | block 2         | 3  ]       slices 0, 1 and 2
+//     tile 0    [ block 0            | block 1   ]       slices 1 and 0
+//     tile 1    [ block 1 | block 2         | 3  ]       slices 2, 1 and 0
 //
-// Where it costs less, every tile is instead cut into the same number of shares of one span each.
+// Where it costs less, every tile is instead cut into the same number of shares of one span each. If the host defines
+// IS_GATED as one, the blocks add the slices themselves, for a SwiGLU. Each takes its spans from right to left, and so has
+// handed on its sums before its neighbour needs them.
 // The cuts depend only on the matrix and the card, so a row's sums never depend on how many rows there are.
 // Producer threads stream weights and operand through a ring; each of 8 consumer warps expands one strip to f16 in
 // registers and multiplies it, with the weights as the tensor cores' `a` and the operand's rows as the columns of `b`.
 // With HALF_SUMS each chunk is summed in f16 and then folded into f32, for one row just as for many.
 #include "matmul/producer.cuh"
 #include "matmul/span.cuh"
+#if IS_GATED
+#include "matmul/gated.cuh"
+#else
 #include "matmul/store.cuh"
+#endif
 
-INLINE void consume(Frame pass, const Operand& operand, Stream stream, const Weights& weights, const u32* codebooks, const Product& product, int rows) {
+INLINE void consume(Frame pass, const Operand& operand, Stream stream, const Weights& weights, const u32* codebooks, const Results& results, int rows) {
   ParkedIf<IS_CROWDED, 0> all_rows = rows;
   load_codebook(stream.codebook(), codebooks, stream.share[0].kind);
-#if TAKES_TURNS
-  Turns::begin();
-#endif
   pass.wait_for_inputs();
   if constexpr (!PRODUCER_FINDS_NORMS) stream.inverse_norms.find(operand, rows);
   for (ParkedIf<IS_CROWDED, 1> first_row = 0; first_row < all_rows; first_row = first_row + ROWS) {
@@ -39,18 +42,14 @@ INLINE void consume(Frame pass, const Operand& operand, Stream stream, const Wei
       Sums sums = {};
       multiply_span(sums, stream, span, min(all_rows - first_row, ROWS));
       if (IS_CROWDED) scale = *own_scale();
-      store_span(sums, scale, stream.inverse_norms.wait(), stream.share[index], product, first_row, min(all_rows - first_row, ROWS));
+      end_span(sums, scale, stream, stream.share[index], results, first_row, min(all_rows - first_row, ROWS));
     }
   }
-#if TAKES_TURNS
-  Turns::end();
-#endif
 }
 
-// The launch takes up to `most_rows` of the pass's rows after `skipped_rows`, with which its operand and product begin.
 KERNEL(CONSUMER_THREADS + PRODUCER_THREADS, 1)
-matmul(Frame pass, Weights weights, Operand operand, Product product, int slots, int slot_bytes, Pacing pacing,
-       const u32* codebooks, int skipped_rows, int most_rows) {
+matmul(Frame pass, Weights weights, Operand operand, Results results, int slots, int slot_bytes, Pacing pacing,
+       const u32* codebooks, Stripe stripe) {
   DYNAMIC_SHARED(memory);
   __shared__ Ring<CONSUMER_WARPS> ring;
   __shared__ Share share;
@@ -63,7 +62,7 @@ matmul(Frame pass, Weights weights, Operand operand, Product product, int slots,
     __nanosleep(1000);
     return;
   }
-  int rows = min(pass->rows - skipped_rows, most_rows);
+  int rows = stripe.rows(pass);
   share.load(weights);
   if (threadIdx.x == CONSUMER_THREADS + 32) inverse_norms.ready.init();
   if constexpr (COPY_KIND == COPY_BULK) init_barriers(operands, slots);
@@ -73,7 +72,7 @@ matmul(Frame pass, Weights weights, Operand operand, Product product, int slots,
   int warp = __shfl_sync(ALL_LANES, warp_index(), 0);
   if (warp < CONSUMER_WARPS) {
     if constexpr (TRADES_REGISTERS) take_registers<224>();
-    consume(pass, operand, stream, weights, codebooks, product, rows);
+    consume(pass, operand, stream, weights, codebooks, results, rows);
   } else {
     if constexpr (TRADES_REGISTERS) give_up_registers<56>();
 #if COPY_KIND == COPY_BULK

@@ -3,7 +3,7 @@
 // A block owns one strip. Records are ordered [tile][chunk][strip of the tile], so that what a matmul block needs for
 // one chunk is contiguous. Padding repeats the last row and columns: such rows are never stored, and such columns
 // meet zeros in the operand.
-#include "common/registers.cuh"
+#include "common/swiglu.cuh"
 #include "weights/k.cuh"
 #include "weights/lattice.cuh"
 #include "weights/short.cuh"
@@ -17,15 +17,17 @@ INLINE float row_factor(const u8* row, int blocks) {
 }
 
 // `source` holds `rows` rows, starting with strip `first_strip` of a run of `strips`. Further matrices of that shape (y),
-// as of several experts, follow at the two strides.
+// as of several experts, follow at the two strides. To be interleaved, the rows are whole tiles' gates and then their ups.
 KERNEL(256, 1) repack(const u8* source, u8* records, float* row_scales, int rows, int columns, int first_strip,
-                      int strips, int tile_strips, u32 source_stride, u32 stride) {
+                      int strips, int tile_strips, u32 source_stride, u32 stride, int interleaves) {
   __shared__ float factors[STRIP_ROWS];
   source += (u64)blockIdx.y * source_stride, records += (u64)blockIdx.y * stride, row_scales += (u64)blockIdx.y * stride / 4;
   int lane = lane_index(), blocks = columns / TYPE::BLOCK_VALUES, chunks = (columns + CHUNK - 1) / CHUNK;
   int strip = first_strip + blockIdx.x, tile_start = strip - strip % tile_strips;
   auto source_row = [&](int row) {
-    return source + (u64)min((int)blockIdx.x * STRIP_ROWS + row, rows - 1) * blocks * TYPE::BLOCK_BYTES;
+    row = min((int)blockIdx.x * STRIP_ROWS + row, rows - 1);
+    if (interleaves) row = is_interleaved_up(row) * (rows / 2) + row / INTERLEAVED_ROWS * CHUNK + interleaved_column(row % INTERLEAVED_ROWS);
+    return source + (u64)row * blocks * TYPE::BLOCK_BYTES;
   };
 
   for (int row = warp_index(); row < STRIP_ROWS; row += 8) {

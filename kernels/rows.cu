@@ -1,6 +1,6 @@
 // What happens to rows between two matmuls. A warp owns one chunk of one row. Limited by latency, so several
 // operations share one launch.
-#include "common/registers.cuh"
+#include "common/swiglu.cuh"
 
 // Chunks are dealt to the blocks in turn, row after row. With a block for each multiprocessor, all then have as much to
 // load, however many of its rows a pass has.
@@ -35,21 +35,45 @@ KERNEL(1024, 1) update_rows(Frame pass, float* buffer, int width, int keep, int 
   }
 }
 
-// operand = silu(gate) ⊙ up, from a product of [gate | up]. A warp loads two chunks at a time.
-KERNEL(1024, 1) swiglu(Frame pass, Product product, Operand operand) {
+// operand = silu(gate) ⊙ up, from a product of [gate | up] or of an interleaved matrix. A warp loads two chunks at a time.
+template <bool IS_INTERLEAVED>
+INLINE void swiglu_of(Frame pass, const Product& product, const Operand& operand, Stripe stripe) {
   let_next_kernel_start();
-  int pairs = (operand.chunks + 1) / 2, items = pass->rows * pairs, width = operand.width;
+  int pairs = (operand.chunks + 1) / 2, items = stripe.rows(pass) * pairs, width = operand.width;
+  // The next kernel waits only for this one, which therefore must not end before those ahead of it.
+  if (items <= 0 || stripe.kind == Stripe::LATE) pass.wait_for_inputs();
 #pragma unroll 1
   for (int item = first_item(); item < items; item += item_stride()) {
-    int row = item / pairs, chunk = item % pairs * 2, column = chunk * CHUNK + 4 * lane_index();
-    int first = min(column, width - 4), second = min(column + CHUNK, width - 4);
+    int row = item / pairs, chunk = item % pairs * 2, lane = lane_index(), column = chunk * CHUNK + 4 * lane, columns[4];
+    if (!stripe.has(pass, row)) continue;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      columns[i] = IS_INTERLEAVED ? min(chunk + i / 2, operand.chunks - 1) * INTERLEAVED_ROWS + i % 2 * CHUNK + 4 * lane
+                                  : min(column + i / 2 * CHUNK, width - 4) + i % 2 * width;
     pass.wait_for_inputs();
     float4 fours[4];
-    product.at4<2>(row, {first, width + first, second, width + second}, fours);
+    product.at4<2>(row, columns, fours);
 #pragma unroll
-    for (int i = 0; i < 2; i++)
-      if (chunk + i < operand.chunks) operand.store(row, chunk + i, column + i * CHUNK < width ? silu4(fours[2 * i]) * fours[2 * i + 1] : zero4());
+    for (int i = 0; i < 2 && chunk + i < operand.chunks; i++) {
+      float4 a = fours[2 * i], b = fours[2 * i + 1];
+      if constexpr (IS_INTERLEAVED)
+        operand.store_pairs(row, chunk + i, silu4(make_float4(a.x, a.y, b.x, b.y)) * make_float4(a.z, a.w, b.z, b.w), interleaved_word(lane), interleaved_word(32));
+      else operand.store(row, chunk + i, column + i * CHUNK < width ? silu4(a) * b : zero4());
+    }
   }
+}
+
+KERNEL(1024, 1) swiglu(Frame pass, Product product, Operand operand, Stripe stripe) { swiglu_of<false>(pass, product, operand, stripe); }
+KERNEL(1024, 1) swiglu_interleaved(Frame pass, Product product, Operand operand, Stripe stripe) { swiglu_of<true>(pass, product, operand, stripe); }
+
+// whole = the sum of the product's slices, without its bias.
+KERNEL(1024, 1) add_slices(Frame pass, Product product, float* whole, Stripe stripe) {
+  let_next_kernel_start();
+  int fours = product.pitch / 4, items = stripe.rows(pass) * fours;
+  product.bias = nullptr;
+  pass.wait_for_inputs();
+#pragma unroll 1
+  for (int item = blockIdx.x * blockDim.x + threadIdx.x; item < items; item += gridDim.x * blockDim.x) store4(whole + 4 * item, product.at4<6>(0, 4 * item));
 }
 
 // Gives a profile the end of the last kernel.

@@ -12,6 +12,17 @@ constexpr int TILE_PANEL_BYTES = TILE * PANEL_ROW_BYTES;
 constexpr int UNROLLED = QUADPAIRS ? 1 : PANEL_STEPS;
 constexpr float NO_SCORE = -1e30f;
 
+// A GeForce sums in f16 twice as fast, so it does that for the values of one tile. Scores stay in f32, since their errors
+// become factors of the weights. The data-centre cards among these variants' have nothing to gain.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ / 100 == 10
+#define HALF_VALUE_SUMS 0
+#else
+#define HALF_VALUE_SUMS HALF_SUMS
+#endif
+// Every weight is then two to so many less, which keeps a tile's sum below the largest of its values, and so within f16.
+constexpr float HEADROOM = HALF_VALUE_SUMS ? 5 : 0;
+static_assert(!HALF_VALUE_SUMS || TILE <= 32);
+
 // Fragments: [n] is for keys or dimensions 8n to 8n + 7, and [step] for keys 16 × step on.
 typedef float Scores[TILE / 8][4];
 typedef float PanelSums[PANEL_WIDTH / 8][4];
@@ -34,6 +45,11 @@ INLINE void add_scores(Scores& scores, const u8* queries, const u8* keys, Offset
 // Only the first `keys` of the tile have any weight.
 template <class OffsetOf>
 INLINE void add_values(PanelSums& sums, const Weights& weights, int keys, const u8* values, OffsetOf offset_of) {
+#if HALF_VALUE_SUMS
+  u32 own[PANEL_WIDTH / 8][2] = {};
+#else
+  PanelSums& own = sums;
+#endif
 #pragma unroll UNROLLED
   for (int part = 0; part < TILE_STEPS; part++) {
     if (16 * part >= keys) break;
@@ -44,8 +60,15 @@ INLINE void add_values(PanelSums& sums, const Weights& weights, int keys, const 
       if (i < 4 || i / 4 == part) fragment[i % 4] = weights[i / 4][i % 4];
     Left left = Left::of_fragment(fragment);
 #pragma unroll
-    for (int step = 0; step < PANEL_STEPS; step++) right.multiply(sums[2 * step], sums[2 * step + 1], left, values, step);
+    for (int step = 0; step < PANEL_STEPS; step++) right.multiply(own[2 * step], own[2 * step + 1], left, values, step);
   }
+#if HALF_VALUE_SUMS
+#pragma unroll
+  for (int i = 0; i < PANEL_WIDTH / 4; i++) {
+    float2 pair = unpack_halves(own[i / 2][i % 2]);
+    sums[i / 2][i % 2 * 2] += pair.x, sums[i / 2][i % 2 * 2 + 1] += pair.y;
+  }
+#endif
 }
 
 INLINE void round_weights(const Scores& weighed, Weights& weights) {
@@ -90,6 +113,7 @@ struct Softmax {
       peak = across_lanes<1, 4>(peak, Highest());
       shrink[half] = quick_exp2(highest[half] - peak);
       highest[half] = peak, weight[half] *= shrink[half];
+      if (HALF_VALUE_SUMS) peak += HEADROOM;
 #pragma unroll
       for (int n = 0; n < TILE / 8; n++) {
         float* pair = scores[n] + 2 * half;

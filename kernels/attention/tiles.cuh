@@ -5,19 +5,46 @@
 
 constexpr int CONSUMER_THREADS = 32 * QUERY_WARPS, PRODUCER_THREADS = 128;
 constexpr int STAGE_BYTES = PANELS * TILE_PANEL_BYTES, MAX_STAGES = 12;
-// Positions are dealt to the segments in stretches of so many, in turn.
-constexpr int STRETCH = 128;
+// Positions are dealt to the segments in stretches of so many. These mirror src/backend/cuda/attention.rs.
+constexpr int STRETCH = 128, RAMP_ROUNDS = 6;
+
+// Which segment has which stretch. They take turns, but with a *ramp* only the `first` do for RAMP_ROUNDS rounds, and then
+// only the others for as many. A context of middling length then has half as many partial results to write and to merge.
+struct Deal {
+  int segments, first;
+
+  INLINE bool has_ramp() const { return MMA_KIND == MMA_WARPGROUP && first < segments; }
+  INLINE int first_stretch(int segment) const { return has_ramp() && segment >= first ? segment + (RAMP_ROUNDS - 1) * first : segment; }
+  // How many segments have any stretch up to this one.
+  INLINE int reached(int stretch) const {
+    if (!has_ramp()) return min(stretch + 1, segments);
+    return stretch < RAMP_ROUNDS * first ? min(stretch + 1, first) : min(stretch + 1 - (RAMP_ROUNDS - 1) * first, segments);
+  }
+  INLINE int segment_of(int stretch) const {
+    if (!has_ramp() || stretch >= RAMP_ROUNDS * segments) return stretch % segments;
+    return stretch < RAMP_ROUNDS * first ? stretch % first : first + (stretch - RAMP_ROUNDS * first) % (segments - first);
+  }
+  // From a stretch to the next of its segment.
+  INLINE int step(int stretch) const {
+    int others = segments - first;
+    if (!has_ramp() || stretch >= RAMP_ROUNDS * segments - others) return segments;
+    return stretch >= RAMP_ROUNDS * first ? others : first + (stretch >= (RAMP_ROUNDS - 1) * first ? RAMP_ROUNDS * others : 0);
+  }
+};
+MIRRORED(Deal);
 
 // The starts of one segment's tiles, from `start` up to `end`.
 struct Tiles {
-  int start, end, segments;
+  int start, end;
+  Deal deal;
 
-  static INLINE Tiles of_segment(int segment, int segments, int from, int end) {
-    int stretch = from / STRETCH, skipped = (segment - stretch % segments + segments) % segments;
-    return {skipped ? (stretch + skipped) * STRETCH : from / TILE * TILE, end, segments};
+  // A deal has a ramp only if `from` is zero.
+  static INLINE Tiles of_segment(int segment, Deal deal, int from, int end) {
+    int stretch = from / STRETCH, skipped = (segment - stretch % deal.segments + deal.segments) % deal.segments;
+    return {skipped ? deal.first_stretch(stretch + skipped) * STRETCH : from / TILE * TILE, end, deal};
   }
   INLINE bool any() const { return start < end; }
-  INLINE Tiles rest() const { return {start + TILE + ((start + TILE) % STRETCH ? 0 : (segments - 1) * STRETCH), end, segments}; }
+  INLINE Tiles rest() const { return {start + TILE + ((start + TILE) % STRETCH ? 0 : (deal.step(start / STRETCH) - 1) * STRETCH), end, deal}; }
 };
 
 struct TileBarriers {

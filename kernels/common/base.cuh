@@ -48,8 +48,15 @@ INLINE void wait_for_earlier_kernels() {
 #endif
 }
 
+// Sixteen bytes from global to shared memory. Where the copy is asynchronous, the caller waits for it.
+INLINE void copy_piece(void* to, const void* from) {
+  if constexpr (COPY_KIND == COPY_PLAIN) *(uint4*)to = *(const uint4*)from;
+  else cp_async_16(to, from);
+}
+
 INLINE float4 zero4() { return make_float4(0, 0, 0, 0); }
 INLINE float4 load4(const float* at) { return *(const float4*)at; }
+INLINE float4 as_float4(const float (&v)[4]) { return make_float4(v[0], v[1], v[2], v[3]); }
 INLINE void store4(float* at, float4 v) { *(float4*)at = v; }
 INLINE float4 operator+(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
 INLINE float4 operator*(float4 a, float4 b) { return make_float4(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w); }

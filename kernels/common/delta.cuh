@@ -9,9 +9,15 @@ constexpr int HISTORY = 3;
 // is of one of the 256 threads that hold it.
 INLINE int first_fragment(u32 thread) { return thread / 32 * (HEAD / 8 * 32) + thread % 32; }
 
+// By a warp: rms(output / √128) ⊙ weight ⊙ silu(z), for one head.
+INLINE float4 gated_output(float4 output, float4 weight, float4 z, float epsilon) {
+  output = output * rsqrtf(HEAD);
+  return output * rsqrtf(across_lanes(dot4(output, output), Sum()) / HEAD + epsilon) * weight * silu4(z);
+}
+
 // With several layers, each follows the one before, and the states of a slot's layers follow those of the slot before.
 //     state   [value head][128 × 128], then the convolution's last inputs [HISTORY][channels], oldest first
-//     log     [node]: convolution input [channels] | k [key head][128] | δ [value head][128] | beta, decay [value head][2]
+//     log     [node]: convolution input [channels] | k [key head], as a `SpreadKey` | δ [value head][128] | beta, decay [value head][2]
 struct DeltaLayer {
   float *state, *log;
   u64 slot_stride;  // in floats

@@ -35,7 +35,9 @@ struct Right {
     offset = BY_ROWS ? offset_of(lane % 16) ^ lane / 16 * 16 : offset_of(lane / 16 * 8 + lane % 8) ^ lane / 8 % 2 * 16;
   }
 
-  INLINE void multiply(float (&first)[4], float (&second)[4], const Left& a, const u8* panel, int step) const {
+  // The sums are in f32 or in f16.
+  template <class Sums>
+  INLINE void multiply(Sums& first, Sums& second, const Left& a, const u8* panel, int step) const {
     const u8* at = panel + (offset ^ step * STEP_BYTES);
     uint4 b = BY_ROWS ? ldmatrix_x4_transposed(at) : ldmatrix_x4(at);
     mma(first, a.words, b.x, b.y);

@@ -38,7 +38,7 @@ MIRRORED(Member);
 
 struct Pass {
   int rows, top;
-  // The *early* rows of a prompt are those of its first positions, which never run in int8. The others are *late*, and have a bit.
+  // The *early* rows of a prompt take the matmul of a step. The others are *late*, and have a bit.
   int end_early_row, first_late_row;
   u32 is_late[MAX_PREFILL_ROWS / 32];
   // By row.
@@ -46,6 +46,7 @@ struct Pass {
   u16 sources[MAX_ROWS];
   u64 noise[MAX_ROWS];  // under GIVEN, the row's token
 
+  INLINE bool has_late(int row) const { return is_late[row / 32] >> row % 32 & 1; }
   INLINE const Member* member(int index) const { return (const Member*)(this + 1) + index; }
   // The member that a row of the pass belongs to.
   INLINE const Member* owner(int row) const {
@@ -55,6 +56,18 @@ struct Pass {
   }
 };
 MIRRORED(Pass);
+
+// The rows of a pass that a launch works on: up to `most` of them after `skipped`, with which its arguments begin.
+struct Stripe {
+  enum Kind : int { ALL, EARLY, LATE };
+  int skipped, most;
+  // EARLY stops after the pass's last early row. It also gives results to the late rows before that, which later launches replace.
+  Kind kind;
+
+  INLINE int rows(const Pass* pass) const { return min((kind == EARLY ? pass->end_early_row : pass->rows) - skipped, most); }
+  INLINE bool has(const Pass* pass, int row) const { return kind != LATE || pass->has_late(skipped + row); }
+};
+MIRRORED(Stripe);
 
 // Every kernel's first argument.
 struct Frame {

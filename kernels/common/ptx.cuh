@@ -59,6 +59,25 @@ INLINE u32 halves_mul(u32 a, u32 b) {
   asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
   return result;
 }
+INLINE u32 halves_add(u32 a, u32 b) {
+  u32 result;
+  asm("add.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+INLINE u32 halves_subtract(u32 a, u32 b) {
+  u32 result;
+  asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+// The higher of each half of `peaks` and the magnitude of that of `b`.
+INLINE u32 halves_peak(u32 peaks, u32 b) {
+#if MMA_KIND >= MMA_K16
+  asm("{.reg .b32 size; abs.f16x2 size, %1; max.f16x2 %0, %0, size;}" : "+r"(peaks) : "r"(b));
+#else
+  asm("{.reg .b32 size, mask; abs.f16x2 size, %1; set.gt.u32.f16x2 mask, size, %0; lop3.b32 %0, mask, size, %0, 0xca;}" : "+r"(peaks) : "r"(b));
+#endif
+  return peaks;
+}
 // Written as moves, which the assembler folds into the instruction that reads them.
 INLINE u32 both_halves(u32 pair, int which) {
   u32 result;
@@ -265,11 +284,6 @@ template <int GROUPS>
 INLINE void pin_registers(int (&c)[GROUPS][4]) {
 #pragma unroll
   for (int i = 0; i < 4 * GROUPS; i++) asm volatile("" : "+r"(c[i / 4][i % 4])::"memory");
-}
-// Keeps it from putting off the making of a left operand.
-INLINE void pin_registers(u32 (&a)[2][2][4]) {
-#pragma unroll
-  for (int i = 0; i < 16; i++) asm volatile("" : "+r"(a[i / 8][i / 4 % 2][i % 4])::"memory");
 }
 
 #define SUMS_1(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])

@@ -36,16 +36,18 @@ struct Operand {
   INLINE u8* chunk_at(int row, int chunk) const { return data + (u64)(row / SLAB_ROWS * chunks + chunk) * CHUNK_BYTES; }
 
   // A whole warp stores one chunk of one row, four columns a lane. Lanes beyond the width bring zeros.
-  INLINE void store(int row, int chunk, float4 values) const {
-    int lane = lane_index();
+  INLINE void store(int row, int chunk, float4 values) const { store_pairs(row, chunk, values, lane_index() % 8 * 64 + lane_index() / 8, 32); }
+
+  // The same for any two pairs of columns: the first at this word of the row's matrices, and the second so many further.
+  INLINE void store_pairs(int row, int chunk, float4 values, int word, int apart) const {
     int exponent = exponent_for(__uint_as_float(warp_max(__float_as_uint(magnitude4(values)))));
     values = values * power_of_two(-exponent);
     u8* at = chunk_at(row, chunk);
     row %= SLAB_ROWS;
-    if (lane == 0) at[row] = exponent;
-    u32* slots = (u32*)(at + EXPONENT_BYTES + row / 8 * GROUP_BYTES + lane % 8 * 256 + row % 8 * 16) + lane / 8;
+    if (lane_index() == 0) at[row] = exponent;
+    u32* slots = (u32*)(at + EXPONENT_BYTES + row / 8 * GROUP_BYTES + row % 8 * 16) + word;
     slots[0] = pack_halves(values.x, values.y);
-    slots[32] = pack_halves(values.z, values.w);
+    slots[apart] = pack_halves(values.z, values.w);
   }
 };
 MIRRORED(Operand);

@@ -1,40 +1,18 @@
-// A batch of a route's visits in shared memory, and the work on it that all its nodes can do at once.
-#include "common/registers.cuh"
-#include "delta/share.cuh"
+// For a narrow pass, a batch of a route's visits in shared memory, and the work on it that all its nodes can do at once.
+#include "delta/node.cuh"
+#include "delta/walk.cuh"
 
 constexpr int HEAD_WARPS = 8;
-enum Part { QUERY, KEY, VALUE, GATE };
-
-// src/backend/cuda/routes.rs writes these. One with no flags is there only because a later one convolves over its node.
-struct Visit {
-  enum Flag { RESTORE = 1 << 8, OUTPUT = 1 << 9, ADVANCE = 1 << 10, SAVE = 1 << 11 };
-  u32 bits;
-
-  INLINE int node() const { return bits & 255; }
-  INLINE bool has(int flags) const { return bits & flags; }
-  // The place of the input that a tap of the convolution takes. The committed history has the first places.
-  INLINE int place_of_tap(int tap) const { return bits >> (12 + 6 * tap) & 63; }
-};
-
-struct DeltaWeights {
-  const float *convolution, *decay_rate, *decay_bias, *norm;
-  float epsilon;
-};
-MIRRORED(DeltaWeights);
 
 // All of one head. Vectors have a float4 for each lane.
 struct Batch {
-  struct Place {
+  struct Place : Stop<HEAD> {
     // The convolution's inputs. Once it has used them, the walk leaves its answer under QUERY, and δ under VALUE.
     float4 inputs[3][32];
-    float4 gate[32], value[32];
-    SpreadKey key;
-    KeyAndQuery halves;
-    float beta, decay, key_dot_query;
-    Visit visit;
+    float4 gate[32];
   };
 
-  float4 taps[3][HISTORY + 1][32];
+  Taps taps[3];
   float4 history[HISTORY][3][32];
   float4 norm[32];
   Place places[1];  // as many as the host has made room for
@@ -43,7 +21,7 @@ struct Batch {
 };
 static_assert(sizeof(Batch::Place) == 3616 && sizeof(Batch) == 11264 + 3616, "src/backend/cuda/routes.rs counts on these");
 
-// One block's view of a layer, whose product is [q | k | v | z | beta | alpha].
+// One block's view of a layer.
 struct Head {
   const DeltaLayer& layer;
   const DeltaWeights& weights;
@@ -56,9 +34,7 @@ struct Head {
 
   // Of the value heads that share a key head, the first logs it.
   INLINE bool logs_key() const { return index == key_index; }
-  INLINE int column_of(int part) const {
-    return (part < VALUE ? part * layer.key_heads + key_index : 2 * layer.key_heads + (part - VALUE) * layer.value_heads + index) * HEAD;
-  }
+  INLINE int column_of(int part) const { return ::column_of(layer, part, part < VALUE ? key_index : index); }
 
   // A thread's part of what is the same for every batch, on its way to shared memory.
   struct Constants {
@@ -68,9 +44,9 @@ struct Head {
 
   INLINE Constants load_constants() const {
     Constants own;
+    own.norm = weights.norm[threadIdx.x % HEAD];
     // `gather` reads these two.
     prefetch_line(weights.decay_rate + index), prefetch_line(weights.decay_bias + index);
-    own.norm = weights.norm[threadIdx.x % HEAD];
 #pragma unroll
     for (int i = 0; i < 2; i++) {
       int channel = column_of(i ? VALUE : threadIdx.x / HEAD) + threadIdx.x % HEAD;
@@ -88,8 +64,7 @@ struct Head {
     for (int i = 0; i < 2; i++) {
       int part = i ? VALUE : threadIdx.x / HEAD;
       if (i && threadIdx.x >= HEAD) break;
-#pragma unroll
-      for (int tap = 0; tap <= HISTORY; tap++) ((float*)batch.taps[part][tap])[at] = one_of(own.taps[i], tap);
+      batch.taps[part].set(at, own.taps[i]);
 #pragma unroll
       for (int tap = 0; tap < HISTORY; tap++) ((float*)batch.history[tap][part])[at] = own.history[i][tap];
     }
@@ -99,14 +74,8 @@ struct Head {
   // AT_ONCE visits, and two threads take a visit's gates. All those loads share one round trip to L2.
   template <int AT_ONCE>
   INLINE void gather(int count) const {
-    constexpr int SLICES = 2;
-    int thread = opaque(threadIdx.x), own = min(thread / 2, count - 1), own_node = batch.places[own].visit.node(), is_alpha = thread % 2;
-    int gate_column = layer.channels() + layer.value_heads * (HEAD + is_alpha) + index;
-    const float* gate_at = product.row_at(row_of(own_node)) + gate_column;
-    float gate = product.bias ? product.bias[gate_column] : 0, gate_slices[SLICES];
-#pragma unroll
-    for (int i = 0; i < SLICES; i++) gate_slices[i] = i < product.slices ? gate_at[i * product.slice_stride] : 0;
-
+    int thread = opaque(threadIdx.x), own = min(thread / 2, count - 1), own_node = batch.places[own].visit.node(), is_decay = thread % 2;
+    Gate gate(layer, product, row_of(own_node), index, is_decay);
     int part = thread / 32 % 4, column = column_of(part) + thread % 32 * 4;
 #pragma unroll 1
     for (int first = thread / 128; first < count; first += 2 * AT_ONCE) {
@@ -115,7 +84,7 @@ struct Head {
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++)
         rows[i] = row_of(batch.places[min(first + 2 * i, count - 1)].visit.node()), columns[i] = column;
-      product.at4<SLICES>(rows, columns, sums);
+      product.at4<Gate::SLICES>(rows, columns, sums);
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
         if (first + 2 * i >= count) break;
@@ -126,14 +95,9 @@ struct Head {
     }
 
     if (thread >= 2 * count) return;
-#pragma unroll
-    for (int i = 0; i < SLICES; i++) gate += gate_slices[i];
-#pragma unroll 1
-    for (int i = SLICES; i < product.slices; i++) gate += gate_at[i * product.slice_stride];
-    float alpha = gate + weights.decay_bias[index], softplus = alpha > 20 ? alpha : log1pf(expf(alpha));
-    gate = is_alpha ? expf(weights.decay_rate[index] * softplus) : sigmoid(gate);
-    if (own_node < first_node) gate = ((const float*)(layer.gates(own_node) + index))[is_alpha];
-    (is_alpha ? batch.places[own].decay : batch.places[own].beta) = gate;
+    float value = gate.value(layer, weights, product, row_of(own_node), index, is_decay);
+    if (own_node < first_node) value = ((const float*)(layer.gates(own_node) + index))[is_decay];
+    (is_decay ? batch.places[own].decay : batch.places[own].beta) = value;
   }
 
   // The causal convolution over each node's ancestors, SiLU, and unit length for q and k. A warp takes a visit.
@@ -148,27 +112,19 @@ struct Head {
       float4 results[3];
 #pragma unroll
       for (int part = 0; part < 3; part++) {
-        float4 input = place.inputs[part][lane], sum = batch.taps[part][HISTORY][lane] * input;
-#pragma unroll
-        for (int tap = 0; tap < HISTORY; tap++)
-          sum = fma4(batch.taps[part][tap][lane], batch.inputs_at(visit.place_of_tap(tap))[part * 32 + lane], sum);
-        results[part] = silu4(sum);
+        float4 input = place.inputs[part][lane];
+        results[part] = batch.taps[part].convolve(lane, input, [&](int tap) { return batch.inputs_at(visit.place_of_tap(tap))[part * 32 + lane]; });
         if (log && (part == VALUE || logs_key())) store4(log + column_of(part), input);
       }
-      float4 &key = results[KEY], &query = results[QUERY];
-      float key_scale = across_lanes(dot4(key, key), Sum()), query_scale = across_lanes(dot4(query, query), Sum());
-      float overlap = across_lanes(dot4(key, query), Sum());
-      key_scale = rsqrtf(key_scale + weights.epsilon), query_scale = rsqrtf(query_scale + weights.epsilon);
-      key = key * key_scale, query = query * query_scale;
-      if (log && logs_key()) store4(log + layer.key_offset(key_index), key);
-      if (lane == 0) place.key_dot_query = overlap * key_scale * query_scale;
-      place.key.set(key), place.value[lane] = results[VALUE];
-      place.halves.key[lane] = make_uint2(pack_halves(key.x, key.y), pack_halves(key.z, key.w));
-      place.halves.query[lane] = make_uint2(pack_halves(query.x, query.y), pack_halves(query.z, query.w));
+      float overlap = normalise(results[KEY], results[QUERY], weights.epsilon);
+      if (log && logs_key()) logged_key(layer, visit.node(), opaque(key_index)).set(results[KEY]);
+      if (lane == 0) place.key_dot_query = overlap;
+      place.key.set(results[KEY]), place.value[lane] = results[VALUE];
+      place.halves.key[lane] = as_halves(results[KEY]), place.halves.query[lane] = as_halves(results[QUERY]);
     }
   }
 
-  // operand = rms(output / √128) ⊙ silu(z), and the log gets what a commit needs. A warp takes a visit.
+  // operand = rms(output / √128) ⊙ silu(z), and the log gets δ. A warp takes a visit.
   INLINE void finish(int count, const Operand& operand) const {
     int lane = opaque(threadIdx.x) % 32;
 #pragma unroll 1
@@ -176,13 +132,9 @@ struct Head {
       const Batch::Place& place = batch.places[at];
       if (!place.visit.has(Visit::OUTPUT)) continue;
       int node = place.visit.node();
-      float4 delta = place.inputs[VALUE][lane];
-      store4(layer.delta(node, index) + 4 * lane, delta);
+      store4(layer.delta(node, index) + 4 * lane, place.inputs[VALUE][lane]);
       if (lane == 0) layer.gates(node)[index] = make_float2(place.beta, place.decay);
-
-      float4 output = fma4(delta, place.key_dot_query, place.inputs[QUERY][lane] * place.decay) * rsqrtf(HEAD);
-      float scale = rsqrtf(across_lanes(dot4(output, output), Sum()) / HEAD + weights.epsilon);
-      operand.store(row_of(node), index, output * scale * batch.norm[lane] * silu4(place.gate[lane]));
+      operand.store(row_of(node), index, gated_output(place.output(place.inputs[VALUE][lane], place.inputs[QUERY][lane]), batch.norm[lane], place.gate[lane], weights.epsilon));
     }
   }
 };

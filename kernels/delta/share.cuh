@@ -16,12 +16,12 @@ struct KeyAndQuery {
 
 // A key in f32, in the order that `Share::advance` reads it.
 struct SpreadKey {
-  float4 fours[HEAD / 16][4];
+  float4 fours[HEAD / 4];
 
   // By a warp, whose lanes bring four values each.
   INLINE void set(float4 own) {
     int lane = lane_index();
-    float2* first = (float2*)&fours[lane / 4][lane % 2 * 2] + lane / 2 % 2;
+    float2* first = (float2*)&fours[lane / 4 * 4 + lane % 2 * 2] + lane / 2 % 2;
     first[0] = make_float2(own.x, own.y), first[2] = make_float2(own.z, own.w);
   }
 };
@@ -89,7 +89,7 @@ struct Share {
     float4 deltas = make_float4(upper, upper, lower, lower);
 #pragma unroll
     for (int n = 0; n < HEAD / 8; n += 2) {
-      float4 four = key.fours[n / 2][lane_index() % 4];
+      float4 four = key.fours[2 * n + lane_index() % 4];
       cells[n] = fma4(cells[n], decay, make_float4(four.x, four.y, four.x, four.y) * deltas);
       cells[n + 1] = fma4(cells[n + 1], decay, make_float4(four.z, four.w, four.z, four.w) * deltas);
     }

@@ -1,43 +1,27 @@
 // What becomes of a finished tile's sums.
+#include "common/swiglu.cuh"
 #include "gemm/schedule.cuh"
 
-typedef float StripSums[2][TILE_GROUPS][4];
-
-// Which of a tile's rows get its results.
+// Which of a tile's rows get its results: the late ones.
 struct OwnRows {
-#if INT8
   uint4 bits;
 
   INLINE OwnRows(const Pass* pass, const Piece& piece) {
     // An address that followed from the pass alone would be held in registers through the main loop.
-    bits = *(const uint4*)((const u8*)pass + opaque(OFFSET_OF(Pass, is_late) + piece.first_row / 8));
+    const u32* words = (const u32*)((const u8*)pass + opaque(OFFSET_OF(Pass, is_late) + piece.first_row / 8));
+    bits = ROWS == 128 ? *(const uint4*)words : make_uint4(words[0], words[ROWS / 64], 0, 0);
   }
   // `near` is below 32, and so is its sum with `row` % 32.
   INLINE bool has(int row, int near) const { return one_of(bits, row / 32) >> near >> row % 32 & 1; }
-#else
-  int rows;
-
-  INLINE OwnRows(const Pass*, const Piece& piece) : rows(piece.rows) {}
-  INLINE bool has(int row, int near) const { return row < rows - near; }
-#endif
 };
 
-// Each lane brings the `scale` of the weight row with its index.
-INLINE void apply_row_scales(StripSums& sums, float scale) {
+INLINE void apply_row_scales(Sums& sums, float scale) {
+  float4 scales = own_row_scales(scale);
 #pragma unroll
-  for (int row = 0; row < 4; row++) {
-    float own = __shfl_sync(ALL_LANES, scale, row, 4);
-#pragma unroll
-    for (int i = 0; i < 2 * TILE_GROUPS; i++) sums[row / 2][i / 2][row % 2 * 2 + i % 2] *= own;
-  }
+  for (int i = 0; i < 8 * TILE_GROUPS; i++) sums[i / 4 % 2][i / 8][i % 4] *= one_of(scales, i % 8 / 2);
 }
 
-// The lane's four columns of the product, in operand row 8n + 2t + i.
-INLINE float4 four_columns(const StripSums& sums, int n, int i) {
-  return make_float4(sums[0][n][i], sums[0][n][i + 2], sums[1][n][i], sums[1][n][i + 2]);
-}
-
-INLINE void store_product(const StripSums& sums, const Product& product, const Strip& strip, const Piece& piece, OwnRows own) {
+INLINE void store_product(const Sums& sums, const Product& product, const Strip& strip, const Piece& piece, OwnRows own) {
   int lane = opaque(threadIdx.x) % 32, columns = strip.columns - lane / 4 * 4;
   float* corner = product.row_at(piece.first_row + lane % 4 * 2) + strip.column + lane / 4 * 4;
   auto each_row = [&](bool is_whole) {
@@ -59,12 +43,12 @@ INLINE void store_product(const StripSums& sums, const Product& product, const S
 
 // The first band's sums are gates and the second's ups. They meet in `exchange`, 32 rows at a time, and there a warp
 // gets the whole chunk of a row that the operand's exponent is chosen from.
-INLINE void store_swiglu(const StripSums& sums, float4* exchange, const float* bias, const Operand& hidden, const Piece& piece,
+INLINE void store_swiglu(const Sums& sums, float4* exchange, const float* bias, const Operand& hidden, const Piece& piece,
                          OwnRows own) {
   constexpr int ROUND = 32, ROW_FOURS = 2 * CHUNK / 4, OWN_ROWS = ROUND / TILE_WARPS;
   int thread = opaque(threadIdx.x), lane = thread % 32, chunk = piece.first_band / 2, column = chunk * CHUNK + 4 * lane;
-  // In int8 a warp skips rows, and must be known to do so as one.
-  int warp = INT8 ? uniform_warp() : thread / 32;
+  // A warp skips rows, and must be known to do so as one.
+  int warp = uniform_warp();
   // The exclusive-or spreads the four rows that a warp writes at once over the banks.
   auto place = [&](int row, int four) -> float4& { return exchange[row * ROW_FOURS + (four ^ (row & 6))]; };
   bool is_inside = column < hidden.width;
@@ -80,8 +64,7 @@ INLINE void store_swiglu(const StripSums& sums, float4* exchange, const float* b
       int row = warp * OWN_ROWS + i;
       float4 gate = place(row, lane), up = place(row, 32 + lane);
       if (bias && is_inside) gate = gate + load4(bias + column), up = up + load4(bias + hidden.width + column);
-      // The operand has room for whole tiles, and nothing uses its rows beyond the pass.
-      if (!INT8 || own.has(first, row)) hidden.store(piece.first_row + first + row, chunk, is_inside ? silu4(gate) * up : zero4());
+      if (own.has(first, row)) hidden.store(piece.first_row + first + row, chunk, is_inside ? silu4(gate) * up : zero4());
     }
   }
 }

@@ -8,6 +8,8 @@
 //
 // The second block goes on from the first one's sums, so the order of the additions is that of an uncut tile. Each block
 // takes its pieces from right to left, and so has handed on its sums before its neighbour needs them.
+#include "common/relay.cuh"
+#include "int8/slab.cuh"
 #include "matmul/expand.cuh"
 
 constexpr int BAND_STRIPS = 4, TILE_WARPS = 2 * BAND_STRIPS, TILE_THREADS = 32 * TILE_WARPS;
@@ -29,43 +31,28 @@ struct TileSums {
   u32 exponents;
 };
 
-// Where a block leaves the sums of a tile that the next block finishes.
-struct Relay {
-  float4* sums;  // [block][2 × TILE_GROUPS + 1][thread]
-  u32* flags;    // [block][warp]; one while its sums wait to be taken
+// A block's place in the relay also has room for the exponents.
+constexpr int RELAYED_FOURS = 2 * TILE_GROUPS + 1;
 
-  INLINE float4* own_sums(int block) const { return sums + block * (2 * TILE_GROUPS + 1) * TILE_THREADS + opaque(threadIdx.x); }
-  INLINE volatile u32& flag(int block) const { return flags[block * TILE_WARPS + warp_index()]; }
-
-  INLINE void hand_on(const TileSums& tile) const {
-    float4* to = own_sums(blockIdx.x);
+INLINE void hand_on(const TileSums& tile, const Relay& relay) {
+  float4* to = relay.own_sums(blockIdx.x, RELAYED_FOURS);
 #pragma unroll
-    for (int i = 0; i < 2 * TILE_GROUPS; i++) {
-      const float(&four)[4] = tile.sums[i % 2][i / 2];
-      to[i * TILE_THREADS] = make_float4(four[0], four[1], four[2], four[3]);
-    }
-    if (MMA_KIND == MMA_WARPGROUP) *(u32*)(to + 2 * TILE_GROUPS * TILE_THREADS) = tile.exponents;
-    __threadfence();
-    __syncwarp();
-    if (lane_index() == 0) flag(blockIdx.x) = 1;
+  for (int i = 0; i < 2 * TILE_GROUPS; i++) to[i * TILE_THREADS] = as_float4(tile.sums[i % 2][i / 2]);
+  if (MMA_KIND == MMA_WARPGROUP) *(u32*)(to + 2 * TILE_GROUPS * TILE_THREADS) = tile.exponents;
+  relay.announce(blockIdx.x);
+}
+
+INLINE void take_over(TileSums& tile, const Relay& relay) {
+  relay.await(blockIdx.x - 1);
+  const float4* from = relay.own_sums(blockIdx.x - 1, RELAYED_FOURS);
+#pragma unroll
+  for (int i = 0; i < 2 * TILE_GROUPS; i++) {
+    float4 four = from[i * TILE_THREADS];
+#pragma unroll
+    for (int j = 0; j < 4; j++) tile.sums[i % 2][i / 2][j] = one_of(four, j);
   }
-
-  INLINE void take(TileSums& tile) const {
-    while (flag(blockIdx.x - 1) != 1) __nanosleep(40);
-    __threadfence();
-    __syncwarp();
-    if (lane_index() == 0) flag(blockIdx.x - 1) = 0;
-    const float4* from = own_sums(blockIdx.x - 1);
-#pragma unroll
-    for (int i = 0; i < 2 * TILE_GROUPS; i++) {
-      float4 four = from[i * TILE_THREADS];
-#pragma unroll
-      for (int j = 0; j < 4; j++) tile.sums[i % 2][i / 2][j] = one_of(four, j);
-    }
-    if (MMA_KIND == MMA_WARPGROUP) tile.exponents = *(const u32*)(from + 2 * TILE_GROUPS * TILE_THREADS);
-  }
-};
-MIRRORED(Relay);
+  if (MMA_KIND == MMA_WARPGROUP) tile.exponents = *(const u32*)(from + 2 * TILE_GROUPS * TILE_THREADS);
+}
 
 struct Gemm {
   const u8* records;
@@ -98,6 +85,9 @@ struct RowRange {
 };
 
 INLINE Piece piece_of_block(const Gemm& gemm, int chunks, RowRange rows, bool pairs_bands, int index) {
+  // A tile is never cut between chunks that share a scale.
+  constexpr int TOGETHER = INT8 ? SCALE_CHUNKS : 1;
+  chunks /= TOGETHER;
   u32 blocks = gridDim.x, block = blockIdx.x, row_tiles = (opaque(rows.end) - rows.first + ROWS - 1) / ROWS;
   // A short pass over a narrow matrix reaches more multiprocessors with one band to a tile.
   u32 tile_bands = !pairs_bands && gemm.bands * row_tiles <= blocks ? 1 : 2;
@@ -115,7 +105,7 @@ INLINE Piece piece_of_block(const Gemm& gemm, int chunks, RowRange rows, bool pa
   }
   // Neighbouring blocks take the same weights, which then come from memory once.
   int first_band = tile / row_tiles * tile_bands, first_row = rows.first + tile % row_tiles * ROWS;
-  return {first_band, min((int)tile_bands, gemm.bands - first_band), first_row, min(rows.end - first_row, ROWS), first_chunk, end_chunk};
+  return {first_band, min((int)tile_bands, gemm.bands - first_band), first_row, min(rows.end - first_row, ROWS), TOGETHER * first_chunk, TOGETHER * end_chunk};
 }
 
 // By the tile's threads: each band brings its type's codebook, if it has one, into shared memory.

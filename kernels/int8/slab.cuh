@@ -13,6 +13,12 @@
 constexpr int INT8_ROWS = 128, INT8_SCALE_BYTES = 4 * INT8_ROWS, INT8_GROUP_BYTES = 8 * CHUNK;
 constexpr int INT8_SLAB_BYTES = INT8_SCALE_BYTES + INT8_ROWS * CHUNK;
 
+// So many neighbouring chunks of a row share a scale. A warpgroup's tensor cores are so quick that scaling their sums for each
+// chunk would take half as long again. A last chunk that is alone gets a neighbour, which is zero in the operand.
+// Mirrors `scale_chunks` in src/backend/cuda/translate/int8.rs.
+constexpr int SCALE_CHUNKS = MMA_KIND == MMA_WARPGROUP ? 2 : 1;
+INLINE int slab_chunks(int chunks) { return (chunks + SCALE_CHUNKS - 1) / SCALE_CHUNKS * SCALE_CHUNKS; }
+
 // The f32 with these bits is 1.5 × 2^23, whose last place is worth one. So adding an integer below 2^22 to either adds it to both.
 constexpr u32 INTEGER_BITS = 0x4b400000;
 constexpr float INTEGER_BASE = 0x1.8p23f;

@@ -1,10 +1,9 @@
 // The main loop in int8 with wgmma. One producer thread fills a ring with bulk copies, and each band has a warpgroup.
 //
-// Each chunk has scales of its own, so its integer sums are scaled and added to the f32 ones. That takes nearly as long as
-// making them, so the two warpgroups take turns: one scales while the other has the tensor cores.
+// Each pair of chunks has scales of its own, so its integer sums are scaled and added to the f32 ones. The two warpgroups take turns: one scales while the other has the tensor cores.
 #include "gemm/schedule.cuh"
 #include "int8/slab.cuh"
-#include "matmul/turns.cuh"
+#include "int8/turns.cuh"
 
 constexpr int GEMM_THREADS = TILE_THREADS + 128, CONSUMER_REGISTERS = 232, PRODUCER_REGISTERS = 40;
 
@@ -42,18 +41,21 @@ struct Pipeline {
   INLINE u8* multiply(TileSums& tile, const Gemm& gemm, const Operand&, const Piece& piece, bool keeps_spare) {
     int warp = uniform_warp(), sums[TILE_GROUPS][4] = {};
     // A warpgroup without a band multiplies what happens to be there, which keeps the turns simple.
-    for (int left = piece.end_chunk - piece.first_chunk; left > 0; left--, place.advance(gemm.stages)) {
-      ring.acquire(place);
+    for (int left = piece.end_chunk - piece.first_chunk; left > 0; left -= SCALE_CHUNKS, place.advance(gemm.stages)) {
+      RingPlace before = place;
+      place.advance(gemm.stages);
+      ring.acquire(before), ring.acquire(place);
       const u8 *rows = stage_at(place.slot), *band = rows + (1 + warp / BAND_STRIPS) * INT8_SLAB_BYTES;
       // The shuffles let the descriptors be worked out in the registers that a warp shares.
-      u32 first_weights = __shfl_sync(ALL_LANES, shared_address(band) >> 4, 0), first_rows = __shfl_sync(ALL_LANES, shared_address(rows) >> 4, 0);
+      auto shared_by_warp = [&](int slot) { return __shfl_sync(ALL_LANES, shared_address(stage_at(slot)) >> 4, 0); };
+      u32 stages[SCALE_CHUNKS] = {shared_by_warp(before.slot), shared_by_warp(place.slot)}, to_band = (1 + warp / BAND_STRIPS) * INT8_SLAB_BYTES / 16;
 #pragma unroll
       for (int m = 0; m < 2; m++) {
         Turns::take();
         wgmma_fence();
 #pragma unroll
-        for (int step = 0; step < 4; step++)
-          wgmma_int8(sums, matrices(first_weights, weight_group(0, m), step), matrices(first_rows, 0, step), step > 0);
+        for (int step = 0; step < 4 * SCALE_CHUNKS; step++)
+          wgmma_int8(sums, matrices(stages[step / 4] + to_band, weight_group(0, m), step % 4), matrices(stages[step / 4], 0, step % 4), step > 0);
         wgmma_commit();
         Turns::hand_over();
         int lane = lane_index();
@@ -63,6 +65,7 @@ struct Pipeline {
         float4 of_rows[TILE_GROUPS / 2] = {row_scales(0), row_scales(2)};
         wgmma_wait<0>();
         pin_registers(sums);
+        if (m == 1) ring.release(before);
 #pragma unroll
         for (int n = 0; n < TILE_GROUPS; n += 2) {
           if (n + 4 < TILE_GROUPS) of_rows[n / 2 + 2] = row_scales(n + 4);
@@ -74,7 +77,7 @@ struct Pipeline {
         }
         pin_registers(tile.sums[m]);
       }
-      if (left > 1 || !keeps_spare) ring.release(place);
+      if (left > SCALE_CHUNKS || !keeps_spare) ring.release(place);
       spare = place;
     }
     return stage_at(spare.slot);

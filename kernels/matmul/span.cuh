@@ -1,9 +1,5 @@
 // How a consumer warp multiplies the chunks of a span.
 #include "matmul/expand.cuh"
-#include "matmul/turns.cuh"
-
-// With fewer rows the tensor cores have time to spare. With more, they are busy enough as it is.
-#define TAKES_TURNS (BY_WARPGROUPS && ROWS >= 48 && ROWS <= 96)
 
 // One warp's way through a span.
 struct Progress {
@@ -43,11 +39,8 @@ INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
     stream.ring.release(place);
   } while (--progress.chunks_left > 0);
 }
-#elif TAKES_TURNS
-// Half a record is enough for a turn, and a whole one would take the registers of the kernels beside this.
-constexpr int TURN_QUARTERS = 2;
-
-// The same as below, in turns.
+#elif BY_WARPGROUPS
+// The same as below, but the next chunk's scales are worked out while the tensor cores finish this one.
 template <class Type>
 INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
   const u8* slot = stream.slot_at(stream.place.slot);
@@ -58,23 +51,18 @@ INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
     stream.place.advance(stream.slots), progress.chunks_left--;
     Matrices matrices = matrices_at(slot + EXPONENT_BYTES);
 #pragma unroll
-    for (int first = 0; first < 4; first += TURN_QUARTERS) {
-      bool is_last = first + TURN_QUARTERS == 4;
-      if (is_last) goes_on = progress.may_go_on(stream, place.slot);
-      Quarter weights[TURN_QUARTERS];
-#pragma unroll
-      for (int i = 0; i < TURN_QUARTERS; i++) weights[i] = expansion.next(first + i, stream.codebook()), pin_registers(weights[i].pairs);
-      if (is_last) {
+    for (int quarter = 0; quarter < 4; quarter++) {
+      Quarter weights = expansion.next(quarter, stream.codebook());
+      if (quarter == 2) goes_on = progress.may_go_on(stream, place.slot);
+      if (quarter == 3) {
         goes_on = __all_sync(ALL_LANES, goes_on);
         // A run that ends starts on its last record again, which is cheaper than a branch.
         if (goes_on) slot = stream.slot_at(stream.place.slot);
+        expansion = Expansion<Type>(slot + progress.record_at);
       }
-      Turns::take();
-      start_multiplying<TURN_QUARTERS>(sums, weights, advanced(matrices, first * 512));
-      Turns::hand_over();
-      if (is_last) expansion = Expansion<Type>(slot + progress.record_at);
-      finish_multiplying(sums);
+      multiply(sums, weights, advanced(matrices, quarter * 512));
     }
+    finish_multiplying(sums);
     stream.ring.release(place);
   } while (goes_on);
 }
@@ -94,7 +82,6 @@ INLINE void multiply_run(Sums& sums, Stream& stream, Progress& progress) {
       multiply(sums, weights, advanced(matrices, quarter * 512));
       if (quarter == 1 && ROWS <= 32) goes_on = progress.may_go_on(stream, place.slot);
     });
-    finish_multiplying(sums);
     stream.ring.release(place);
   } while (ROWS <= 32 && __all_sync(ALL_LANES, goes_on));
 }
@@ -108,10 +95,6 @@ INLINE void multiply_span(Sums& sums, Stream& stream, const Span& span, int rows
   while (progress.chunks_left > 0) {
     stream.acquire();
     if (!has_work) {
-#if TAKES_TURNS
-#pragma unroll
-      for (int first = 0; first < 4; first += TURN_QUARTERS) Turns::take(), Turns::hand_over();
-#endif
       stream.ring.release(stream.place);
       stream.place.advance(stream.slots), progress.chunks_left--;
       continue;

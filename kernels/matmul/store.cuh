@@ -11,12 +11,12 @@ INLINE void store_some(float* at, float4 four, int count) {
     if (i < count) at[i] = one_of(four, i);
 }
 
-// Each lane brings the `scale` of the weight row with its index.
-INLINE void store_span(const Sums& sums, float scale, const float* inverse_norms, Span span,
-                       const Product& product, int first_row, int rows) {
+typedef Product Results;
+
+INLINE void end_span(const Sums& sums, float scale, Stream& stream, Span span, const Product& product, int first_row, int rows) {
+  const float* inverse_norms = stream.inverse_norms.wait();
   u32 thread = opaque(threadIdx.x);
-  auto scale_of = [&](int row) { return __shfl_sync(ALL_LANES, scale, thread % 32 / 4 * 4 + row); };
-  float4 scales = make_float4(scale_of(0), scale_of(1), scale_of(2), scale_of(3));
+  float4 scales = own_row_scales(scale);
   int column = thread / 4 * 4, own_columns = span.columns - column;
   if (own_columns <= 0) return;
   // The lane's rows are 8n + i from here.
@@ -28,7 +28,7 @@ INLINE void store_span(const Sums& sums, float scale, const float* inverse_norms
       float2 factors = *(const float2*)(inverse_norms + first_row + 8 * n);
 #pragma unroll
       for (int i = 0; i < 2; i++) {
-        float4 four = make_float4(sums[0][n][i], sums[0][n][i + 2], sums[1][n][i], sums[1][n][i + 2]) * scales;
+        float4 four = four_columns(sums, n, i) * scales;
         if (8 * n + i < rows) store_some(corner + (8 * n + i) * product.pitch, four * (i ? factors.y : factors.x), columns);
       }
     }
@@ -38,8 +38,9 @@ INLINE void store_span(const Sums& sums, float scale, const float* inverse_norms
   if (columns == ALIGNED_FOUR) each_row(ALIGNED_FOUR);
   else each_row(own_columns);
 
+  // The span with a tile's last slice also zeroes those that the tile does not use.
 #pragma unroll 1
-  for (int slice = span.slice + 1; slice < span.end_slice; slice++) {
+  for (int slice = span.slice + 1; slice >= span.slices && slice < product.slices; slice++) {
     corner += product.slice_stride;
 #pragma unroll 1
     for (int row = 0; row < rows; row += row % 2 ? 7 : 1) store_some(corner + row * product.pitch, zero4(), columns);

@@ -17,8 +17,7 @@ struct __align__(16) Span {
   int first_chunk, chunks;
   int first_scale;
   int column, columns;  // of the product
-  int slice;
-  int end_slice;  // the last span of a tile also zeroes the slices that the tile does not use
+  int slice, slices;    // its own, and those of its tile
 };
 MIRRORED(Span);
 
@@ -34,6 +33,7 @@ struct Weights {
   int spans_per_block, blocks;
 
   INLINE const Span* own_spans() const { return spans + blockIdx.x * spans_per_block; }
+  // From the start of the span that the block takes first.
   INLINE Bytes own_share() const {
     u64 first = own_spans()->offset;
     return {records + first, (int)(own_spans()[spans_per_block - 1].offset - first)};

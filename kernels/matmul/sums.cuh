@@ -11,6 +11,17 @@ constexpr bool IS_CROWDED = HALF_SUMS && ROWS == 64 && !TRADES_REGISTERS;
 // sums[m][n][i] belongs to weight row 4g + 2m + i / 2 of the strip, and to operand row 8n + 2t + i % 2.
 typedef float Sums[2][GROUPS][4];
 
+// The lane's four columns of the product, in operand row 8n + 2t + i.
+INLINE float4 four_columns(const Sums& sums, int n, int i) {
+  return make_float4(sums[0][n][i], sums[0][n][i + 2], sums[1][n][i], sums[1][n][i + 2]);
+}
+
+// The scales of the lane's four weight rows, when each lane brings that of the row with its index.
+INLINE float4 own_row_scales(float scale) {
+  auto of = [&](int row) { return __shfl_sync(ALL_LANES, scale, row, 4); };
+  return make_float4(of(0), of(1), of(2), of(3));
+}
+
 // Quadpairs keep their sums in another order. This changes from either order to the other.
 INLINE void reorder(Sums& sums) {
 #if QUADPAIRS
@@ -38,20 +49,13 @@ struct Quarter {
   u32 pairs[2][2][4];
 };
 
-#if BY_WARPGROUPS
-template <int QUARTERS>
-INLINE void start_multiplying(Sums& sums, const Quarter* quarters, Matrices matrices) {
-  wgmma_fence();
-#pragma unroll
-  for (int i = 0; i < 4 * QUARTERS; i++) wgmma(sums[i % 2], quarters[i / 4].pairs[i / 2 % 2][i % 2], advanced(matrices, i / 2 * 256));
-  wgmma_commit();
-}
-#endif
-
 // Multiplies a quarter with the four matrices of each group that begin at `matrices`.
 INLINE void multiply(Sums& sums, const Quarter& quarter, Matrices matrices) {
 #if BY_WARPGROUPS
-  start_multiplying<1>(sums, &quarter, matrices);
+  wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < 4; i++) wgmma(sums[i % 2], quarter.pairs[i / 2][i % 2], advanced(matrices, i / 2 * 256));
+  wgmma_commit();
   wgmma_wait<1>();
 #elif !QUADPAIRS
 #pragma unroll

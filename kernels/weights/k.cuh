@@ -40,6 +40,10 @@ struct Q2_K : Fields<Q2_K, 2> {
 
   static INLINE float peak(const u8* block) { return peak_with_minimum(block + 80, 15); }
   static INLINE u32 field(const u8* block, int index, float) { return crumb_at(block + 16, index); }
+  static INLINE float value(const u8* block, int index) {
+    u32 both = block[index / 16];
+    return half_at(block + 80) * (both & 15) * field(block, index, 1) - half_at(block + 82) * (both >> 4);
+  }
   static INLINE void pack_scales(u8* scales, const SourceRows& rows) {
     pack_with_minimums(scales, rows, 80);
     for (int i = 0; i < 8; i++) scales[128 + lane_index() * 8 + i] = rows.blocks[i % 4][2 * rows.groups[i % 4] + i / 4];
@@ -66,14 +70,20 @@ struct ScaleAndMinimum : Fields<ScaleAndMinimum<FIELD_BITS>, FIELD_BITS> {
     u32 low = block[BLOCK_BYTES - 128 + group / 2 * 32 + at] >> group % 2 * 4 & 15;
     return BITS == 4 ? low : low | (block[16 + at] >> group & 1) << 4;
   }
+  static INLINE uint2 scale_and_minimum(const u8* block, int group) {
+    const u8* packed = block + 4;
+    if (group < 4) return make_uint2(packed[group] & 63, packed[group + 4] & 63);
+    return make_uint2((packed[group + 4] & 15) | packed[group - 4] >> 6 << 4, packed[group + 4] >> 4 | packed[group] >> 6 << 4);
+  }
+  static INLINE float value(const u8* block, int index) {
+    uint2 small = scale_and_minimum(block, index / 32);
+    return half_at(block) * small.x * field(block, index, 1) - half_at(block + 2) * small.y;
+  }
   static INLINE void pack_scales(u8* scales, const SourceRows& rows) {
     int lane = lane_index();
     u32 bytes = 0, nibbles = 0;
     for (int r = 0; r < 4; r++) {
-      int group = rows.groups[r];
-      const u8* packed = rows.blocks[r] + 4;
-      u32 scale = group < 4 ? packed[group] & 63 : (packed[group + 4] & 15) | packed[group - 4] >> 6 << 4;
-      u32 minimum = group < 4 ? packed[group + 4] & 63 : packed[group + 4] >> 4 | packed[group] >> 6 << 4;
+      auto [scale, minimum] = scale_and_minimum(rows.blocks[r], rows.groups[r]);
       bytes |= (scale | minimum >> 4 << 6) << 8 * r;
       nibbles |= (minimum & 15) << (r % 2 * 8 + r / 2 * 4);
     }
@@ -101,6 +111,9 @@ struct SignedScales {
   static constexpr int SCALE_BYTES = 64 + 128 * PARTS, BLOCK_VALUES = 256, BLOCK_BYTES = BYTES;
 
   static INLINE float peak(const u8* block) { return fabsf(half_at(block + SCALE_AT)) * MOST * FIELD_UNIT; }
+  static INLINE float value(const u8* block, int index) {
+    return half_at(block + SCALE_AT) * Type::small_scale(block, index * PARTS / 32) * ((int)Type::field(block, index, 1) - (1 << ZERO_BIT));
+  }
   static INLINE void pack_scales(u8* scales, const SourceRows& rows) {
     int lane = lane_index();
     store_block_scales(scales, 8, scaled_halves(rows, SCALE_AT, FIELD_UNIT));

@@ -24,6 +24,7 @@ constexpr float VALUE_UNIT = 0x1p17f, MINIMUM_UNIT = 0x1p18f;
 //     pack(record, rows)                writes the lane's share of a record
 //     scales(scales, lane)              what the lane needs for a whole record
 //     weight_pair(planes, scales, row, pair, codebook)       columns 2 × pair and 2 × pair + 1 of one of its rows
+// The types that embed.cu decodes also have value(block, index).
 // All indices are constants once the matmul's loops are unrolled.
 
 // weight = field × step + base. Indexed by the half of the lane's columns, then by the pair of its rows.

@@ -51,6 +51,7 @@ struct OneScaleAndMinimum {
 
 struct Q8_0 : Fields<Q8_0, 8>, OneScale<34, 7> {
   static INLINE u32 field(const u8* block, int index, float) { return block[2 + index] ^ 128; }
+  static INLINE float value(const u8* block, int index) { return half_at(block) * (signed char)block[2 + index]; }
 };
 
 // The block ends in 16 bytes of nibbles, after 4 of fifth bits if it has any.
@@ -61,7 +62,9 @@ struct Legacy : Fields<Legacy<FIELD_BITS, Scales>, FIELD_BITS>, Scales {
     return nibble_at(nibbles, index) | (FIELD_BITS == 5 ? (nibbles[index / 8 - 4] >> index % 8 & 1) << 4 : 0);
   }
 };
-typedef Legacy<4, OneScale<18, 3>> Q4_0;
+struct Q4_0 : Legacy<4, OneScale<18, 3>> {
+  static INLINE float value(const u8* block, int index) { return half_at(block) * ((int)field(block, index, 1) - 8); }
+};
 typedef Legacy<4, OneScaleAndMinimum<20>> Q4_1;
 typedef Legacy<5, OneScale<22, 4>> Q5_0;
 typedef Legacy<5, OneScaleAndMinimum<24>> Q5_1;

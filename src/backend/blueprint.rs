@@ -72,6 +72,18 @@ blueprint! {
 }
 
 impl Blueprint {
+    /// The matrices of SwiGLUs whose gates and ups are alike, in whole blocks of 128 and with no bias. A card interleaves those.
+    pub fn twins(&self) -> Vec<MatrixId> {
+        let pairs = self.programs.iter().flat_map(|program| program.ops.array_windows());
+        let gated =
+            pairs.filter_map(|pair| if let [Op::Project { matrix }, Op::SwiGlu] = *pair { Some(matrix) } else { None });
+        let are_alike =
+            |gate: &Tensor, up: &Tensor| gate.kind == up.kind && gate.rows == up.rows && up.rows.is_multiple_of(128);
+        gated
+            .filter(|&id| self[id].bias.is_none() && matches!(&self[id].parts[..], [gate, up] if are_alike(gate, up)))
+            .collect()
+    }
+
     /// The sequence whose caches or state an operation uses.
     pub fn sequence_of(&self, op: &Op) -> Option<SequenceId> {
         match *op {

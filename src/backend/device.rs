@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::blueprint::{Blueprint, MAX_ROWS};
+use super::embedded::Embedded;
 use super::experts::{ExpertShare, ExpertTraffic};
 use super::ids::{BufferId, ProgramId, SequenceId};
 use super::meter::Meter;
@@ -126,6 +127,11 @@ pub trait DevicePlan {
 pub trait Backend: Any {
     /// Overwrites the first rows of a buffer.
     fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()>;
+
+    /// Overwrites them with those of an embedding.
+    fn embed(&mut self, buffer: BufferId, rows: Embedded<'_>) -> Result<()> {
+        self.write(buffer, &rows.decode())
+    }
 
     /// The first `rows` rows of a buffer.
     fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>>;

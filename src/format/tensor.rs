@@ -131,6 +131,12 @@ impl Tensor {
         }
     }
 
+    /// The bytes of one row, in a tensor that has not been narrowed.
+    pub fn row(&self, row: usize) -> &[u8] {
+        assert!(self.stored == self.kind);
+        &self.bytes()[row * self.row_bytes()..][..self.row_bytes()]
+    }
+
     pub fn decode_row(&self, row: usize, values: &mut [f32]) {
         let row_bytes = self.stored.bytes(self.columns);
         self.decode(&self.bytes()[row * row_bytes..][..row_bytes], values);

@@ -20,6 +20,6 @@ pub use holder::{Holder, Holders};
 pub use layer::{Layer, Mixer, SelfAttention};
 pub use rope::Rotation;
 pub use source::{MAX_LAYERS, Source};
-pub use staged::{Chunk, StagePlan, Staged, Taps, embed};
+pub use staged::{Chunk, StagePlan, Staged, Taps};
 pub use target::{Model, is_lone_mtp_head};
 pub use weights::{Linear, RmsNorm};

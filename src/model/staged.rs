@@ -3,11 +3,10 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use rayon::prelude::*;
 
 use super::{Devices, Holder, Installed, Model, Route, Site};
 use crate::backend::{
-    Blueprint, Buffer, BufferId, Choice, Commit, MAX_ROWS, MatrixId, Op, Pass, Place, Program, ProgramId, ProgramKind,
+    Blueprint, Buffer, BufferId, Choice, Commit, Embedded, MatrixId, Op, Pass, Place, Program, ProgramId, ProgramKind,
     Rows, Selection, Sequence, SequenceId, batch_rows, with_first_rows,
 };
 use crate::format::Tensor;
@@ -73,7 +72,6 @@ pub struct Staged {
     distinct_rows: BufferId,
     distinct_tokens: Vec<u32>,
     sources: Vec<usize>,
-    decoded: Vec<f32>,
 }
 
 impl Staged {
@@ -102,7 +100,7 @@ impl Staged {
         let head = blueprint.add_program(Program { kind: ProgramKind::Block, rows: plan.rows, ops });
 
         let (output, embedding) = ((last.site, matrix), model.embedding.clone());
-        let (distinct_tokens, sources, decoded) = Default::default();
+        let (distinct_tokens, sources) = Default::default();
         let embedding_scale = model.embedding_scale;
         Self {
             stages,
@@ -116,7 +114,6 @@ impl Staged {
             distinct_rows,
             distinct_tokens,
             sources,
-            decoded,
         }
     }
 
@@ -137,11 +134,14 @@ impl Staged {
         self.stages.iter().map(|&Stage { site, sequence, .. }| Holder { site, sequence }).collect()
     }
 
+    fn embedded<'a>(&'a self, tokens: &'a [u32]) -> Embedded<'a> {
+        Embedded { table: &self.embedding, tokens, scale: self.embedding_scale }
+    }
+
     /// Runs and commits the chunks of different texts in one pass.
     pub fn prefill(&mut self, devices: &mut Devices, chunks: &[Chunk<'_>]) -> Result<()> {
         let (first, tokens) = (&self.stages[0], Vec::from_iter(chunks.iter().flat_map(|chunk| chunk.tokens).copied()));
-        let rows = embed(&self.embedding, &tokens, &mut self.decoded);
-        devices[first.site].write(first.stream, scaled(rows, self.embedding_scale))?;
+        devices[first.site].embed(first.stream, self.embedded(&tokens))?;
         forward(&self.stages, devices, |stage| stage.prefill, chunks.iter().map(Chunk::pass).collect()).map(drop)
     }
 
@@ -170,8 +170,7 @@ impl Staged {
             self.sources.push(known.unwrap_or(self.distinct_tokens.len()));
             self.distinct_tokens.extend(known.is_none().then_some(token));
         }
-        let rows = embed(&self.embedding, &self.distinct_tokens, &mut self.decoded);
-        devices[self.stages[0].site].write(self.distinct_rows, scaled(rows, self.embedding_scale))?;
+        devices[self.stages[0].site].embed(self.distinct_rows, self.embedded(&self.distinct_tokens))?;
         let sourced = with_first_rows(batch)
             .map(|(row, pass)| Pass { sources: &self.sources[row..][..pass.row_count()], ..*pass });
         forward(&self.stages, devices, |stage| stage.verify, sourced.collect())
@@ -228,27 +227,4 @@ impl Stage {
         let verify = blueprint.add_program(Program { kind: ProgramKind::Tree, rows: plan.rows, ops });
         (Self { site, stream, sequence, prefill, verify }, taps)
     }
-}
-
-fn scaled(rows: &mut [f32], scale: f32) -> &[f32] {
-    if scale != 1.0 {
-        rows.iter_mut().for_each(|value| *value *= scale);
-    }
-    rows
-}
-
-/// Decodes the tokens' rows into `room`, which only ever grows.
-pub fn embed<'a>(embedding: &Tensor, tokens: &[u32], room: &'a mut Vec<f32>) -> &'a mut [f32] {
-    let values = tokens.len() * embedding.columns;
-    room.resize(room.len().max(values), 0.0);
-    // A draft may lack the padding rows at the end of its target's vocabulary; any row will do for those.
-    let decode =
-        |(&token, row): (&u32, &mut [f32])| embedding.decode_row((token as usize).min(embedding.rows - 1), row);
-    // Only a GPU's pass is this long, and the card waits meanwhile.
-    if tokens.len() > MAX_ROWS {
-        tokens.par_iter().zip(room.par_chunks_exact_mut(embedding.columns)).for_each(decode);
-    } else {
-        tokens.iter().zip(room.chunks_exact_mut(embedding.columns)).for_each(decode);
-    }
-    &mut room[..values]
 }

@@ -77,6 +77,9 @@ inline u32 pack_halves(float low, float high) { return narrow(_mm_setr_ps(low, h
 inline float2 unpack_halves(u32 pair) { return {widen(pair)[0], widen(pair)[1]}; }
 inline u32 halves_fma(u32 a, u32 b, u32 c) { return narrow(_mm_fmadd_ps(widen(a), widen(b), widen(c))); }
 inline u32 halves_mul(u32 a, u32 b) { return narrow(widen(a) * widen(b)); }
+inline u32 halves_add(u32 a, u32 b) { return narrow(widen(a) + widen(b)); }
+inline u32 halves_subtract(u32 a, u32 b) { return narrow(widen(a) - widen(b)); }
+inline u32 halves_peak(u32 peaks, u32 b) { return narrow(_mm_max_ps(widen(peaks), widen(b & 0x7fff7fff))); }
 inline u32 both_halves(u32 pair, int which) { return (pair >> 16 * which & 0xffff) * 0x10001; }
 
 // Every lane's `value`, by lane.

@@ -43,7 +43,7 @@ pub fn add_checks(bench: &mut Bench) {
         (4, 1, 256, 32, Halves, true, Kv::Q8_0_Q4_0, 125),
         (3, 1, 96, 48, Halves, false, Kv { keys: Precision::F16, values: Precision::Q4_0 }, 70),
         (18, 1, 192, 64, Halves, false, Kv::F16, 30),
-        (2, 1, 40, 20, Adjacent, false, Kv::F16, 2300),
+        (2, 1, 40, 20, Adjacent, false, Kv::F16, 3965),
     ] {
         attention(bench, &Heads { heads, kv_heads, size, pairs, pairing, like_qwen, kv_type, prompt });
     }

@@ -6,6 +6,7 @@
 
 mod bench;
 mod drafts;
+mod embeddings;
 mod experts;
 mod forests;
 mod layers;
@@ -40,6 +41,7 @@ impl Suite {
         experts::add_checks(&mut bench);
         selection::add_checks(&mut bench);
         drafts::add_checks(&mut bench);
+        embeddings::add_checks(&mut bench);
         Self::learn(bench, reference)
     }
 

@@ -9,7 +9,7 @@ use crate::format::TensorType::{self, F16, F32, IQ1_S, IQ2_S, IQ2_XXS, IQ3_S, Q4
 use crate::tree::Tree;
 
 /// One in each bucket, and none a whole bucket but the last.
-const ROW_COUNTS: [usize; 11] = [1, 7, 13, 23, 27, 41, 50, 70, 100, 129, MAX_ROWS];
+const ROW_COUNTS: [usize; 12] = [1, 7, 13, 23, 27, 41, 50, 70, 100, 129, 200, MAX_ROWS];
 
 pub fn add_checks(bench: &mut Bench) {
     each_type(bench, &TensorType::ALL);
@@ -27,13 +27,15 @@ pub fn add_checks(bench: &mut Bench) {
         256,
         &[(IQ2_S, 40), (IQ3_S, 40), (Q4_K, 8), (IQ1_S, 40), (IQ2_XXS, 8)],
     );
+    [Q4_K, IQ2_S].into_iter().for_each(|kind| twins(bench, kind));
     feed_forward(bench);
 }
 
-pub fn add_quick_checks(bench: &mut Bench, types: &[TensorType]) {
+pub fn add_quick_checks(bench: &mut Bench, types: &[TensorType], twin_types: &[TensorType]) {
     each_type(bench, types);
     let parts: Vec<_> = types.iter().map(|&kind| (kind, WIDTH_UNIT * (1 + 16 / types.len()))).collect();
     matmul(bench, "matmul, mixed types".into(), 5120, &parts);
+    twin_types.iter().for_each(|&kind| twins(bench, kind));
     feed_forward(bench);
 }
 
@@ -61,12 +63,26 @@ pub fn awkward_rows(width: usize, rng: &mut StdRng) -> Vec<f32> {
 
 fn matmul(bench: &mut Bench, name: String, width: usize, parts: &[(TensorType, usize)]) {
     let matrix = bench.matrix(width, parts, false);
-    let outputs = bench.blueprint[matrix].outputs();
+    add(bench, name, 1.0, [width, bench.blueprint[matrix].outputs()], &[Op::Project { matrix }]);
+}
+
+/// A card finishes this SwiGLU in its matmul, except with the fewest rows.
+fn twins(bench: &mut Bench, kind: TensorType) {
+    let [width, hidden, outputs] = [1536, 256, 64];
+    let first = bench.matrix(width, &[(kind, hidden); 2], false);
+    let second = bench.matrix(hidden, &[(kind, outputs)], false);
+    let ops = [Op::Project { matrix: first }, Op::SwiGlu, Op::Project { matrix: second }];
+    add(bench, format!("SwiGLU of twins in {kind:?}"), 3.0, [width, outputs], &ops);
+}
+
+/// Runs some operations from an operand to a product, with every bucket of rows. A SwiGLU would square awkward rows beyond the range
+/// of an operand, so its rows are normed.
+fn add(bench: &mut Bench, name: String, slack: f64, [width, outputs]: [usize; 2], ops: &[Op]) {
     let (from, to) = (bench.buffer(width), bench.buffer(outputs));
-    let program =
-        bench.program(ProgramKind::Tree, MAX_ROWS, &[Op::Load { from }, Op::Project { matrix }, Op::Store { to }]);
+    let load = if ops.len() > 1 { Op::Normalize { from, norm: bench.norm(width) } } else { Op::Load { from } };
+    let program = bench.program(ProgramKind::Tree, MAX_ROWS, &[&[load], ops, &[Op::Store { to }]].concat());
     let inputs = awkward_rows(width, &mut bench.rng);
-    bench.add(name, 1.0, move |backend| {
+    bench.add(name, slack, move |backend| {
         let mut observed = Observed::default();
         let mut multiply = |first: usize, rows: usize| {
             let tree = Tree::random(rows, 1, &mut StdRng::seed_from_u64(0));

@@ -22,17 +22,21 @@ pub fn add_checks(bench: &mut Bench) {
     in_each(bench, &[Arithmetic::F16, Arithmetic::Int8], |bench| {
         every_type(bench, &TensorType::ALL);
         // With more tiles than a large card has multiprocessors, blocks hand their sums on.
+        // Early rows add up several slices, and few late ones take several rounds.
+        matmul(bench, "matmul, many chunks", 2688, &[(Q4_0, 268)], 130);
         matmul(bench, "matmul, many tiles", 256, &[(Q4_0, 25_000)], 130);
         feed_forward(bench, "fused", 160, [Q4_K, Q6_K]);
+        feed_forward(bench, "twins", 384, [Q4_K; 2]);
         feed_forward(bench, "two codebooks", 64, [IQ2_XS, IQ3_S]);
         feed_forward(bench, "not fused", 100, [Q8_0, Q4_0]);
     });
 }
 
-pub fn add_quick_checks(bench: &mut Bench, types: &[TensorType], has_int8: bool) {
+pub fn add_quick_checks(bench: &mut Bench, types: &[TensorType], twin_type: Option<TensorType>, has_int8: bool) {
     in_each(bench, &[Arithmetic::F16, Arithmetic::Int8][..1 + usize::from(has_int8)], |bench| {
         every_type(bench, types);
         feed_forward(bench, "fused", 160, [Q4_K, Q6_K]);
+        twin_type.into_iter().for_each(|kind| feed_forward(bench, "twins", 256, [kind; 2]));
     });
 }
 
@@ -80,14 +84,16 @@ fn matmul(bench: &mut Bench, name: &str, width: usize, parts: &[(TensorType, usi
     add(bench, name.to_owned(), 1.0, &[Op::Load { from }, Op::Project { matrix }, Op::Store { to }], [from, to], rows);
 }
 
+/// Only the gates and ups of two types have a bias, which would keep a card from interleaving the others.
 fn feed_forward(bench: &mut Bench, name: &str, hidden: usize, kinds: [TensorType; 2]) {
-    let ([gate, up], down) = (kinds.map(|kind| bench.filler(kind)), bench.filler(F16));
+    let are_twins = kinds[0] == kinds[1];
+    let ([gate, up], down) = (kinds.map(|kind| if are_twins { kind } else { bench.filler(kind) }), bench.filler(F16));
     let (width, hidden) = (256, bench.width(hidden));
     let (stream, taps) = (bench.buffer(width), bench.buffer(2 * width));
     let ops = [
         Op::Copy { from: stream, to: taps, column: 0 },
         Op::Normalize { from: stream, norm: bench.norm(width) },
-        Op::Project { matrix: bench.matrix(width, &[(gate, hidden), (up, hidden)], true) },
+        Op::Project { matrix: bench.matrix(width, &[(gate, hidden), (up, hidden)], !are_twins) },
         Op::SwiGlu,
         Op::Project { matrix: bench.matrix(hidden, &[(down, width)], true) },
         Op::Add { to: stream },

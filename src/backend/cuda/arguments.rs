@@ -53,16 +53,18 @@ mirrored! {
         rule: u32, top_k: u32, temperature: f32, top_p: f32, min_p: f32, step_count: u32, mask_stride: u32,
         pages_at: u32, depths_at: u32, parents_at: u32, mask_at: u32, steps_at: u32,
     }
+    Stripe { skipped: u32, most: u32, kind: u32 }
     Operand { data: Address, squares: Address, chunks: u32, width: u32, epsilon: f32, padding: u32 }
     Product { data: Address, bias: Address, slice_stride: u64, slices: u32, pitch: u32 }
     Weights { records: Address, row_scales: Address, spans: Address, spans_per_block: u32, blocks: u32 }
     Pacing { next: Weights, prefetch_bytes: u32, waiting: u32, running: u32, padding: u32 }
     Span {
         offset: u64, kind: u32, strips: u32, record_bytes: u32, first_chunk: u32, chunks: u32, first_scale: u32,
-        column: u32, columns: u32, slice: u32, end_slice: u32,
+        column: u32, columns: u32, slice: u32, slices: u32,
     }
     Strip { offset: u64, stride: u32, kind: u32, record_bytes: u32, first_scale: u32, column: u32, columns: u32 }
     Relay { sums: Address, flags: Address }
+    Gated { hidden: Operand, relay: Relay, blocks: u32, peaks_at: u32 }
     Gemm {
         records: Address, row_scales: Address, strips: Address, codebooks: Address, relay: Relay,
         bands: u32, stages: u32, band_bytes: u32, codebook_bytes: u32,
@@ -70,12 +72,14 @@ mirrored! {
     Chunks { keys: Address, values: Address }
     DeltaLayer { state: Address, log: Address, slot_stride: u64, key_heads: u32, value_heads: u32, log_nodes: u32, log_pitch: u32 }
     DeltaWeights { convolution: Address, decay_rate: Address, decay_bias: Address, norm: Address, epsilon: f32, padding: u32 }
+    Prepared { halves: Address, key_dot_query: Address, values: Address }
     Cache { data: Address, slot_stride: u64, kv_heads: u32, cells: u32 }
     HeadForm {
         query_norm: Address, key_norm: Address, frequencies: Address, query_epsilon: f32, key_epsilon: f32,
         magnitude: f32, pairs: u32, adjacent_pairs: u32, size: u32,
     }
-    Reach { window: u32, causal: u32, segments: u32 }
+    Deal { segments: u32, first: u32 }
+    Reach { window: u32, causal: u32, deal: Deal }
     AttentionBlock { places: u32, query_bytes: u32, stages: u32, is_uneven: u32 }
     Partials { sums: Address, scores: Address, parts: Address, rows: u32, heads: u32 }
     Router {

@@ -1,11 +1,12 @@
 //! How attention's work is cut into blocks. See `kernels/attention.cu`.
 
-use super::arguments::AttentionBlock;
+use super::arguments::{AttentionBlock, Deal};
 use super::head_layout::HeadLayout;
 use super::variant::{Mma, Variant};
 
-/// Positions are dealt to the segments so many at a time. Mirrors `STRETCH` in `kernels/attention/tiles.cuh`.
+/// Positions are dealt to the segments so many at a time. These mirror `kernels/attention/tiles.cuh`.
 pub const STRETCH: usize = 128;
+const RAMP_ROUNDS: usize = 6;
 
 pub const WARP_PLACES: usize = 16;
 /// Mirrors `MAX_STAGES` in `kernels/attention/tiles.cuh`.
@@ -70,6 +71,16 @@ impl AttentionShape {
     /// The shared memory of `attend_tail`. See `kernels/attention/tail.cuh`.
     pub fn tail_bytes(self) -> usize {
         (WARP_PLACES + self.tile) * self.vector_bytes
+    }
+}
+
+impl Deal {
+    /// For so many stretches at most. Leaving out the segments that none of them reaches changes nothing.
+    pub fn new(segments: usize, has_ramp: bool, stretches: usize) -> Self {
+        let first = if has_ramp { segments / 2 } else { segments }.max(1);
+        let others = segments.saturating_sub(first).min(stretches.saturating_sub(RAMP_ROUNDS * first));
+        let first = first.min(stretches);
+        Self { segments: (first + others) as u32, first: first as u32 }
     }
 }
 

@@ -14,7 +14,8 @@ pub struct Bands {
     /// Those that [fit int8](fits_int8) come first, and are so many.
     pub plain: Vec<Band>,
     pub narrow: usize,
-    /// For a product of `[gate | up]`, one band of each in turn. Empty if up does not start with a strip of its own.
+    /// For a product of `[gate | up]`, one band of each in turn. Empty if those are interleaved, or if up does not start
+    /// with a strip of its own.
     pub paired: Vec<Band>,
 }
 
@@ -37,7 +38,7 @@ impl Bands {
         Self {
             narrow: narrow.clone().count(),
             plain: narrow.chain(wide).collect(),
-            paired: pairs.collect::<Option<_>>().unwrap_or_default(),
+            paired: pairs.collect::<Option<_>>().filter(|_| !tiling.is_interleaved).unwrap_or_default(),
         }
     }
 

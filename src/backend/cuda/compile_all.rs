@@ -8,7 +8,7 @@ use super::experts::{PROMPT_GROUP_ROWS, STEP_GROUP_ROWS};
 use super::head_layout::HeadLayout;
 use super::sources::ModuleKind;
 use super::tiling::every_stored_type;
-use super::translate::STEP_BUCKETS;
+use super::translate::{LEAST_FUSED_ROWS, STEP_BUCKETS};
 use super::variant::{GEMM_ROWS, Mma, VARIANTS, Variant};
 use crate::backend::{CacheType, MAX_HEAD};
 use crate::format::TensorType;
@@ -70,7 +70,7 @@ fn compile_for(
 pub fn checked_form(mut module: ModuleKind, variant: &Variant, architecture: u32) -> ModuleKind {
     let is_first = variant.architectures.first().is_none_or(|&first| first == architecture);
     let (is_scarce, types) = match &mut module {
-        ModuleKind::Matmul { rows, types } => (*rows == variant.slab_rows || *rows == 64, types),
+        ModuleKind::Matmul { rows, types, .. } => (*rows == variant.slab_rows || *rows == 64, types),
         ModuleKind::Gemm { rows, types } => (*rows == GEMM_ROWS, types),
         ModuleKind::Int8 { types } => (true, types),
         ModuleKind::Experts { types, .. } => (false, types),
@@ -84,7 +84,11 @@ pub fn checked_form(mut module: ModuleKind, variant: &Variant, architecture: u32
 /// the widest.
 fn every_module(variant: &Variant) -> Vec<ModuleKind> {
     let row_counts = STEP_BUCKETS.into_iter().rev().filter(|&rows| rows <= variant.slab_rows);
-    let mut modules: Vec<_> = row_counts.map(|rows| ModuleKind::Matmul { rows, types: Vec::new() }).collect();
+    let matmuls = row_counts
+        .flat_map(|rows| [(rows, false), (rows, true)])
+        .filter(|&(rows, is_gated)| !is_gated || rows >= LEAST_FUSED_ROWS);
+    let mut modules =
+        Vec::from_iter(matmuls.map(|(rows, is_gated)| ModuleKind::Matmul { rows, types: Vec::new(), is_gated }));
     let widest = [CacheType::F16, CacheType::Q8_0, CacheType::Q8_0_Q4_0].map(|kv_type| (MAX_HEAD, kv_type));
     for (size, kv_type) in widest.into_iter().chain([(128, CacheType::F16), (128, CacheType::Q4_0)]) {
         let head = HeadLayout::new(size, kv_type);
@@ -95,7 +99,7 @@ fn every_module(variant: &Variant) -> Vec<ModuleKind> {
         modules.extend([ModuleKind::Int8 { types: Vec::new() }, ModuleKind::Int8Gemm]);
     }
     modules.extend([STEP_GROUP_ROWS, PROMPT_GROUP_ROWS].map(|rows| ModuleKind::Experts { rows, types: Vec::new() }));
-    modules.extend([ModuleKind::DeltaChunks, ModuleKind::PromptRows, ModuleKind::Router]);
+    modules.extend([ModuleKind::DeltaChunks, ModuleKind::Embed, ModuleKind::PromptRows, ModuleKind::Router]);
     modules.extend([ModuleKind::DeltaTree, ModuleKind::Drafts, ModuleKind::Rows, ModuleKind::Select]);
     // Repacking differs only in how halves are packed, which the oldest and the newest cards cover.
     let every_repack = matches!(variant.mma, Mma::K4 | Mma::Warpgroup);
@@ -132,7 +136,8 @@ mod tests {
         let variant = Variant::for_architecture(120);
         let target = variant.cubin_for(120);
         let compiler = Compiler::find(target, None, &Silent).unwrap();
-        let (name, source) = ModuleKind::Matmul { rows: 8, types: vec![TensorType::Q8_0] }.source(variant);
+        let (name, source) =
+            ModuleKind::Matmul { rows: 8, types: vec![TensorType::Q8_0], is_gated: false }.source(variant);
         let calls = |source: &str| calls_driver(&compiler.compile(&name, source, target).unwrap().image);
         assert!(!calls(&source));
         assert!(calls(&source.replace("\"shared::cta\"", "\"shared::cluster\"")));

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,9 +10,9 @@ use anyhow::{Result, ensure};
 
 use super::commits::Commits;
 use super::device::CudaDevice;
-use super::driver::{Address, Gpu, Staging};
+use super::driver::{Address, Gpu};
 use super::experts::{self, Pager};
-use super::extent::{Extent, Positions};
+use super::extent::{Extent, Split};
 use super::faults::Faults;
 use super::kernels::Kernels;
 use super::launch::Launch;
@@ -25,16 +24,14 @@ use super::routines::Routines;
 use super::saving::{Saver, pieces};
 use super::selector::Selector;
 use super::streaming::Streamer;
-use super::translate::{Placed, bucket, buckets};
+use super::translate::{Placed, bucket};
 use super::upload::upload;
+use super::writer::Writer;
 use crate::backend::{
-    Backend, Blueprint, BufferId, Checks, Choice, Commit, ExpertTraffic, Meter, Part, Pass, ProgramId, ProgramKind,
-    SequenceId, batch_rows,
+    Backend, Blueprint, BufferId, Checks, Choice, Commit, Embedded, ExpertTraffic, Meter, Part, Pass, ProgramId,
+    ProgramKind, SequenceId, batch_rows,
 };
 use crate::support::Monitor;
-
-/// The writes that go through pinned memory. The driver sends smaller ones with its commands, which is quicker.
-const STAGED_BYTES: Range<usize> = 64 << 10..2 << 20;
 
 pub struct Loaded {
     blueprint: Blueprint,
@@ -46,8 +43,7 @@ pub struct Loaded {
     commits: Commits,
     /// Whether the latest forest had more than its roots.
     drafting: bool,
-    /// Pinned memory for a step's rows, if any could be had.
-    staging: Option<Staging>,
+    writer: Writer,
     saver: Saver,
     profile: Option<Profile>,
     kernels: Kernels,
@@ -96,9 +92,7 @@ impl Loaded {
             forests,
         };
         for (id, program) in (0..).map(ProgramId).zip(&blueprint.programs) {
-            let kinds = if placed.uses_int8(program) { &Positions::ALL[..] } else { &[Positions::Early] };
-            let extents = |bucket| kinds.iter().map(move |&positions| Extent { positions, ..Extent::lone(bucket) });
-            for extent in buckets(program).flat_map(extents) {
+            for extent in placed.lone_extents(program) {
                 let mut launches = routines.translate(placed, id, extent)?;
                 if let Some(profile) = &mut profile {
                     profile.watch(id, program.kind, extent, &mut launches)?;
@@ -108,11 +102,7 @@ impl Loaded {
             }
         }
         let commits = Commits::new(placed, &gpu)?;
-        let is_large = blueprint.buffers.iter().any(|buffer| 4 * buffer.width * 16 > STAGED_BYTES.start);
-        let staging = is_large.then(|| gpu.staging(STAGED_BYTES.end)).and_then(|staging| {
-            let notice = |error: &_| format!("going on without pinned memory for rows, which is slower: {error:#}");
-            staging.inspect_err(|error| monitor.notice(&notice(error))).ok()
-        });
+        let writer = Writer::new(&blueprint, (landing, landing_bytes), &gpu, &*monitor);
         let mut loaded = Self {
             blueprint,
             map,
@@ -121,7 +111,7 @@ impl Loaded {
             selectors,
             commits,
             drafting: false,
-            staging,
+            writer,
             saver: Saver::new(&gpu, &monitor),
             profile,
             kernels,
@@ -153,12 +143,12 @@ impl Drop for Loaded {
 impl Backend for Loaded {
     fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
         assert!(values.len() <= self.blueprint[buffer].rows * self.blueprint[buffer].width);
-        let (address, bytes) = (self.map.buffers[buffer.0], bytemuck::cast_slice(values));
-        let Some(staging) = self.staging.as_mut().filter(|_| STAGED_BYTES.contains(&bytes.len())) else {
-            return self.gpu.upload(address, bytes);
-        };
-        staging.bytes_mut()?[..bytes.len()].copy_from_slice(bytes);
-        self.gpu.upload_staged(address, staging, bytes.len())
+        self.writer.send(&self.gpu, self.map.buffers[buffer.0], bytemuck::cast_slice(values))
+    }
+
+    fn embed(&mut self, buffer: BufferId, rows: Embedded<'_>) -> Result<()> {
+        assert_eq!(rows.table.columns, self.blueprint[buffer].width);
+        self.writer.embed(&self.kernels, self.rows(buffer, rows.tokens.len()).0, rows)
     }
 
     fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>> {
@@ -183,8 +173,10 @@ impl Backend for Loaded {
         if let Some(pager) = &self.routines.pager {
             pager.borrow_mut().prompt_rows = if program.kind == ProgramKind::Prefill { rows } else { 0 };
         }
-        let positions = if placed.uses_int8(program) { Positions::of(batch) } else { Positions::Early };
-        let extent = Extent { positions, ..Extent::of(&self.blueprint, batch, bucket) };
+        let mut extent = Extent::of(&self.blueprint, batch, bucket);
+        if placed.splits(program) {
+            extent.split = Split::of(batch, extent.bucket, bucket);
+        }
         let (routine, routing) =
             (self.routines.get(placed, id, extent, &self.kernels)?, placed.routing(program, extent));
         let encoded = match selector {

@@ -88,8 +88,9 @@ pub struct MemoryMap {
     /// Where a streamed matrix lands before it is repacked into the ring. Null if no matrix streams.
     pub ring_landing: Address,
     pub experts: PlacedExperts,
-    /// The types that the matmul must decode.
+    /// The types that the matmul must decode, and those among them of the interleaved matrices.
     pub stored_types: Vec<TensorType>,
+    pub interleaved_types: Vec<TensorType>,
     /// Null unless one of those types needs them.
     pub codebooks: Address,
     pub vectors: Vec<Address>,
@@ -128,8 +129,10 @@ impl MemoryMap {
     ) -> Result<()> {
         // Layers of one shape share their table of spans, which then stays in L2.
         let mut known: HashMap<Shape, (Rc<Tiling>, Address, Rc<Bands>, Address)> = HashMap::new();
-        for matrix in &blueprint.matrices {
-            let shape = Shape::of(matrix);
+        let twins = blueprint.twins();
+        self.interleaved_types = twins.iter().map(|&id| stored_type(blueprint[id].parts[0].kind)).collect();
+        for (id, matrix) in (0..).map(MatrixId).zip(&blueprint.matrices) {
+            let shape = Shape::of(matrix, twins.contains(&id));
             if !known.contains_key(&shape) {
                 let tiling = Tiling::new(&shape, hardware.variant, hardware.multiprocessors);
                 let table_bytes = tiling.shares.len() * tiling.spans_per_block() * size_of::<Span>();
@@ -150,8 +153,10 @@ impl MemoryMap {
             self.stored_types.extend(matrix.parts.iter().map(|part| stored_type(part.kind)));
             self.matrices.push(PlacedMatrix { tiling, weights, bands, strips });
         }
-        self.stored_types.sort_unstable();
-        self.stored_types.dedup();
+        for types in [&mut self.stored_types, &mut self.interleaved_types] {
+            types.sort_unstable();
+            types.dedup();
+        }
         self.place_records(blueprint, allocator)
     }
 
@@ -244,12 +249,14 @@ pub enum Use {
     Queries,
     /// A tree's partial attention results, which grow with the context until every segment is in use.
     Segments,
-    /// Those of consecutive rows; the delta rule's outputs; and the hidden values of experts and of a prompt's SwiGLU.
+    /// Those of consecutive rows; the delta rule's outputs; and the hidden values of experts and of a SwiGLU.
     Mixed,
-    /// What the chunked delta rule prepares for its scan.
+    /// What the delta rule prepares for its scan or its walk.
     Chunks,
-    /// The sums that the blocks of a prompt's matmul hand on.
+    /// The sums that the blocks of a matmul hand on, or the slices of a prompt's early rows. Then the relay's flags, none of which
+    /// is left at one.
     Relay,
+    Flags,
     /// A prompt's operand and one matrix, as slabs of int8.
     Int8Operand,
     Int8Weights,

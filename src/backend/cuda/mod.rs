@@ -34,6 +34,7 @@ mod tiling;
 mod translate;
 mod upload;
 mod variant;
+mod writer;
 
 pub use self::compile_all::compile_everything;
 pub use self::device::{CudaDevice, ROUNDING};

@@ -1,13 +1,12 @@
 //! A batch as the card reads it (`kernels/common/pass.cuh`), and the choices that it writes back.
 
-use std::ops::Range;
-
 use bytemuck::{Zeroable, bytes_of, cast_slice};
 
 use super::arguments::{Member, Pass as Header};
+use super::extent::{early_and_late, split_rows};
 use super::routes::{ROUTE_BYTES, Routing};
 use crate::backend::{
-    Blueprint, Choice, Commit, EARLY_TOKENS, MAX_ROWS, Pass, Place, Rows, Rule, SequenceId, batch_rows, with_first_rows,
+    Blueprint, Choice, Commit, MAX_ROWS, Pass, Place, Rows, Rule, SequenceId, batch_rows, with_first_rows,
 };
 use crate::tree::{MAX_NODES, Mask, Noise};
 
@@ -61,7 +60,8 @@ impl Writer {
 /// `members` is the number that the launches have room for, and `top` the tokens to list for each row.
 pub fn encode(batch: &[Pass<'_>], members: usize, top: usize, routing: Option<Routing>) -> Vec<u8> {
     let mut header = Header { rows: batch_rows(batch) as u32, top: top as u32, ..Header::zeroed() };
-    header.first_late_row = header.rows;
+    let (end_early_row, first_late_row) = early_and_late(batch);
+    (header.end_early_row, header.first_late_row) = (end_early_row as u32, first_late_row as u32);
     let (mut writer, mut first_chunk) = (Writer::new(members), 0);
     for (index, (first_row, pass)) in with_first_rows(batch).enumerate() {
         let (rows, mut member) = (pass.row_count(), writer.begin(pass.place, pass.start, pass.log_offset));
@@ -70,9 +70,8 @@ pub fn encode(batch: &[Pass<'_>], members: usize, top: usize, routing: Option<Ro
         let listed = first_row.min(MAX_ROWS)..(first_row + rows).min(MAX_ROWS);
         header.owners[listed.clone()].fill(index as u8);
         header.sources[listed.clone()].iter_mut().zip(pass.sources).for_each(|(cell, &source)| *cell = source as u16);
-        if let Rows::Consecutive(_) = pass.rows {
-            mark_positions(&mut header, first_row..first_row + rows, pass.start);
-        }
+        let [_, late] = split_rows(first_row, pass);
+        late.for_each(|row| header.is_late[row / 32] |= 1 << (row % 32));
         encode_rule(pass, &mut member, &mut header.noise[listed]);
         if let Rows::Nodes { tree, first } = pass.rows {
             let mask = Mask::new(tree, first);
@@ -87,18 +86,6 @@ pub fn encode(batch: &[Pass<'_>], members: usize, top: usize, routing: Option<Ro
     }
     writer.bytes[..size_of::<Header>()].copy_from_slice(bytes_of(&header));
     writer.bytes
-}
-
-/// Notes which of a member's rows are early and which late, given the position of the first.
-fn mark_positions(header: &mut Header, rows: Range<usize>, start: usize) {
-    let first_late = rows.end.min(rows.start + EARLY_TOKENS.saturating_sub(start));
-    if first_late > rows.start {
-        header.end_early_row = first_late as u32;
-    }
-    for row in first_late..rows.end {
-        header.is_late[row / 32] |= 1 << (row % 32);
-        header.first_late_row = header.first_late_row.min(row as u32);
-    }
 }
 
 fn encode_rule(pass: &Pass<'_>, member: &mut Member, noise: &mut [u64]) {

@@ -6,12 +6,13 @@ use anyhow::Result;
 
 use super::driver::{Address, Gpu, Memory};
 use super::experts::{landing_bytes, repacks};
-use super::extent::{Extent, Positions};
+use super::extent::Extent;
 use super::kernels::Needs;
 use super::launch::Launch;
 use super::memory_map::{Allocator, Hardware, MemoryMap, Purpose, Scratch, Use, aligned};
-use super::translate::{Placed, bucket, buckets};
+use super::translate::{Placed, bucket};
 use super::upload::batches;
+use super::writer::embed_launch;
 use crate::backend::{Blueprint, Checks, ExpertShare, Footprint, MatrixId, SequenceId};
 
 impl Allocator for Footprint {
@@ -49,11 +50,11 @@ impl Requirements {
 
 /// Visits a launch of each kind that loading and running a blueprint can make, and sizes the scratch memory for them.
 pub fn each_launch(placed: Placed<'_>, scratch: &mut Scratch, mut visit: impl FnMut(Launch)) {
+    visit(embed_launch(1));
     for program in &placed.blueprint.programs {
         let forest = Some(Extent::largest(placed.blueprint, program, bucket)).filter(|forest| forest.members > 1);
-        // A pass with both kinds of rows makes every launch that one with either kind does.
-        let positions = if placed.uses_int8(program) { Positions::Both } else { Positions::Early };
-        let extents = buckets(program).map(Extent::lone).chain(forest).map(|extent| Extent { positions, ..extent });
+        // A forest's early rows go in stripes that are no larger than a lone text's.
+        let extents = placed.lone_extents(program).chain(forest);
         extents.flat_map(|extent| placed.translate(program, extent, scratch)).for_each(&mut visit);
         let steered = placed.selector(program, scratch).map(|selector| selector.steered(Default::default(), 1));
         steered.into_iter().flatten().for_each(&mut visit);

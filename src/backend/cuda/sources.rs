@@ -8,6 +8,7 @@ use super::attention::AttentionShape;
 use super::head_layout::HeadLayout;
 use super::tiling::fits_int8;
 use super::variant::{GEMM_ROWS, Mma, Variant};
+use super::writer::EMBEDDING_TYPES;
 use crate::format::TensorType;
 
 macro_rules! files {
@@ -21,6 +22,7 @@ const FILES: &[(&str, &str)] = &files![
     "delta_chunks.cu",
     "delta_tree.cu",
     "drafts.cu",
+    "embed.cu",
     "experts.cu",
     "gemm.cu",
     "int8.cu",
@@ -45,25 +47,33 @@ const FILES: &[(&str, &str)] = &files![
     "common/pass.cuh",
     "common/ptx.cuh",
     "common/registers.cuh",
+    "common/relay.cuh",
     "common/ring.cuh",
     "common/rotation.cuh",
     "common/routing.cuh",
+    "common/swiglu.cuh",
     "delta/batch.cuh",
+    "delta/node.cuh",
     "delta/share.cuh",
+    "delta/walk.cuh",
+    "delta/wide.cuh",
     "gemm/epilogue.cuh",
     "gemm/schedule.cuh",
     "gemm/warpgroups.cuh",
     "gemm/warps.cuh",
+    "int8/few.cuh",
+    "int8/rounding.cuh",
     "int8/slab.cuh",
+    "int8/turns.cuh",
     "int8/warpgroups.cuh",
     "int8/warps.cuh",
     "matmul/expand.cuh",
+    "matmul/gated.cuh",
     "matmul/producer.cuh",
     "matmul/span.cuh",
     "matmul/store.cuh",
     "matmul/stream.cuh",
     "matmul/sums.cuh",
-    "matmul/turns.cuh",
     "weights/k.cuh",
     "weights/lattice.cuh",
     "weights/record.cuh",
@@ -77,12 +87,13 @@ pub enum ModuleKind {
     DeltaChunks,
     DeltaTree,
     Drafts,
+    Embed,
     Experts { rows: usize, types: Vec<TensorType> },
     Gemm { rows: usize, types: Vec<TensorType> },
     Int8 { types: Vec<TensorType> },
     Int8Gemm,
     KvCache(HeadLayout),
-    Matmul { rows: usize, types: Vec<TensorType> },
+    Matmul { rows: usize, types: Vec<TensorType>, is_gated: bool },
     PromptRows,
     Repack(TensorType),
     Router,
@@ -119,6 +130,10 @@ impl ModuleKind {
             Self::DeltaChunks => ("delta_chunks.cu", vec![format!("STAGES {}", variant.scan_stages())]),
             Self::DeltaTree => ("delta_tree.cu", vec![]),
             Self::Drafts => ("drafts.cu", vec![]),
+            Self::Embed => {
+                let cases = EMBEDDING_TYPES.map(|kind| format!("X({}, {kind:?})", kind as u32));
+                ("embed.cu", vec![format!("EACH_TYPE(X) {}", cases.join(" "))])
+            }
             Self::Experts { rows, types } => (
                 "experts.cu",
                 [matmul(*rows, types), vec![format!("EXPERT_BLOCKS {}", variant.expert_blocks(*rows))]].concat(),
@@ -131,7 +146,9 @@ impl ModuleKind {
                 ("int8.cu", gemm(GEMM_ROWS, &narrow, true))
             }
             Self::Int8Gemm => ("gemm.cu", gemm(GEMM_ROWS, &[], true)),
-            Self::Matmul { rows, types } => ("matmul.cu", matmul(*rows, types)),
+            Self::Matmul { rows, types, is_gated } => {
+                ("matmul.cu", [matmul(*rows, types), vec![format!("IS_GATED {}", u8::from(*is_gated))]].concat())
+            }
             Self::PromptRows => ("prompt_rows.cu", vec![]),
             Self::Repack(kind) => ("repack.cu", vec![format!("TYPE {kind:?}")]),
             Self::Rows => ("rows.cu", vec![]),

@@ -2,7 +2,6 @@
 //!
 //! All of it follows from the matrix's shape and the card, and none from the number of rows in a pass.
 
-use std::iter;
 use std::ops::Range;
 
 use super::arguments::Span;
@@ -12,6 +11,8 @@ use crate::format::TensorType;
 
 pub const CHUNK: usize = 128;
 pub const STRIP_ROWS: usize = 32;
+/// The gates and ups of one chunk. See `kernels/common/swiglu.cuh`.
+pub const INTERLEAVED_ROWS: usize = 2 * CHUNK;
 
 /// A block with fewer chunks than this would spend longer on its partial sums than it saves.
 const LEAST_SHARE: usize = 4;
@@ -76,11 +77,13 @@ pub struct Shape {
     inputs: usize,
     /// The type and rows of each part.
     parts: Vec<(TensorType, usize)>,
+    is_interleaved: bool,
 }
 
 impl Shape {
-    pub fn of(matrix: &Matrix) -> Self {
-        Self { inputs: matrix.inputs(), parts: matrix.parts.iter().map(|part| (part.kind, part.rows)).collect() }
+    pub fn of(matrix: &Matrix, is_interleaved: bool) -> Self {
+        let parts = matrix.parts.iter().map(|part| (part.kind, part.rows)).collect();
+        Self { inputs: matrix.inputs(), parts, is_interleaved }
     }
 }
 
@@ -122,7 +125,9 @@ pub struct Tiling {
     pub runs: Vec<Run>,
     pub record_bytes: usize,
     pub scale_count: usize,
-    /// For each block, its spans.
+    /// Whether each tile has the gates and the ups of some columns, in place of rows in the matrix's order.
+    pub is_interleaved: bool,
+    /// For each block, its spans, in the order of their records.
     pub shares: Vec<Vec<Span>>,
     /// How many partial sums each output has.
     pub slices: usize,
@@ -154,11 +159,8 @@ impl Tiling {
         let blocks = (tiles.len() * chunks / LEAST_SHARE).clamp(1, multiprocessors);
         let choices = [split_each(&tiles, blocks / tiles.len()), Some(share_out(&tiles, blocks))];
         let mut shares = choices.into_iter().flatten().min_by_key(|shares| highest_cost(shares)).expect("there is one");
-        let slices = shares.iter().flatten().map(|span| span.end_slice).max().unwrap_or(1);
-        for span in shares.iter_mut().flatten().filter(|span| (span.first_chunk + span.chunks) as usize == chunks) {
-            span.end_slice = slices;
-        }
-        Self { runs, record_bytes: offset, scale_count: first_scale, shares, slices: slices as usize, codebook_bytes }
+        let (slices, is_interleaved) = (number_slices(&mut shares), shape.is_interleaved);
+        Self { runs, record_bytes: offset, scale_count: first_scale, is_interleaved, shares, slices, codebook_bytes }
     }
 
     /// Each block's list is padded with at least one empty span, which ends it and says where its records end.
@@ -166,11 +168,15 @@ impl Tiling {
         self.shares.iter().map(Vec::len).max().unwrap_or(0) + 1
     }
 
+    /// With an interleaved matrix a block begins with its last span, whose sums its neighbour may need.
     pub fn span_table(&self) -> Vec<Span> {
-        let length = self.spans_per_block();
         let ends = self.shares[1..].iter().map(|share| share[0].offset).chain([self.record_bytes as u64]);
-        let padded = self.shares.iter().zip(ends).map(|(share, offset)| {
-            share.iter().copied().chain(iter::repeat(Span { offset, ..Span::default() })).take(length)
+        let padded = self.shares.iter().cloned().zip(ends).map(|(mut share, offset)| {
+            if self.is_interleaved {
+                share.reverse();
+            }
+            share.resize(self.spans_per_block(), Span { offset, ..Span::default() });
+            share
         });
         padded.flatten().collect()
     }
@@ -184,6 +190,16 @@ impl Tiling {
     pub fn longest_share(&self) -> usize {
         self.shares.iter().map(|share| share.iter().map(|span| span.chunks as usize).sum()).max().unwrap_or(0)
     }
+}
+
+/// Numbers each tile's spans from its last, and returns the most that any has.
+fn number_slices(shares: &mut [Vec<Span>]) -> usize {
+    let mut spans = Vec::from_iter(shares.iter_mut().flatten());
+    for tile in spans.chunk_by_mut(|a, b| a.column == b.column) {
+        let slices = tile.len() as u32;
+        tile.iter_mut().rev().zip(0..).for_each(|(span, slice)| (span.slice, span.slices) = (slice, slices));
+    }
+    spans.iter().map(|span| span.slices as usize).max().unwrap_or(1)
 }
 
 fn chunk_bytes(span: &Span) -> usize {
@@ -204,7 +220,7 @@ fn split_each(tiles: &[Span], parts: usize) -> Option<Vec<Vec<Span>>> {
     let part = |tile: &Span, slice: u32| {
         let [first_chunk, end] = [slice, slice + 1].map(|cut| cut * tile.chunks / parts as u32);
         let offset = tile.offset + (first_chunk as usize * chunk_bytes(tile)) as u64;
-        vec![Span { offset, first_chunk, chunks: end - first_chunk, slice, end_slice: slice + 1, ..*tile }]
+        vec![Span { offset, first_chunk, chunks: end - first_chunk, ..*tile }]
     };
     (parts > 0).then(|| tiles.iter().flat_map(|tile| (0..parts as u32).map(move |slice| part(tile, slice))).collect())
 }
@@ -216,7 +232,7 @@ fn share_out(tiles: &[Span], blocks: usize) -> Vec<Vec<Span>> {
     let mut dealt = 0;
     for tile in tiles {
         let piece = if tiles.len() >= MANY_TILES * blocks { tile.chunks } else { 1 };
-        let (cost, mut slice) = (chunk_cost(tile) * piece as usize, 0);
+        let cost = chunk_cost(tile) * piece as usize;
         for first_chunk in (0..tile.chunks).step_by(piece as usize) {
             let share = &mut shares[(dealt + cost / 2) * blocks / total];
             dealt += cost;
@@ -224,8 +240,7 @@ fn share_out(tiles: &[Span], blocks: usize) -> Vec<Vec<Span>> {
                 Some(span) if span.column == tile.column => span.chunks += piece,
                 _ => {
                     let offset = tile.offset + (first_chunk as usize * chunk_bytes(tile)) as u64;
-                    share.push(Span { offset, first_chunk, chunks: piece, slice, end_slice: slice + 1, ..*tile });
-                    slice += 1;
+                    share.push(Span { offset, first_chunk, chunks: piece, ..*tile });
                 }
             }
         }
@@ -250,7 +265,11 @@ mod tests {
             let parts: Vec<_> = (0..rng.random_range(1..5)).map(|_| part(&mut rng)).collect();
             let outputs: usize = parts.iter().map(|part| part.1).sum();
             let (variant, multiprocessors) = (VARIANTS.choose(&mut rng).unwrap(), rng.random_range(1..150));
-            let tiling = Tiling::new(&Shape { inputs: rng.random_range(1..9000), parts }, variant, multiprocessors);
+            let tiling = Tiling::new(
+                &Shape { inputs: rng.random_range(1..9000), parts, is_interleaved: true },
+                variant,
+                multiprocessors,
+            );
             assert!(tiling.shares.len() <= multiprocessors);
             let slot_bytes = (tiling.chunk_bytes() + operand_chunk_bytes(variant.slab_rows)).next_multiple_of(128);
             assert!(variant.least_slots() * slot_bytes + tiling.codebook_bytes <= variant.ring_bytes());
@@ -259,7 +278,8 @@ mod tests {
             for span in tiling.shares.iter().flatten() {
                 assert_eq!(span.offset, offset);
                 offset += u64::from(span.chunks * span.strips * span.record_bytes);
-                for slice in span.slice..span.end_slice {
+                let end = if span.slice + 1 == span.slices { tiling.slices as u32 } else { span.slice + 1 };
+                for slice in span.slice..end {
                     let first = slice as usize * outputs + span.column as usize;
                     writes[first..][..span.columns as usize].iter_mut().for_each(|count| *count += 1);
                 }
@@ -267,10 +287,24 @@ mod tests {
             assert_eq!(offset, tiling.record_bytes as u64);
             assert!(writes.iter().all(|&count| count == 1));
 
-            for (listed, share) in tiling.span_table().chunks(tiling.spans_per_block()).zip(&tiling.shares) {
-                let bytes: usize = share.iter().map(|span| span.chunks as usize * chunk_bytes(span)).sum();
-                let end = listed.last().unwrap();
-                assert_eq!((end.chunks, end.offset), (0, share[0].offset + bytes as u64));
+            // The relay has one place for each block, and finds a tile's other slices in the blocks just before.
+            let table = tiling.span_table();
+            let lists = Vec::from_iter(table.chunks(tiling.spans_per_block()));
+            for (block, listed) in lists.iter().enumerate() {
+                assert!(listed[1..].iter().all(|span| span.slice == 0));
+                let (first, end) = (listed[0], listed.last().unwrap());
+                assert_eq!(
+                    (end.chunks, end.offset),
+                    (0, first.offset + (first.chunks as usize * chunk_bytes(&first)) as u64)
+                );
+                for (span, slice) in listed
+                    .iter()
+                    .filter(|span| span.slice == 0)
+                    .flat_map(|span| (1..span.slices).map(move |slice| (span, slice)))
+                {
+                    let other = lists[block - slice as usize][0];
+                    assert_eq!((other.column, other.slice), (span.column, slice));
+                }
             }
         }
     }

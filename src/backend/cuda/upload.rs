@@ -10,7 +10,7 @@ use super::driver::{Address, Gpu, Staging};
 use super::kernels::Kernels;
 use super::launch::Launch;
 use super::sources::ModuleKind;
-use super::tiling::STRIP_ROWS;
+use super::tiling::{INTERLEAVED_ROWS, STRIP_ROWS};
 use super::translate::Placed;
 use crate::backend::{Matrix, MatrixId};
 use crate::format::{CODEBOOKS, Tensor};
@@ -84,7 +84,7 @@ impl Feeder {
 }
 
 fn batch_rows(part: &Tensor) -> usize {
-    (BATCH_BYTES / part.row_bytes() / STRIP_ROWS).max(1) * STRIP_ROWS
+    (BATCH_BYTES / part.row_bytes() / INTERLEAVED_ROWS).max(1) * INTERLEAVED_ROWS
 }
 
 /// The most bytes in any of a matrix's [`batches`].
@@ -106,8 +106,13 @@ pub fn batches(placed: Placed<'_>, id: MatrixId, landing: Address) -> Vec<Batch>
                 .with(placed.weights.records + run.offset as u64)
                 .with(placed.weights.row_scales + 4 * run.first_scale as u64);
             let launch = launch.int(rows).int(matrix.inputs()).int(first / STRIP_ROWS).int(run.strips());
-            let launch = launch.int(run.tile_strips).with(0_u32).with(0_u32);
-            batches.push(Batch { tensors: stacked_rows(parts, first..first + rows), landing, launch });
+            let launch = launch.int(run.tile_strips).with(0_u32).with(0_u32).int(placed.tiling.is_interleaved);
+            let tensors = if placed.tiling.is_interleaved {
+                parts.iter().map(|part| part.slice_rows(first / 2..(first + rows) / 2)).collect()
+            } else {
+                stacked_rows(parts, first..first + rows)
+            };
+            batches.push(Batch { tensors, landing, launch });
         }
     }
     batches

@@ -26,11 +26,11 @@ use super::candidates::{Candidate, Candidates, DraftNode, candidates_of};
 use super::model::{Anchor, DraftModel, DraftState, DraftTraits, Kept, Room, install_output};
 use super::taps::TapFeed;
 use crate::backend::{
-    Blueprint, Buffer, BufferId, MAX_ROWS, Op, Pass, Program, ProgramId, ProgramKind, Rows, Rule, Selection, Sequence,
-    SequenceId, batch_rows, with_first_rows,
+    Blueprint, Buffer, BufferId, Embedded, MAX_ROWS, Op, Pass, Program, ProgramId, ProgramKind, Rows, Rule, Selection,
+    Sequence, SequenceId, batch_rows, with_first_rows,
 };
 use crate::format::Tensor;
-use crate::model::{Chunk, Devices, Holder, Installed, Model, Site, Staged, embed};
+use crate::model::{Chunk, Devices, Holder, Installed, Model, Site, Staged};
 
 /// Blocks up to this length may be run at twice their length. Drafts guess well some way beyond what they were trained on,
 /// but not far: at 32 rows, the tests' draft of 16 keeps half as many tokens a step.
@@ -58,7 +58,6 @@ pub struct DFlash {
     embedding: Tensor,
     embedding_scale: f32,
     mask_token: u32,
-    decoded: Vec<f32>,
     output_tokens: Option<Vec<u32>>,
     /// DFlash2's selector, and the buffer of projected hidden states that it needs.
     selector: Option<(Rc<Selector>, BufferId)>,
@@ -135,7 +134,6 @@ impl DFlash {
             embedding: weights.embedding.clone(),
             embedding_scale: weights.embedding_scale,
             mask_token: weights.mask_token,
-            decoded: Vec::new(),
             output_tokens: weights.output_tokens.clone(),
             guesses: Vec::new(),
             first_row: weights.first_row,
@@ -152,9 +150,8 @@ impl DFlash {
         if !self.is_mask_sent {
             tokens.resize(self.mask_row + 1, self.mask_token);
         }
-        let rows = embed(&self.embedding, &tokens, &mut self.decoded);
-        rows.iter_mut().for_each(|value| *value *= self.embedding_scale);
-        devices[self.site].write(self.inputs, rows)?;
+        let rows = Embedded { table: &self.embedding, tokens: &tokens, scale: self.embedding_scale };
+        devices[self.site].embed(self.inputs, rows)?;
         self.is_mask_sent = true;
         Ok(())
     }

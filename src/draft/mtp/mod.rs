@@ -15,11 +15,11 @@ use super::forest::Frontier;
 use super::model::{Anchor, DraftModel, DraftState, DraftTraits, Kept, Room, install_output};
 use super::taps::TapFeed;
 use crate::backend::{
-    Blueprint, Buffer, BufferId, MAX_ROWS, Op, Pass, Place, Program, ProgramId, ProgramKind, Rows, SequenceId,
-    with_first_rows,
+    Blueprint, Buffer, BufferId, Embedded, MAX_ROWS, Op, Pass, Place, Program, ProgramId, ProgramKind, Rows,
+    SequenceId, with_first_rows,
 };
 use crate::format::Tensor;
-use crate::model::{Chunk, Devices, Holder, Installed, Model, Site, Staged, embed};
+use crate::model::{Chunk, Devices, Holder, Installed, Model, Site, Staged};
 
 pub struct Mtp {
     site: Site,
@@ -37,7 +37,6 @@ pub struct Mtp {
     /// For each member, the row of the states that belongs to the first node of its latest pass.
     first_rows: Vec<usize>,
     embedding: Tensor,
-    decoded: Vec<f32>,
 }
 
 impl Mtp {
@@ -85,7 +84,6 @@ impl Mtp {
             guess: program(ProgramKind::Tree, rows, guess),
             first_rows: Vec::new(),
             embedding: head.embedding.clone(),
-            decoded: Vec::new(),
             site,
             sequence,
             feed,
@@ -102,7 +100,8 @@ impl Mtp {
     }
 
     fn store_kv(&mut self, devices: &mut Devices, chunk: Chunk<'_>) -> Result<()> {
-        devices[self.site].write(self.embedded, embed(&self.embedding, chunk.tokens, &mut self.decoded))?;
+        devices[self.site]
+            .embed(self.embedded, Embedded { table: &self.embedding, tokens: chunk.tokens, scale: 1.0 })?;
         devices[self.site].run(self.store_kv, &chunk.pass()).map(drop)
     }
 
@@ -111,7 +110,7 @@ impl Mtp {
     fn evaluate(&mut self, devices: &mut Devices, places: Vec<Place<'_>>, sources: &[usize]) -> Result<()> {
         let passes = self.explored.passes(places.iter().copied());
         let tokens = Vec::from_iter(passes.iter().flat_map(Pass::tokens).copied());
-        devices[self.site].write(self.embedded, embed(&self.embedding, &tokens, &mut self.decoded))?;
+        devices[self.site].embed(self.embedded, Embedded { table: &self.embedding, tokens: &tokens, scale: 1.0 })?;
         let sourced =
             with_first_rows(&passes).map(|(row, pass)| Pass { sources: &sources[row..][..pass.row_count()], ..*pass });
         let choices = devices[self.site].run_batch(self.guess, &Vec::from_iter(sourced))?;

@@ -244,7 +244,7 @@ impl Planner<'_> {
             let matrices = blueprint.matrices.len() - usize::from(target.output.0 == Site(site));
             let streaming = allowance.resident_bytes.map(|resident_bytes| Streaming { matrices, resident_bytes });
             (blueprint.expert_cache, blueprint.streaming) = (allowance.expert_cache, streaming.unwrap_or_default());
-            if self.setup.prefill == Some(Arithmetic::Int8) {
+            if self.setup.prefill != Some(Arithmetic::F16) {
                 blueprint.int8_matrices = 0..matrices;
             }
         }

@@ -48,7 +48,7 @@ pub fn repacks(layout: &ExpertLayout, count: usize, landing: Address, to: Addres
         let launch = Launch::new(ModuleKind::Repack(matrix.kind), "repack", [strips, count, 1], 256);
         let launch = launch.with(landing + matrix.source as u64).with(to + matrix.records as u64);
         let launch = launch.with(to + matrix.scales as u64).int(matrix.rows).int(matrix.columns);
-        launch.with(0_u32).int(strips).with(1_u32).int(layout.source_bytes).int(stride)
+        launch.with(0_u32).int(strips).with(1_u32).int(layout.source_bytes).int(stride).int(false)
     })
 }
 

@@ -1,31 +1,30 @@
-//! A prompt's matmul (`kernels/gemm.cu`).
+//! A prompt's matmul. Its early rows take that of a step, and its late ones `kernels/gemm.cu`.
 
+use super::matmul::{Job, next_matrix};
 use super::translator::{Placed, Translator};
-use crate::backend::cuda::arguments::{Gemm, Operand, Product, Relay};
+use crate::backend::cuda::arguments::{Gemm, Operand, Stripe};
 use crate::backend::cuda::bands::{BAND_STRIPS, Bands};
-use crate::backend::cuda::extent::Positions;
+use crate::backend::cuda::extent::Late;
 use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::memory_map::Use;
 use crate::backend::cuda::sources::ModuleKind;
 use crate::backend::cuda::tiling::{Run, Tiling, operand_chunk_bytes, record_bytes};
 use crate::backend::cuda::variant::{Copying, GEMM_ROWS, Mma, Variant};
-use crate::backend::{MatrixId, Op};
+use crate::backend::{MAX_ROWS, MatrixId, Op};
 use crate::format::TensorType;
 
-/// What one block hands on to the next: a tile's sums and their exponents, and a flag for each warp.
-const RELAY_SUM_BYTES: usize = (GEMM_ROWS / 4 + 1) * 256 * 16;
-const RELAY_FLAG_BYTES: usize = 8 * 4;
+/// Mirrors `RELAYED_FOURS` in `kernels/gemm/schedule.cuh`.
+const RELAYED_FOURS: usize = GEMM_ROWS / 4 + 1;
 /// The shared memory in which the gates and ups of 32 rows meet. See `store_swiglu` in `kernels/gemm/epilogue.cuh`.
 pub const EXCHANGE_BYTES: usize = 32 * 256 * 4;
 
-/// Some bands of a matrix, what they are multiplied with, and whether only for the pass's early rows.
+/// Some bands of a matrix, and what they are multiplied with. The results go to `hidden` if it is there.
 #[derive(Clone, Copy)]
 pub struct Task {
     pub matrix: MatrixId,
     pub gemm: Gemm,
     pub operand: Operand,
-    pub hidden: Operand,
-    pub only_early: bool,
+    pub hidden: Option<Operand>,
 }
 
 impl Task {
@@ -39,50 +38,72 @@ impl Task {
 
 impl Translator<'_> {
     /// Multiplies by a matrix, and takes in a SwiGLU that follows if it can. Returns the operations that are left.
-    pub fn gemm<'o>(&mut self, matrix: MatrixId, mut rest: &'o [Op]) -> &'o [Op] {
-        let Placed { blueprint, map, hardware } = self.placed;
-        let (placed, blocks) = (&map.matrices[matrix.0], hardware.multiprocessors);
-        let (operand, Bands { plain, narrow, paired }) = (self.operand, &*placed.bands);
-        self.product_width = blueprint[matrix].outputs();
-        let (pitch, bias) = (self.product_width.next_multiple_of(32), blueprint[matrix].bias);
-        let bias = bias.map_or(0, |bias| map.vectors[bias.0]);
-        self.product = Product { bias, slices: 1, pitch: pitch as u32, ..Product::default() };
-        let (mut strips, mut bands, mut narrow, mut hidden) = (placed.strips, plain.len(), *narrow, Operand::default());
-        match rest {
-            [Op::SwiGlu, after @ ..] if !paired.is_empty() => {
-                // A tile has one arithmetic for its gates and its ups.
-                narrow = if narrow == bands { paired.len() } else { 0 };
-                (strips, bands, rest) = (strips + Bands::bytes(bands) as u64, paired.len(), after);
-                hidden = self.new_operand_in(Use::Mixed, self.product_width / 2, None);
-            }
-            _ => self.product.data = self.scratch.take(Use::Product, 4 * self.rows * pitch),
+    pub fn gemm<'o>(&mut self, matrix: MatrixId, rest: &'o [Op]) -> &'o [Op] {
+        let (placed, operand, first) = (&self.placed.map.matrices[matrix.0], self.operand, self.launches.len());
+        let is_gated =
+            matches!(rest, [Op::SwiGlu, ..]) && (placed.tiling.is_interleaved || !placed.bands.paired.is_empty());
+        let hidden =
+            is_gated.then(|| self.new_operand_in(Use::Mixed, self.placed.blueprint[matrix].outputs() / 2, None));
+        self.new_product(matrix, 1, if is_gated { 0 } else { self.rows });
+        self.multiply_early(matrix, operand, hidden, next_matrix(rest));
+        if self.extent.split.late != Late::None {
+            self.multiply_late(matrix, operand, hidden);
         }
+        // A streamed matrix keeps its place in the ring from the first launch that reads it to the last.
+        let end = self.launches[first..].iter().rposition(|launch| launch.turn.is_some()).map_or(0, |last| last + 1);
+        self.launches[first..][..end].iter_mut().for_each(|launch| launch.turn = self.placed.map.ring.turn_of(matrix));
+        &rest[usize::from(is_gated)..]
+    }
 
-        let sums = self.scratch.take(Use::Relay, blocks * (RELAY_SUM_BYTES + RELAY_FLAG_BYTES));
+    /// Split-K reaches every multiprocessor however few the rows, but gives other bits, so position alone decides on it.
+    fn multiply_early(&mut self, matrix: MatrixId, operand: Operand, hidden: Option<Operand>, next: Option<MatrixId>) {
+        let (early, slab_rows) = (self.extent.split.early, self.placed.hardware.variant.slab_rows);
+        let is_alone = self.extent.split.late == Late::None && early <= MAX_ROWS;
+        let next = next.filter(|_| is_alone);
+        for skipped in (0..early).step_by(MAX_ROWS) {
+            let stripe = Stripe::early(skipped, (early - skipped).min(MAX_ROWS));
+            let job = Job { matrix, stripe, operand: operand.skip_rows(skipped, slab_rows), next };
+            match hidden {
+                Some(hidden) => self.multiply_gated(job, hidden.skip_rows(skipped, slab_rows)),
+                // A reader adds a bias before the slices, which would round differently.
+                None if is_alone && self.placed.blueprint[matrix].bias.is_none() => self.multiply_in_slices(job),
+                None => self.multiply_whole(job, self.product.skip_rows(skipped)),
+            }
+        }
+    }
+
+    fn multiply_late(&mut self, matrix: MatrixId, operand: Operand, hidden: Option<Operand>) {
+        let Placed { map, hardware, .. } = self.placed;
+        let placed = &map.matrices[matrix.0];
+        let Bands { plain, narrow, paired } = &*placed.bands;
         let gemm = Gemm {
             records: placed.weights.records,
             row_scales: placed.weights.row_scales,
-            strips,
+            strips: placed.strips,
             codebooks: map.codebooks,
-            relay: Relay { sums, flags: sums + (blocks * RELAY_SUM_BYTES) as u64 },
-            bands: bands as u32,
+            relay: self.relay(hardware.multiprocessors, RELAYED_FOURS),
+            bands: plain.len() as u32,
             ..Gemm::default()
         };
-        let task = Task { matrix, gemm, operand, hidden, only_early: false };
-        if self.extent.positions == Positions::Early || narrow == 0 || !self.placed.is_int8(matrix) {
-            self.multiply_in_f16(task);
-            return rest;
+        let task = Task { matrix, gemm, operand, hidden };
+        // A tile has one arithmetic for its gates and its ups.
+        let narrow =
+            if self.placed.is_int8(matrix) && (hidden.is_none() || *narrow == plain.len()) { *narrow } else { 0 };
+        let paired =
+            Gemm { strips: placed.strips + Bands::bytes(plain.len()) as u64, bands: paired.len() as u32, ..gemm };
+        let tiled =
+            if hidden.is_some() && !placed.tiling.is_interleaved { Task { gemm: paired, ..task } } else { task };
+        if narrow == 0 {
+            return self.multiply_in_f16(tiled);
         }
         let ([narrow, wide], operand) = (task.split_at(narrow), self.round_operand(operand));
         if wide.gemm.bands > 0 {
             self.multiply_in_f16(wide);
         }
-        // This also gives results to any late rows among the early ones, which those in int8 then replace.
-        if self.extent.positions == Positions::Both {
-            self.multiply_in_f16(Task { only_early: true, ..narrow });
+        match self.extent.split.late {
+            Late::Few => self.multiply_few(Task { operand, ..narrow }),
+            _ => self.multiply_in_int8(Task { operand, ..if hidden.is_some() { tiled } else { narrow } }),
         }
-        self.multiply_in_int8(Task { operand, ..narrow });
-        rest
     }
 
     fn multiply_in_f16(&mut self, task: Task) {
@@ -99,11 +120,12 @@ impl Translator<'_> {
 
     /// A launch whose tiles have so many rows.
     pub fn launch_gemm(&self, module: ModuleKind, rows: usize, task: Task) -> Launch {
-        let hardware = self.placed.hardware;
+        let Placed { map, hardware, .. } = self.placed;
         let grid = [hardware.multiprocessors.min(task.gemm.bands as usize * self.rows.div_ceil(rows)), 1, 1];
         let threads = if hardware.variant.mma == Mma::Warpgroup { 384 } else { 256 };
         let launch = self.placed.launch(module, "gemm", grid, threads).with(task.gemm).with(task.operand);
-        launch.with(self.product).with(task.hidden).int(task.only_early)
+        let launch = launch.with(self.product).with(task.hidden.unwrap_or_default());
+        launch.int(map.matrices[task.matrix.0].tiling.is_interleaved)
     }
 }
 

@@ -1,14 +1,12 @@
 //! The matmul (`kernels/matmul.cu`).
 
-use std::ops::Range;
-
 use super::translator::{Placed, Translator};
-use crate::backend::MatrixId;
-use crate::backend::cuda::arguments::{Operand, Pacing, Product, Weights};
+use crate::backend::cuda::arguments::{Gated, Operand, Pacing, Product, Relay, Stripe, Weights};
 use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::memory_map::Use;
 use crate::backend::cuda::sources::ModuleKind;
-use crate::backend::cuda::tiling::operand_chunk_bytes;
+use crate::backend::cuda::tiling::{STRIP_ROWS, operand_chunk_bytes};
+use crate::backend::{MatrixId, Op};
 
 /// Leaves room for the small kernels that run beside a matmul.
 const RING_BYTES: usize = 176 << 10;
@@ -19,9 +17,53 @@ const RUNNING_BYTES: usize = 60 << 10;
 /// Mirrors `MAX_SLOTS` in `kernels/common/ring.cuh`.
 const MAX_SLOTS: usize = 16;
 
+/// With fewer rows, the next matmul gains more by starting beside a SwiGLU's own kernel than that kernel costs.
+pub const LEAST_FUSED_ROWS: usize = 32;
+
+/// Mirrors `Peaks` in `kernels/common/swiglu.cuh`.
+fn peak_bytes(rows: usize) -> usize {
+    4 * 9 * rows
+}
+
+pub fn next_matrix(ops: &[Op]) -> Option<MatrixId> {
+    ops.iter().find_map(|op| if let Op::Project { matrix } = op { Some(*matrix) } else { None })
+}
+
+/// Some rows to multiply with a matrix, and the matrix whose start to ask for meanwhile.
+#[derive(Clone, Copy)]
+pub struct Job {
+    pub matrix: MatrixId,
+    pub stripe: Stripe,
+    pub operand: Operand,
+    pub next: Option<MatrixId>,
+}
+
+/// Where a launch's sums go.
+#[derive(Clone, Copy)]
+enum Results {
+    Slices(Product),
+    /// The hidden operand of a SwiGLU.
+    Gated(Operand),
+}
+
+/// These mirror `Stripe::Kind` in `kernels/common/pass.cuh`.
+impl Stripe {
+    pub fn all(rows: usize) -> Self {
+        Self { skipped: 0, most: rows as u32, kind: 0 }
+    }
+
+    pub fn early(skipped: usize, rows: usize) -> Self {
+        Self { skipped: skipped as u32, most: rows as u32, kind: 1 }
+    }
+
+    pub fn late(rows: usize) -> Self {
+        Self { kind: 2, ..Self::all(rows) }
+    }
+}
+
 impl Operand {
     /// The same operand without its first rows, which must be whole slabs.
-    fn skip_rows(self, row: usize, slab_rows: usize) -> Self {
+    pub fn skip_rows(self, row: usize, slab_rows: usize) -> Self {
         let skipped = row / slab_rows * self.chunks as usize * operand_chunk_bytes(slab_rows);
         let squares = if self.squares == 0 { 0 } else { self.squares + 4 * row as u64 };
         Self { data: self.data + skipped as u64, squares, ..self }
@@ -30,39 +72,107 @@ impl Operand {
 
 impl Product {
     /// The same product without its first rows.
-    fn skip_rows(self, row: usize) -> Self {
+    pub fn skip_rows(self, row: usize) -> Self {
         Self { data: self.data + 4 * row as u64 * u64::from(self.pitch), ..self }
     }
 }
 
 impl Translator<'_> {
-    pub fn project(&mut self, matrix: MatrixId, next: Option<MatrixId>) {
-        let Placed { blueprint, map, hardware } = self.placed;
-        let (placed, variant) = (&map.matrices[matrix.0], hardware.variant);
+    /// Multiplies by a matrix, and takes in a SwiGLU that follows. Returns the operations that are left.
+    pub fn project<'o>(&mut self, matrix: MatrixId, rest: &'o [Op]) -> &'o [Op] {
+        let job = Job { matrix, stripe: Stripe::all(self.bucket), operand: self.operand, next: next_matrix(rest) };
+        let [Op::SwiGlu, after @ ..] = rest else {
+            self.multiply_in_slices(job);
+            return rest;
+        };
+        // The matmul may write this while it still reads its own operand.
+        let hidden = self.new_operand_in(Use::Mixed, self.placed.blueprint[matrix].outputs() / 2, None);
+        self.multiply_gated(job, hidden);
+        after
+    }
+
+    /// Makes room for so many slices of so many rows.
+    pub fn new_product(&mut self, matrix: MatrixId, slices: usize, rows: usize) {
+        let Placed { blueprint, map, .. } = self.placed;
         self.product_width = blueprint[matrix].outputs();
-        let pitch = self.product_width.next_multiple_of(32);
+        let pitch = self.product_width.next_multiple_of(STRIP_ROWS);
         self.product = Product {
-            data: self.scratch.take(Use::Product, 4 * placed.tiling.slices * self.rows * pitch),
+            data: self.scratch.take(Use::Product, 4 * slices * rows * pitch),
             bias: blueprint[matrix].bias.map_or(0, |bias| map.vectors[bias.0]),
-            slice_stride: (self.rows * pitch) as u64,
-            slices: placed.tiling.slices as u32,
+            slice_stride: (rows * pitch) as u64,
+            slices: slices as u32,
             pitch: pitch as u32,
         };
-        // The kernel for whole slabs reads the weights once for each, and one for fewer rows takes what is left over.
-        let whole_slabs = self.bucket / variant.slab_rows * variant.slab_rows;
-        for rows in [0..whole_slabs, whole_slabs..self.bucket].into_iter().filter(|rows| !rows.is_empty()) {
-            self.multiply_rows(matrix, if rows.end == self.bucket { next } else { Some(matrix) }, rows);
+    }
+
+    /// Room for so many places of `kernels/common/relay.cuh`, with so many fours for each thread.
+    pub fn relay(&mut self, places: usize, fours: usize) -> Relay {
+        Relay {
+            sums: self.scratch.take(Use::Relay, places * fours * 256 * 16),
+            flags: self.scratch.take(Use::Flags, places * 8 * 4),
         }
     }
 
-    /// Multiplies a range of the bucket's rows, which starts at a slab, and asks for the start of the `next` matrix.
-    fn multiply_rows(&mut self, matrix: MatrixId, next: Option<MatrixId>, range: Range<usize>) {
+    /// Leaves the adding of the slices to the kernel that reads the product.
+    pub fn multiply_in_slices(&mut self, job: Job) {
+        let slices = self.placed.map.matrices[job.matrix.0].tiling.slices;
+        self.new_product(job.matrix, slices, self.rows.min(job.stripe.most as usize));
+        self.multiply(job, Results::Slices(self.product));
+    }
+
+    /// Gives some rows of a product of one slice.
+    pub fn multiply_whole(&mut self, job: Job, whole: Product) {
+        let slices = self.placed.map.matrices[job.matrix.0].tiling.slices;
+        let slice_stride = self.rows.min(job.stripe.most as usize) * whole.pitch as usize;
+        let data = self.scratch.take(Use::Relay, 4 * slices * slice_stride);
+        let product = Product { data, slices: slices as u32, slice_stride: slice_stride as u64, ..whole };
+        self.multiply(job, Results::Slices(product));
+        self.add_slices(product, whole, job.stripe);
+    }
+
+    /// Gives the SwiGLU of the product. Both ways have the same bits.
+    pub fn multiply_gated(&mut self, job: Job, hidden: Operand) {
+        let (tiling, variant) = (&self.placed.map.matrices[job.matrix.0].tiling, self.placed.hardware.variant);
+        let slot_bytes = (operand_chunk_bytes(variant.slab_rows) + tiling.chunk_bytes()).next_multiple_of(128);
+        let least_bytes = variant.least_slots() * slot_bytes + tiling.codebook_bytes + peak_bytes(variant.slab_rows);
+        let fits = tiling.is_interleaved && tiling.runs[0].tile_strips == 8 && least_bytes <= variant.ring_bytes();
+        if fits && job.stripe.most as usize >= LEAST_FUSED_ROWS {
+            return self.multiply(job, Results::Gated(hidden));
+        }
+        self.multiply_in_slices(job);
+        self.swiglu(hidden, tiling.is_interleaved, job.stripe);
+    }
+
+    fn multiply(&mut self, job: Job, results: Results) {
+        let (rows, slab_rows) = (job.stripe.most as usize, self.placed.hardware.variant.slab_rows);
+        // The kernel for whole slabs reads the weights once for each, and one for fewer rows takes what is left over.
+        let whole_slabs = rows / slab_rows * slab_rows;
+        for range in [0..whole_slabs, whole_slabs..rows].into_iter().filter(|range| !range.is_empty()) {
+            let stripe =
+                Stripe { skipped: job.stripe.skipped + range.start as u32, most: range.len() as u32, ..job.stripe };
+            let next = if range.end == rows { job.next } else { Some(job.matrix) };
+            let results = match results {
+                Results::Slices(product) => Results::Slices(product.skip_rows(range.start)),
+                Results::Gated(hidden) => Results::Gated(hidden.skip_rows(range.start, slab_rows)),
+            };
+            self.launch_matmul(
+                Job { stripe, operand: job.operand.skip_rows(range.start, slab_rows), next, ..job },
+                results,
+            );
+        }
+    }
+
+    /// For whole slabs, or for part of one.
+    fn launch_matmul(&mut self, Job { matrix, stripe, operand, next }: Job, results: Results) {
         let Placed { map, hardware, .. } = self.placed;
         let (placed, variant) = (&map.matrices[matrix.0], hardware.variant);
-        let rows = range.len().min(variant.slab_rows);
+        let rows = (stripe.most as usize).min(variant.slab_rows);
+        let slabs = stripe.most as usize / rows;
         let slot_bytes = (operand_chunk_bytes(rows) + placed.tiling.chunk_bytes()).next_multiple_of(128);
         let ring_bytes = if self.bucket > 64 { variant.ring_bytes() } else { variant.ring_bytes().min(RING_BYTES) };
-        let slots = ((ring_bytes - placed.tiling.codebook_bytes) / slot_bytes)
+        let is_gated = matches!(results, Results::Gated(_));
+        let table_bytes = placed.tiling.codebook_bytes + if is_gated { peak_bytes(rows) } else { 0 };
+        let slots = ((ring_bytes - table_bytes) / slot_bytes)
             .min(placed.tiling.longest_share())
             .clamp(variant.least_slots(), MAX_SLOTS);
         let in_flight = |bytes: usize, least: usize| (bytes / placed.tiling.chunk_bytes()).max(least).min(slots) as u32;
@@ -77,21 +187,32 @@ impl Translator<'_> {
             padding: 0,
         };
 
-        let module = ModuleKind::Matmul { rows, types: map.stored_types.clone() };
+        let module = ModuleKind::Matmul {
+            rows,
+            types: if is_gated { &map.interleaved_types } else { &map.stored_types }.clone(),
+            is_gated,
+        };
         let (shares, all) = (placed.tiling.shares.len(), hardware.multiprocessors);
         // On an H100 they take 0.1 ms off a step of 16 or 32 rows.
         let has_spare_blocks = variant.early_launch && 4 * shares >= 3 * all && self.bucket <= 32;
         let blocks = if has_spare_blocks { all } else { shares };
         let launch = self.placed.launch(module, "matmul", [blocks, 1, 1], variant.matmul_threads(rows));
-        let launch = launch
-            .shared(slots * slot_bytes + placed.tiling.codebook_bytes)
-            .spread(shares, hardware)
-            .with(placed.weights)
-            .with(self.operand.skip_rows(range.start, variant.slab_rows))
-            .with(self.product.skip_rows(range.start));
-        let launch = launch.described(self.describe(matrix), placed.tiling.record_bytes * (range.len() / rows));
         let launch =
-            launch.int(slots).int(slot_bytes).with(pacing).with(map.codebooks).int(range.start).int(range.len());
+            launch.shared(slots * slot_bytes + table_bytes).spread(shares, hardware).with(placed.weights).with(operand);
+        let launch = match results {
+            Results::Slices(product) => launch.with(product),
+            Results::Gated(hidden) => {
+                let peaks_at = (slots * slot_bytes + placed.tiling.codebook_bytes) as u32;
+                launch.with(Gated {
+                    hidden,
+                    relay: self.relay(slabs * shares, rows / 4),
+                    blocks: shares as u32,
+                    peaks_at,
+                })
+            }
+        };
+        let launch = launch.described(self.describe(matrix), placed.tiling.record_bytes * slabs);
+        let launch = launch.int(slots).int(slot_bytes).with(pacing).with(map.codebooks).with(stripe);
         self.launches.push(Launch { turn: map.ring.turn_of(matrix), ..launch });
     }
 

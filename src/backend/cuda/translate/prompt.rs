@@ -2,6 +2,7 @@
 
 use super::translator::{Placed, Translator};
 use crate::backend::cuda::arguments::Chunks;
+use crate::backend::cuda::driver::Address;
 use crate::backend::cuda::memory_map::Use;
 use crate::backend::cuda::pass::CHUNK_TOKENS;
 use crate::backend::cuda::sources::ModuleKind;
@@ -38,7 +39,13 @@ impl Translator<'_> {
         let launch =
             launch.shared(hardware.variant.scan_stages() * SCAN_STAGE_BYTES).spread(2 * shape.value_heads, hardware);
         self.launches.push(launch.with(layer).with(self.product).with(chunks).with(outputs));
+        self.gate_outputs(delta_net, outputs);
+    }
 
+    /// Makes the next operand from the delta rule's outputs.
+    pub fn gate_outputs(&mut self, delta_net: DeltaNet, outputs: Address) {
+        let shape = self.placed.blueprint[delta_net.state];
+        let width = shape.value_heads * DELTA_HEAD;
         let (operand, (weight, epsilon)) = (self.new_operand(width, None), self.placed.norm(Some(delta_net.norm)));
         let launch = self.per_chunk(ModuleKind::DeltaChunks, "gate_outputs", width).with(outputs).with(self.product);
         self.launches.push(launch.int(shape.channels()).with(weight).with(epsilon).with(operand));

@@ -1,7 +1,7 @@
 //! The operations on rows between two matmuls (`kernels/rows.cu`).
 
 use super::translator::{Placed, Translator};
-use crate::backend::cuda::arguments::{Operand, Product};
+use crate::backend::cuda::arguments::{Operand, Product, Stripe};
 use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::sources::ModuleKind;
 use crate::backend::cuda::tiling::CHUNK;
@@ -44,7 +44,7 @@ impl Translator<'_> {
         let launch = if self.is_prompt() {
             self.placed.launch(ModuleKind::PromptRows, "update_prompt_rows", [1, self.rows, 1], 256)
         } else {
-            self.warp_per_item("update_rows", width.div_ceil(CHUNK))
+            self.warp_per_item("update_rows", self.rows * width.div_ceil(CHUNK))
         };
         let launch = launch.with(map.buffers[buffer.0]).int(width);
         self.launches
@@ -52,15 +52,22 @@ impl Translator<'_> {
         ops
     }
 
-    pub fn swiglu(&mut self) {
-        let operand = self.new_operand(self.product_width / 2, None);
-        let launch = self.warp_per_item("swiglu", (operand.chunks as usize).div_ceil(2));
-        self.launches.push(launch.with(self.product).with(operand));
+    pub fn swiglu(&mut self, hidden: Operand, is_interleaved: bool, stripe: Stripe) {
+        let kernel = if is_interleaved { "swiglu_interleaved" } else { "swiglu" };
+        let launch =
+            self.warp_per_item(kernel, self.rows.min(stripe.most as usize) * (hidden.chunks as usize).div_ceil(2));
+        self.launches.push(launch.with(self.product).with(hidden).with(stripe));
     }
 
-    /// A launch whose warps share so many items of each row, in even rounds.
-    fn warp_per_item(&self, kernel: &'static str, row_items: usize) -> Launch {
-        let items = self.rows * row_items;
+    /// Adds up the slices of a product, for rows that share a pass with rows which have one slice.
+    pub fn add_slices(&mut self, product: Product, whole: Product, stripe: Stripe) {
+        let launch =
+            self.placed.launch(ModuleKind::Rows, "add_slices", [self.placed.hardware.multiprocessors, 1, 1], 1024);
+        self.launches.push(launch.with(product).with(whole.data).with(stripe));
+    }
+
+    /// A launch whose warps share so many items, in even rounds.
+    fn warp_per_item(&self, kernel: &'static str, items: usize) -> Launch {
         let blocks = items.min(self.placed.hardware.multiprocessors);
         let starts_early = self.placed.hardware.variant.early_launch && self.bucket <= 32;
         let rounds = items.div_ceil(blocks * if starts_early { WARPS_BESIDE_MATMUL } else { MOST_WARPS });

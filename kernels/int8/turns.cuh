@@ -1,4 +1,4 @@
-// Makes the two consumer warpgroups take turns at the tensor cores, so that one multiplies while the other expands.
+// Makes the two consumer warpgroups take turns at the tensor cores, so that one multiplies while the other scales.
 // FlashAttention-3 calls this ping-pong. Left alone, they would share the tensor cores evenly, end together, and then
 // both leave them idle.
 #include "common/base.cuh"
