@@ -15,11 +15,13 @@
 
 // A block takes one value head (x) along one route (y) of one member (z).
 template <bool HAS_SPARE>
-INLINE void verify(Frame pass, DeltaLayer& layer, const DeltaWeights& weights, const Product& product, const Operand& operand, int batch_visits) {
+INLINE void verify(Frame pass, const DeltaLayer& shared_layer, const DeltaWeights& weights, const Product& product, const Operand& operand,
+                   int batch_visits) {
   DYNAMIC_SHARED(memory);
   let_next_kernel_start();
   const Member* member = pass->member(blockIdx.z);
   if (member->rows == 0) return;
+  DeltaLayer layer = shared_layer;
   layer.turn_to(member);
   Batches batches;
   batches.read(member, blockIdx.y, batch_visits);
@@ -48,6 +50,8 @@ INLINE void verify(Frame pass, DeltaLayer& layer, const DeltaWeights& weights, c
       ((float*)place.inputs[VALUE])[column] = delta, ((float*)place.inputs[QUERY])[column] = answer;
     });
     __syncthreads();
+    // The log is found anew, since its addresses would otherwise be held in registers all through the walk.
+    if (!HAS_SPARE) layer = shared_layer, layer.turn_to(pass->member(blockIdx.z));
     head.finish(count, operand);
     if (!next) return;
     if (!HAS_SPARE) batches.read(pass->member(opaque(blockIdx.z)), next, batch_visits);

@@ -23,7 +23,7 @@ KERNEL(256, 4) update_prompt_rows(Frame pass, float* buffer, int width, int keep
     float4 kept[AT_ONCE], sums[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) columns[i] = min(from + i * STRIDE, width - 4), kept[i] = keep ? load4(buffer + columns[i]) : zero4();
-    if (product.data) product.at4<1>(row, columns, sums);
+    if (product.data) product.at4<2>(row, columns, sums);
 #pragma unroll
     for (int i = 0, column = from; i < AT_ONCE && column < width; i++, column += STRIDE) {
       float4 x = kept[i];

@@ -5,6 +5,7 @@
 //
 // With penalties or masks (src/backend/steering.rs), those two first give the model's own log-probabilities. Then
 // `steer` changes the logits in place, `reduce_logits` runs again, and `choose_steered` replaces the token.
+#include "common/gumbel.cuh"
 #include "common/registers.cuh"
 
 constexpr int THREADS = 1024;
@@ -21,14 +22,6 @@ INLINE u32 token_of(Rank rank) { return ~(u32)rank; }
 INLINE float value_of(Rank rank) {
   u32 bits = rank >> 32;
   return __uint_as_float(bits >> 31 ? bits & 0x7fffffff : ~bits);
-}
-
-INLINE float gumbel(u64 noise, u32 token) {
-  u64 bits = noise + (token + 1ull) * 0x9e3779b97f4a7c15;
-  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-  float uniform = fminf(((float)(u32)((bits ^ bits >> 31) >> 32) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
-  return -logf(-log1pf(-uniform));
 }
 
 // All relative to the stretch's best logit. `drawn` is its winner under noise, ranked by score.

@@ -117,7 +117,7 @@ struct Head {
         if (log && (part == VALUE || logs_key())) store4(log + column_of(part), input);
       }
       float overlap = normalise(results[KEY], results[QUERY], weights.epsilon);
-      if (log && logs_key()) logged_key(layer, visit.node(), opaque(key_index)).set(results[KEY]);
+      if (log && logs_key()) logged_key(layer, visit.node(), key_index).set(results[KEY]);
       if (lane == 0) place.key_dot_query = overlap;
       place.key.set(results[KEY]), place.value[lane] = results[VALUE];
       place.halves.key[lane] = as_halves(results[KEY]), place.halves.query[lane] = as_halves(results[QUERY]);

@@ -9,20 +9,12 @@
 // The second block goes on from the first one's sums, so the order of the additions is that of an uncut tile. Each block
 // takes its pieces from right to left, and so has handed on its sums before its neighbour needs them.
 #include "common/relay.cuh"
+#include "common/strip.cuh"
 #include "int8/slab.cuh"
 #include "matmul/expand.cuh"
 
 constexpr int BAND_STRIPS = 4, TILE_WARPS = 2 * BAND_STRIPS, TILE_THREADS = 32 * TILE_WARPS;
 constexpr int TILE_GROUPS = ROWS / 8;
-
-// A band that is short of strips repeats its last one, with no columns.
-struct __align__(16) Strip {
-  u64 offset;  // of its first record
-  u32 stride;  // from one chunk's record to the next
-  int kind, record_bytes, first_scale;
-  int column, columns;  // of the product
-};
-MIRRORED(Strip);
 
 struct TileSums {
   // [m][n][i] belongs to weight row 4g + 2m + i / 2 of the warp's strip, and to operand row 8n + 2t + i % 2.

@@ -18,6 +18,7 @@ mod meter;
 mod op;
 mod pass;
 mod place;
+mod rescoring;
 mod steering;
 
 pub use arithmetic::{Arithmetic, EARLY_TOKENS};
@@ -33,4 +34,5 @@ pub use meter::{Charge, Meter};
 pub use op::*;
 pub use pass::*;
 pub use place::*;
+pub use rescoring::RESCORED;
 pub use steering::*;

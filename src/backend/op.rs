@@ -40,6 +40,9 @@ pub enum Op {
     StoreKv(Keys),
     /// operand = the gated delta rule's normed and gated result, from a product of `[q | k | v | z | beta | alpha]`.
     DeltaNet(DeltaNet),
+    /// Only between a `Project` and a `Select` that neither samples nor steers. The best [`RESCORED`](super::RESCORED) tokens get
+    /// their logits from this matrix instead. It has one part, of five bits or more, and no bias.
+    Rescore { matrix: MatrixId },
     /// Takes the product as logits, and ends the program with a [`Choice`](super::Choice) for each row.
     Select,
 }

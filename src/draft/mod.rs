@@ -14,6 +14,7 @@ mod forest;
 mod lookup;
 mod model;
 mod mtp;
+mod output;
 mod script;
 mod sibling_rank;
 mod small;

@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::candidates::Candidates;
 use super::forest::{Frontier, Shape};
 use super::taps::TapFeed;
-use crate::backend::{Blueprint, CacheType, MatrixId, Place, Rule};
-use crate::model::{Chunk, Devices, Holder, Linear, Model, Site, Staged};
+use crate::backend::{CacheType, Place, Rule};
+use crate::model::{Chunk, Devices, Holder, Site};
 use crate::tree::Tree;
 
 /// Where a draft goes, and what it must have room for.
@@ -22,6 +22,8 @@ pub struct Room {
     pub kv_type: CacheType,
     /// The most rows in one of the target's passes over a prompt.
     pub prefill_rows: usize,
+    /// Whether the site is a card that holds everything, and may take more to make the draft quicker.
+    pub has_spare_memory: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -118,17 +120,4 @@ pub trait DraftModel {
     /// Ends the step for the members that go on. The target still holds the taps of their trees. A draft that does not
     /// explore is also given runs that were no members.
     fn commit(&mut self, devices: &mut Devices, kept: &mut [Kept<'_>]) -> Result<()>;
-}
-
-/// A draft's own output matrix, or else the target's: borrowed if that is on the same site, and otherwise copied.
-pub(super) fn install_output(
-    own: Option<&Linear>,
-    target: (&Model, &Staged),
-    site: Site,
-    blueprint: &mut Blueprint,
-) -> MatrixId {
-    match (own, target.1.output) {
-        (None, (holder, borrowed)) if holder == site => borrowed,
-        _ => own.unwrap_or(&target.0.output).install(blueprint),
-    }
 }

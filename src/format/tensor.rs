@@ -14,7 +14,8 @@ use super::quants::narrow;
 /// The type that [`Tensor::narrowed`] gives. Most targets hold it too, so it seldom adds a type to the kernels.
 const NARROW: TensorType = TensorType::Q4_K;
 const NARROW_VALUES: usize = NARROW.block().0;
-const NARROW_BYTES: usize = NARROW.block().1;
+/// The type that [`Tensor::coarsened`] gives. Its blocks have as many values.
+const COARSE: TensorType = TensorType::Q3_K;
 /// A narrowed tensor is read so many blocks at a time, which stay in the processor's cache.
 const BLOCKS_A_READ: usize = 256;
 
@@ -68,6 +69,12 @@ impl Tensor {
         Self { kind: if is_wide { NARROW } else { self.kind }, ..self.clone() }
     }
 
+    /// The same in three bits, if it has five or more and its rows are whole blocks.
+    pub fn coarsened(&self) -> Option<Self> {
+        let is_wide = self.columns.is_multiple_of(NARROW_VALUES) && 8 * self.row_bytes() > 5 * self.columns;
+        is_wide.then(|| Self { kind: COARSE, ..self.clone() })
+    }
+
     pub fn row_bytes(&self) -> usize {
         self.kind.bytes(self.columns)
     }
@@ -88,14 +95,13 @@ impl Tensor {
             return self.read_stored(at, out);
         }
         let (stored_bytes, mut stored) = (self.stored.bytes(NARROW_VALUES), Vec::new());
-        let (blocks, mut skipped) = (at / NARROW_BYTES..(at + out.len()).div_ceil(NARROW_BYTES), at % NARROW_BYTES);
+        let block_bytes = self.kind.block().1;
+        let (blocks, mut skipped) = (at / block_bytes..(at + out.len()).div_ceil(block_bytes), at % block_bytes);
         for first in blocks.clone().step_by(BLOCKS_A_READ) {
             stored.resize(BLOCKS_A_READ.min(blocks.end - first) * stored_bytes, 0);
             self.read_stored(first * stored_bytes, &mut stored)?;
-            for block in self.narrow_blocks(&stored) {
-                // Writing to a slice moves its start on, and stops at its end.
-                let _ = out.write(&block[std::mem::take(&mut skipped)..])?;
-            }
+            // Writing to a slice moves its start on, and stops at its end.
+            let _ = out.write(&self.narrow_blocks(&stored)[std::mem::take(&mut skipped)..])?;
         }
         Ok(())
     }
@@ -110,12 +116,16 @@ impl Tensor {
         }
     }
 
-    fn narrow_blocks(&self, stored: &[u8]) -> impl Iterator<Item = [u8; NARROW_BYTES]> {
-        let mut values = [0.0; NARROW_VALUES];
-        stored.chunks_exact(self.stored.bytes(NARROW_VALUES)).map(move |bytes| {
+    fn narrow_blocks(&self, stored: &[u8]) -> Vec<u8> {
+        let (mut values, mut blocks) = ([0.0; NARROW_VALUES], Vec::new());
+        for bytes in stored.chunks_exact(self.stored.bytes(NARROW_VALUES)) {
             self.stored.decode(bytes, &mut values);
-            narrow::q4_k(&values)
-        })
+            match self.kind {
+                NARROW => blocks.extend(narrow::q4_k(&values)),
+                _ => blocks.extend(narrow::q3_k(&values)),
+            }
+        }
+        blocks
     }
 
     pub fn slice_rows(&self, rows: Range<usize>) -> Self {
@@ -127,7 +137,7 @@ impl Tensor {
         if self.stored == self.kind {
             self.kind.decode(stored, values);
         } else {
-            self.kind.decode(Vec::from_iter(self.narrow_blocks(stored)).as_flattened(), values);
+            self.kind.decode(&self.narrow_blocks(stored), values);
         }
     }
 

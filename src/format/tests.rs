@@ -48,18 +48,21 @@ fn a_narrowed_tensor_stays_near_its_values_however_it_is_read() {
     let (rng, columns, rows) = (&mut StdRng::seed_from_u64(1), 512, 300);
     // The rows differ in size, and the first is all zeros.
     let values = Vec::from_iter((0..rows * columns).map(|at| rng.random_range(-0.1..0.1) * (at / columns % 50) as f32));
-    for kind in [TensorType::F32, TensorType::F16, TensorType::BF16, TensorType::Q8_0] {
-        let narrowed = Tensor::from_bytes("wide", kind, columns, kind.encode(&values)).narrowed();
-        assert_eq!(narrowed.kind, TensorType::Q4_K);
+    let kinds = [TensorType::F32, TensorType::F16, TensorType::BF16, TensorType::Q8_0];
+    // Sixteen even levels leave uniform values an error of a fifteenth of their size, and eight of about a seventh.
+    let ways = [(TensorType::Q4_K, 14.0_f32), (TensorType::Q3_K, 6.0)];
+    for (kind, (narrow, ratio)) in kinds.into_iter().flat_map(|kind| ways.map(|way| (kind, way))) {
+        let wide = Tensor::from_bytes("wide", kind, columns, kind.encode(&values));
+        let narrowed = if narrow == TensorType::Q4_K { wide.narrowed() } else { wide.coarsened().unwrap() };
+        assert_eq!(narrowed.kind, narrow);
         let mut bytes = vec![0; narrowed.byte_count()];
         narrowed.read_into(0, &mut bytes).unwrap();
-        let rounded = Tensor::from_bytes("narrow", TensorType::Q4_K, columns, bytes.clone()).to_f32();
+        let rounded = Tensor::from_bytes("narrow", narrow, columns, bytes.clone()).to_f32();
         assert_eq!(narrowed.to_f32(), rounded);
         for (wide, narrow) in values.chunks(columns).zip(rounded.chunks(columns)) {
             let squares: f32 = wide.iter().map(|value| value * value).sum();
             let errors: f32 = wide.iter().zip(narrow).map(|(a, b)| (a - b).powi(2)).sum();
-            // Sixteen even levels leave uniform values an error of a fifteenth of their size.
-            assert!(errors <= squares / 14.0_f32.powi(2), "{kind:?}: {errors} of {squares}");
+            assert!(errors <= squares / ratio.powi(2), "{kind:?}: {errors} of {squares}");
         }
         for _ in 0..20 {
             let (row, mut decoded) = (rng.random_range(0..rows), vec![0.0; columns]);
@@ -75,6 +78,7 @@ fn a_narrowed_tensor_stays_near_its_values_however_it_is_read() {
     let ragged = Tensor::from_bytes("ragged", TensorType::F32, 96, vec![0; 4 * 96]);
     assert_eq!(ragged.narrowed().kind, TensorType::F32);
     assert_eq!(blocks().tensor("Q6_K.random").unwrap().narrowed().kind, TensorType::Q6_K);
+    assert!(ragged.coarsened().is_none() && blocks().tensor("Q4_1.random").unwrap().coarsened().is_none());
 }
 
 #[test]

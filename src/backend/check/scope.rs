@@ -21,6 +21,7 @@ pub struct Scope {
     int8: bool,
     delta_net: bool,
     selection: bool,
+    rescoring_type: Option<usize>,
     draft_operations: bool,
 }
 
@@ -39,6 +40,10 @@ impl Scope {
             int8: !blueprint.int8_matrices.is_empty(),
             delta_net: !blueprint.states.is_empty(),
             selection: has(|op| matches!(op, Op::Select)),
+            rescoring_type: blueprint.programs.iter().flat_map(|program| &program.ops).find_map(|op| match *op {
+                Op::Rescore { matrix } => place(&blueprint[matrix].parts[0]),
+                _ => None,
+            }),
             draft_operations: has(|op| matches!(op, Op::NormalizeInto { .. } | Op::Convolve(_))),
         }
     }
@@ -61,6 +66,9 @@ impl Scope {
         }
         if self.selection {
             selection::add_quick_check(&mut bench);
+        }
+        if let Some(&kind) = self.rescoring_type.and_then(|at| TensorType::ALL.get(at)) {
+            selection::add_rescoring(&mut bench, kind);
         }
         if self.draft_operations {
             drafts::add_checks(&mut bench);
@@ -94,6 +102,7 @@ mod tests {
                 int8: at % 2 == 0,
                 delta_net,
                 selection: true,
+                rescoring_type: (kind == TensorType::Q6_K).then_some(at),
                 draft_operations: false,
             };
             let suite = Suite::quick(&scope, &CpuDevice::reference(Arc::new(Silent))).unwrap();

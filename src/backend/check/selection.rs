@@ -7,8 +7,8 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 use super::bench::{Bench, Observed};
 use super::random;
 use crate::backend::{
-    Backend, Choice, MAX_TOP, Masks, Matrix, Occurrences, Op, Pass, Penalties, ProgramId, ProgramKind, Rows, Rule,
-    Selection, Steering,
+    Backend, Choice, MAX_ROWS, MAX_TOP, Masks, Matrix, Occurrences, Op, Pass, Penalties, ProgramId, ProgramKind,
+    RESCORED, Rows, Rule, Selection, Steering,
 };
 use crate::format::TensorType;
 use crate::tree::{Sampling, Tree};
@@ -29,6 +29,42 @@ pub fn add_checks(bench: &mut Bench) {
     let mut broken = random::values(1000, &mut bench.rng);
     broken[777] = f32::NAN;
     selection(bench, "selection, not finite", broken);
+    for kind in [TensorType::Q5_K, TensorType::Q6_K, TensorType::Q8_0, TensorType::BF16] {
+        add_rescoring(bench, kind);
+    }
+}
+
+/// A scan of a rough matrix, whose best tokens are scored again. They lead by so much that rounding cannot change which they are.
+pub fn add_rescoring(bench: &mut Bench, kind: TensorType) {
+    const SIZE: usize = 300;
+    let width = 512;
+    let (matrix, from) = (bench.matrix(width, &[(kind, SIZE)], false), bench.buffer(width));
+    let parts = vec![random::tensor(kind, width, SIZE, &mut bench.rng)];
+    let leads = (0..SIZE).map(|token| if token % 9 == 4 && token / 9 < RESCORED { 0.0 } else { -200.0 });
+    let bias = Some(bench.blueprint.add_vector(leads.collect()));
+    let rough = bench.blueprint.add_matrix(Matrix { parts, bias });
+    let ops = [
+        Op::Normalize { from, norm: bench.norm(width) },
+        Op::Project { matrix: rough },
+        Op::Rescore { matrix },
+        Op::Select,
+    ];
+    let (program, inputs) =
+        (bench.program(ProgramKind::Block, MAX_ROWS, &ops), random::values(MAX_ROWS * width, &mut bench.rng));
+    bench.add(format!("rescoring with {kind:?}"), 1.0, move |backend| {
+        let mut observed = Observed::default();
+        backend.write(from, &inputs)?;
+        for (selection, rows) in [(selections()[0], 3), (selections()[3], 140)] {
+            let pass =
+                Pass { selection: Selection { top: RESCORED, ..selection }, ..Pass::new(9, Rows::Consecutive(rows)) };
+            for mut choice in backend.run(program, &pass)? {
+                choice.top.sort_by_key(|&(token, _)| token);
+                observed.tokens.extend(choice.top.iter().map(|&(token, _)| token));
+                observed.rows.push(choice.top.iter().map(|&(_, logprob)| logprob).collect());
+            }
+        }
+        Ok(observed)
+    });
 }
 
 fn selections() -> Vec<Selection> {

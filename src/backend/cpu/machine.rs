@@ -13,6 +13,7 @@ use super::{attention, delta, math, select};
 use crate::backend::{
     Backend, Blueprint, BufferId, Choice, Commit, Convolution, Meter, Op, Part, Pass, ProgramId, SequenceId,
 };
+use crate::format::Tensor;
 
 pub struct Machine {
     pub blueprint: Blueprint,
@@ -72,7 +73,8 @@ impl Backend for Machine {
                     store.experts.run(context, experts, &store.buffers[from.0], norm, &mut store.product)?
                 }
                 Op::Convolve(convolution) => convolve(context, convolution, store)?,
-                Op::Select => return choose(context, store),
+                Op::Rescore { matrix } => return choose(context, store, Some(&self.blueprint[matrix].parts[0])),
+                Op::Select => return choose(context, store, None),
                 _ => move_rows(context, op, store)?,
             }
         }
@@ -205,13 +207,17 @@ fn convolve(context: Context<'_>, convolution: Convolution, store: &mut Store) -
     Ok(())
 }
 
-fn choose(context: Context<'_>, store: &mut Store) -> Result<Vec<Choice>> {
+fn choose(context: Context<'_>, store: &mut Store, rescorer: Option<&Tensor>) -> Result<Vec<Choice>> {
     let make_masks = |pass: &Pass<'_>| pass.steering.and_then(|steering| steering.masks).map(|make| make());
     let (masks, vocabulary) = (Vec::from_iter(context.batch.iter().map(make_masks)), store.product.width);
     let choices = vec![OnceLock::new(); context.rows()];
     context.pool.run_chunks(store.product.rows_mut(choices.len()), vocabulary, |task, logits| {
         let (index, row) = context.owners[task.index];
-        let choice = select::choose(context.variant, logits, &context.batch[index], row, masks[index].as_ref());
+        let (variant, pass) = (context.variant, &context.batch[index]);
+        let choice = match rescorer {
+            Some(matrix) => select::rescored(variant, logits, pass, row, matrix, store.operand.row(task.index)),
+            None => select::choose(variant, logits, pass, row, masks[index].as_ref()),
+        };
         choices[task.index].get_or_init(|| choice);
     })?;
     Ok(choices.into_iter().filter_map(OnceLock::into_inner).collect())

@@ -4,7 +4,8 @@ use std::cmp::Ordering;
 
 use super::math;
 use super::simd::{Simd, Variant, dispatch};
-use crate::backend::{BANNED, Choice, MAX_TOP, Masks, Occurrences, Pass, Rows, Rule, Selection, Steering};
+use crate::backend::{BANNED, Choice, MAX_TOP, Masks, Occurrences, Pass, RESCORED, Rows, Rule, Selection, Steering};
+use crate::format::Tensor;
 use crate::tree::{Noise, Sampling};
 
 /// Logits that are weighed, or passed over, together.
@@ -59,6 +60,32 @@ pub fn choose(variant: Variant, logits: &mut [f32], pass: &Pass<'_>, row: usize,
     let logprob = |token: &Token| token.logit - highest - log_total;
     let top = best.iter().take(listed).map(|token| (token.id, logprob(token))).collect();
     Choice { token: picked.id, logprob: logprob(&picked), top, range: Some((lowest, highest)) }
+}
+
+/// The same, with the best tokens' logits worked out again from their rows of a matrix and its operand.
+pub fn rescored(
+    variant: Variant,
+    logits: &mut [f32],
+    pass: &Pass<'_>,
+    row: usize,
+    matrix: &Tensor,
+    operand: &[f32],
+) -> Choice {
+    let Selection { rule, top, lead } = pass.selection;
+    let selection = Selection { top: top.max(RESCORED), ..pass.selection };
+    let (mut choice, mut weights) =
+        (choose(variant, logits, &Pass { selection, ..*pass }, row, None), vec![0.0; matrix.columns]);
+    let logprobs = Vec::from_iter(choice.top.iter().take(RESCORED).map(|&(token, logprob)| {
+        matrix.decode_row(token as usize, &mut weights);
+        weights.iter_mut().zip(operand).for_each(|(weight, value)| *weight *= value);
+        let mut logit = math::reduce(&weights, 0.0, |a, b| a + b);
+        if let Rule::SharedNoise(sampling) = rule {
+            logit = logit / sampling.temperature + Noise::new(sampling.seed, pass.position(row) + lead).gumbel(token);
+        }
+        logprob + (logit - logits[token as usize])
+    }));
+    choice.rescore(logprobs, top);
+    choice
 }
 
 /// Applies the penalties to one row. Returns the logits that the tokens of the occurrences had before.

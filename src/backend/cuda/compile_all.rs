@@ -101,6 +101,7 @@ fn every_module(variant: &Variant) -> Vec<ModuleKind> {
     modules.extend([STEP_GROUP_ROWS, PROMPT_GROUP_ROWS].map(|rows| ModuleKind::Experts { rows, types: Vec::new() }));
     modules.extend([ModuleKind::DeltaChunks, ModuleKind::Embed, ModuleKind::PromptRows, ModuleKind::Router]);
     modules.extend([ModuleKind::DeltaTree, ModuleKind::Drafts, ModuleKind::Rows, ModuleKind::Select]);
+    modules.extend([TensorType::Q6_K, TensorType::F16].map(ModuleKind::Rescore));
     // Repacking differs only in how halves are packed, which the oldest and the newest cards cover.
     let every_repack = matches!(variant.mma, Mma::K4 | Mma::Warpgroup);
     modules.extend(

@@ -121,13 +121,18 @@ pub fn choice_words(top: usize) -> usize {
     6 + 2 * top
 }
 
-pub fn decode_choice(words: &[u32]) -> Choice {
+/// With `rescored` logits, the row may list more than the `top` tokens that are wanted.
+pub fn decode_choice(words: &[u32], rescored: &[u32], top: usize) -> Choice {
     let [lowest, highest, log_sum] = [words[2], words[3], words[4]].map(f32::from_bits);
     let logprob = |logit| f32::from_bits(logit) - highest - log_sum;
-    Choice {
+    let mut choice = Choice {
         token: words[0],
         logprob: logprob(words[1]),
         top: words[6..].as_chunks().0.iter().map(|&[token, logit]| (token, logprob(logit))).collect(),
         range: highest.is_finite().then_some((lowest, highest)),
+    };
+    if !rescored.is_empty() {
+        choice.rescore(rescored.iter().copied().map(logprob), top);
     }
+    choice
 }

@@ -13,7 +13,8 @@ use super::pass::{choice_words, decode_choice, encode};
 use super::routes::Routing;
 use super::sources::ModuleKind;
 use crate::backend::{
-    Choice, MAX_ROWS, MAX_TOP, Masks, Occurrences, Pass, Rows, Rule, Selection, Steering, batch_rows, with_first_rows,
+    Choice, MAX_ROWS, MAX_TOP, Masks, Occurrences, Pass, RESCORED, Rows, Rule, Selection, Steering, batch_rows,
+    with_first_rows,
 };
 
 /// Mirror `THREADS` and `Stretch` in `kernels/select.cu`.
@@ -29,14 +30,16 @@ pub struct Selector {
     frame: Frame,
     logits: Product,
     vocabulary: Vocabulary,
-    choices: Address,
+    /// A row for each of a pass's, and then so many rescored logits for each.
+    pub choices: Address,
+    rescored: usize,
     /// Where a pass's steering is uploaded, after the room for the saved logits.
     steering: Address,
 }
 
 impl Selector {
     /// For up to `rows` rows of `size` logits.
-    pub fn new(frame: Frame, logits: Product, size: usize, rows: usize, scratch: &mut Scratch) -> Self {
+    pub fn new(frame: Frame, logits: Product, size: usize, rows: usize, rescores: bool, scratch: &mut Scratch) -> Self {
         let vocabulary = Vocabulary {
             stretches: scratch.take(Use::Stretches, rows * STRETCHES * STRETCH_BYTES),
             size: size as u32,
@@ -44,8 +47,9 @@ impl Selector {
         };
         let words = SAVED_ROWS * size + 2 * MAX_ROWS + rows * size.div_ceil(32);
         let steering = scratch.take(Use::Steering, 4 * words + size * size_of::<Occurrences>());
-        let choices = scratch.take(Use::Choices, 4 * rows * choice_words(MAX_TOP));
-        Self { frame, logits, vocabulary, choices, steering }
+        let rescored = if rescores { RESCORED } else { 0 };
+        let choices = scratch.take(Use::Choices, 4 * rows * (choice_words(MAX_TOP) + rescored));
+        Self { frame, logits, vocabulary, choices, rescored, steering }
     }
 
     pub fn plain(&self, rows: usize) -> [Launch; 2] {
@@ -89,16 +93,20 @@ impl Selector {
             self.steer(kernels, (*first_row, pass), steering, masks)?;
         }
         let row_words = choice_words(self.top(batch));
-        let mut words = vec![0; batch_rows(batch) * row_words];
+        let mut words = vec![0; batch_rows(batch) * (row_words + self.rescored)];
         kernels.gpu.download(self.choices, cast_slice_mut(&mut words))?;
+        let (rows, logits) = words.split_at(batch_rows(batch) * row_words);
         let tops = batch.iter().flat_map(|pass| std::iter::repeat_n(pass.selection.top, pass.row_count()));
-        let own = words.chunks_exact(row_words).zip(tops).map(|(row, top)| &row[..row_words.min(choice_words(top))]);
-        Ok(own.map(decode_choice).collect())
+        let decode = |(index, (row, top)): (usize, (&[u32], usize))| {
+            let listed = row_words.min(choice_words(top.max(self.rescored)));
+            decode_choice(&row[..listed], &logits[index * self.rescored..][..self.rescored], top)
+        };
+        Ok(rows.chunks_exact(row_words).zip(tops).enumerate().map(decode).collect())
     }
 
     /// The card lists as many tokens for each row as any pass wants.
     fn top(&self, batch: &[Pass<'_>]) -> usize {
-        batch.iter().map(|pass| pass.selection.top).max().unwrap_or(0).min(self.vocabulary.size as usize)
+        batch.iter().map(|pass| pass.selection.top).fold(self.rescored, usize::max).min(self.vocabulary.size as usize)
     }
 
     fn steer(

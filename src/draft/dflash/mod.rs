@@ -23,7 +23,7 @@ pub use weights::DflashWeights;
 use self::markov::{Bigrams, MarkovHead};
 use self::selector::{Lattice, Selector};
 use super::candidates::{Candidate, Candidates, DraftNode, candidates_of};
-use super::model::{Anchor, DraftModel, DraftState, DraftTraits, Kept, Room, install_output};
+use super::model::{Anchor, DraftModel, DraftState, DraftTraits, Kept, Room};
 use super::taps::TapFeed;
 use crate::backend::{
     Blueprint, Buffer, BufferId, Embedded, MAX_ROWS, Op, Pass, Program, ProgramId, ProgramKind, Rows, Rule, Selection,
@@ -115,8 +115,7 @@ impl DFlash {
             ops.extend([Op::Project { matrix: selector.projection.install(blueprint) }, Op::Store { to: hidden }]);
             (Rc::new(selector.clone()), hidden)
         });
-        let matrix = install_output(weights.own_output.as_ref(), target, site, blueprint);
-        ops.extend([Op::Project { matrix }, Op::Select]);
+        ops.extend(weights.output.install(target, room, blueprint));
 
         let picked = blueprint.add_buffer(Buffer { rows, width: weights.taps.len() * width });
         let from_chunk = [&[Op::Load { from: feed.buffer }], &store_kv[..]].concat();

@@ -9,6 +9,7 @@ use super::selector::Selector;
 use super::taps::{TAP_KEYS, read_taps};
 use super::warnings::{Facts, MetadataWarning, warnings};
 use crate::backend::{MAX_ROWS, Pairing};
+use crate::draft::output::Output;
 use crate::format::Tensor;
 use crate::model::{Layer, Linear, MAX_LAYERS, Mixer, Model, RmsNorm, Rotation, SelfAttention, Source};
 use crate::support::Monitor;
@@ -37,7 +38,7 @@ pub struct DflashWeights {
     /// The target's, unless the file has its own.
     pub embedding: Tensor,
     pub embedding_scale: f32,
-    pub own_output: Option<Linear>,
+    pub output: Output,
     /// The token of each row of that, if it covers only some of the vocabulary.
     pub output_tokens: Option<Vec<u32>>,
     /// Whether the matrices of the layers and of the context are loaded in four bits.
@@ -96,7 +97,10 @@ impl DflashWeights {
             context_norm: source.rms_norm(context_norm, width)?,
             embedding: own_embedding.transpose()?.unwrap_or_else(|| target.embedding.clone()),
             embedding_scale: source.positive("embedding_scale", Some(1.0))?,
-            own_output: output_rows.map(|rows| source.linear(width, &[("output", rows)])).transpose()?,
+            output: Output::read(
+                source,
+                output_rows.map(|rows| source.linear(width, &[("output", rows)])).transpose()?,
+            )?,
             wrappers: if selector.is_some() { Wrapper::read_all(source, depth, width)? } else { Vec::new() },
             output_tokens,
             selector,

@@ -12,7 +12,7 @@ pub use weights::Head;
 use super::candidates::Candidates;
 use super::exploration::Explorations;
 use super::forest::Frontier;
-use super::model::{Anchor, DraftModel, DraftState, DraftTraits, Kept, Room, install_output};
+use super::model::{Anchor, DraftModel, DraftState, DraftTraits, Kept, Room};
 use super::taps::TapFeed;
 use crate::backend::{
     Blueprint, Buffer, BufferId, Embedded, MAX_ROWS, Op, Pass, Place, Program, ProgramId, ProgramKind, Rows,
@@ -64,13 +64,10 @@ impl Mtp {
         };
         let shared = Installed { stream, sequence, rope: head.rotation.install(blueprint) };
         let layer = head.layer.install(blueprint, shared);
-        let leave = [
-            Op::NormalizeInto { from: stream, norm: final_norm, to: states, column: 0 },
-            Op::Load { from: states },
-            Op::Project { matrix: install_output(head.own_output.as_ref(), target, site, blueprint) },
-            Op::Select,
-        ];
-        let guess = [&[Op::Gather { from: states, to: picked }][..], &enter(picked), &layer, &leave].concat();
+        let leave =
+            [Op::NormalizeInto { from: stream, norm: final_norm, to: states, column: 0 }, Op::Load { from: states }];
+        let output = head.output.install(target, room, blueprint);
+        let guess = [&[Op::Gather { from: states, to: picked }][..], &enter(picked), &layer, &leave, &output].concat();
         // Nothing reads the layer's result for a prompt token, so its norm, keys and values are enough.
         let store_kv = [&enter(states)[..], &layer[..1], &head.layer.install_store_kv(&layer, blueprint)].concat();
         let adopt = vec![

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use crate::backend::Pairing;
+use crate::draft::output::Output;
 use crate::format::{Gguf, Tensor, quoted};
 use crate::model::{Layer, Linear, Mixer, Model, RmsNorm, Rotation, SelfAttention, Source};
 
@@ -19,7 +20,7 @@ pub struct Head {
     pub layer: Layer,
     /// These three are the target's, unless the head has its own. A side file's copies of the target's are left unread.
     pub own_norm: Option<RmsNorm>,
-    pub own_output: Option<Linear>,
+    pub output: Output,
     pub embedding: Tensor,
 }
 
@@ -46,7 +47,7 @@ impl Head {
             rotation,
             layer: Layer::read(source, block, width, Mixer::Attention(attention))?,
             own_norm: own("nextn.shared_head_norm").map(|stem| source.rms_norm(&stem, width)).transpose()?,
-            own_output: output.transpose()?,
+            output: Output::read(source, output.transpose()?)?,
             embedding: embedding.transpose()?.unwrap_or_else(|| target.embedding.clone()),
         };
         source.finish(|tensor| !tensor.starts_with(&name("")))?;

@@ -39,6 +39,8 @@ struct Demand {
     expert_cache: ExpertCache,
     /// If set, dense matrices may stream, and about this share of them will.
     streamed_share: Option<f64>,
+    /// Whether the draft may take memory that only makes it quicker.
+    has_spare_memory: bool,
 }
 
 /// How much of its weights one site may keep.
@@ -117,7 +119,7 @@ impl Planner<'_> {
         loop {
             let (plan, notice) = self.choose(context)?;
             let (plan, slower) = self.enlarge_passes(plan)?;
-            let plan = self.enlarge_expert_caches(self.keep_what_fits(plan)?)?;
+            let plan = self.enlarge_expert_caches(self.keep_what_fits(self.offer_spare_memory(plan)?)?)?;
             if !must_replan(self, &plan)? {
                 notice
                     .iter()
@@ -130,6 +132,16 @@ impl Planner<'_> {
                 return Ok(plan);
             }
         }
+    }
+
+    /// Lets a draft on a card have what it can use, if that leaves every weight there.
+    fn offer_spare_memory(&self, plan: Plan) -> Result<Plan> {
+        let is_short = plan.demand.streamed_share.is_some() || plan.has_expert_cache();
+        if is_short || !self.placement.entries.iter().all(|entry| entry.name.is_gpu()) {
+            return Ok(plan);
+        }
+        let larger = self.price(Demand { has_spare_memory: true, ..plan.demand }, plan.split.clone())?;
+        Ok(if self.placement.shortages(&larger.footprints).is_empty() { larger } else { plan })
     }
 
     /// Other kernels lay out their memory differently, so a change calls for a new plan.
@@ -215,7 +227,16 @@ impl Planner<'_> {
     fn demand(&self, context: usize) -> Demand {
         let budget = most_nodes(self.setup.budget, self.setup, self.models, self.placement);
         let (slots, kv_type, prefill_rows) = (self.setup.parallel, self.setup.cache_type, passes::LEAST_PREFILL_ROWS);
-        Demand { context, budget, slots, kv_type, prefill_rows, expert_cache: ExpertCache::All, streamed_share: None }
+        Demand {
+            context,
+            budget,
+            slots,
+            kv_type,
+            prefill_rows,
+            expert_cache: ExpertCache::All,
+            streamed_share: None,
+            has_spare_memory: false,
+        }
     }
 
     fn price(&self, demand: Demand, split: Vec<usize>) -> Result<Plan> {
@@ -226,7 +247,7 @@ impl Planner<'_> {
 
     /// Prices a demand with an allowance of its own for each site.
     fn price_with(&self, demand: Demand, split: Vec<usize>, allowances: Vec<Allowance>) -> Result<Plan> {
-        let Demand { context, budget, slots, kv_type, prefill_rows, .. } = demand;
+        let Demand { context, budget, slots, kv_type, prefill_rows, has_spare_memory, .. } = demand;
         let rows = budget::most_rows(self.setup.budget, budget, slots);
         let mut blueprints = vec![Blueprint::default(); allowances.len()];
         let (model, draft) = (&self.models.target, self.models.draft.as_ref().filter(|_| budget > 0));
@@ -248,7 +269,16 @@ impl Planner<'_> {
                 blueprint.int8_matrices = 0..matrices;
             }
         }
-        let room = Room { site: self.placement.draft_site, context, budget, slots, rows, kv_type, prefill_rows };
+        let room = Room {
+            site: self.placement.draft_site,
+            context,
+            budget,
+            slots,
+            rows,
+            kv_type,
+            prefill_rows,
+            has_spare_memory,
+        };
         let draft = draft.and_then(|draft| draft.install((model, &target), room, &mut blueprints));
         let (capacity, overhang) = parallel::share(&mut blueprints, context, slots);
 

@@ -113,7 +113,11 @@ impl Translator<'_> {
             Op::NormalizeInto { from, norm, to, column } => self.normalize_into(from, norm, to, column),
             Op::Convolve(convolution) => self.convolve(convolution),
             Op::Experts { from, norm, experts } => self.experts(from, norm, experts),
-            Op::Select => self.select(),
+            Op::Rescore { matrix } => {
+                self.select(Some(matrix));
+                return &rest[1..];
+            }
+            Op::Select => self.select(None),
         }
         rest
     }
