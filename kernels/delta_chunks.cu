@@ -44,8 +44,6 @@ struct Chunks {
 MIRRORED(Chunks);
 static_assert(sizeof(KeyChunk) == 16384 && sizeof(ValueChunk) == 12544);
 
-INLINE float product_at(const Product& product, int row, int column) { return one_of(product.at4<1>(row, column & ~3), column % 4); }
-
 // The convolution and its SiLU, for four channels of eight rows. Rows beyond the pass give zeros.
 INLINE void convolve_eight(float4 (&results)[8], const DeltaLayer& layer, const Product& product, const float* convolution,
                            int first_row, int rows, int channel) {
@@ -110,8 +108,9 @@ INLINE void solve_chunk(Mixing& mixing, float (&lower)[TOKENS][TOKENS], const Gr
   }
 }
 
-// A block owns one chunk (y) of one key head (x) of one member (z), and the value heads that use it. A warp convolves eight tokens of each
-// head. The product is [q | k | v | z | beta | alpha]. Limited by memory bandwidth.
+// A block owns one chunk (y) of one member (z), and either one key head (x) with the mixing of the value heads that use it, or else
+// the values of those. A warp convolves eight tokens of each head. The product is [q | k | v | z | beta | alpha]. Limited by memory
+// bandwidth, and in a short pass by latency.
 // Blackwell's assembler needs more registers for it than four blocks would leave.
 KERNEL(CHUNK_THREADS, EARLY_LAUNCH && MMA_KIND != MMA_WARPGROUP ? 3 : 4)
 prepare_chunks(Frame pass, DeltaLayer layer, Product product, const float* convolution, const float* decay_rate, const float* decay_bias,
@@ -135,9 +134,10 @@ prepare_chunks(Frame pass, DeltaLayer layer, Product product, const float* convo
   auto value_chunk = [&](int head) -> ValueChunk& { return chunks.values[chunk() * layer.value_heads + head]; };
   pass.wait_for_inputs();
 
+  bool has_values = blockIdx.x >= layer.key_heads;
   float4 eight[8];
 #pragma unroll 1
-  for (int head = blockIdx.x; head < 2 * layer.key_heads + layer.value_heads; head += layer.key_heads) {
+  for (int head = blockIdx.x + has_values * layer.key_heads; head < 2 * layer.key_heads + has_values * layer.value_heads; head += layer.key_heads) {
     int lane = opaque(threadIdx.x) % 32, warp = opaque(threadIdx.x) / 32;
     DeltaLayer own_layer = layer;
     own_layer.turn_to(own());
@@ -158,6 +158,7 @@ prepare_chunks(Frame pass, DeltaLayer layer, Product product, const float* convo
       }
     }
   }
+  if (has_values) return;
   __syncthreads();
 
   KeyChunk& own_keys = chunks.keys[chunk() * layer.key_heads + blockIdx.x];
@@ -182,7 +183,10 @@ prepare_chunks(Frame pass, DeltaLayer layer, Product product, const float* convo
 #pragma unroll 1
   for (int head = blockIdx.x + warp * layer.key_heads; head < layer.value_heads; head += CHUNK_THREADS / 32 * layer.key_heads) {
     int row = own()->first_row + min(first_row + lane, rows - 1), beta_at = layer.channels() + layer.value_heads * HEAD + head;
-    float beta = sigmoid(product_at(product, row, beta_at)), alpha = product_at(product, row, beta_at + layer.value_heads) + decay_bias[head];
+    int alpha_at = beta_at + layer.value_heads;
+    float4 fours[2];
+    product.at4<2>(row, {beta_at & ~3, alpha_at & ~3}, fours);
+    float beta = sigmoid(one_of(fours[0], beta_at % 4)), alpha = one_of(fours[1], alpha_at % 4) + decay_bias[head];
     // A decay below 2^-64 forgets as much as zero does, and a larger logarithm would take the precision of the later tokens'.
     float log_decay = LOG2_E * decay_rate[head] * (alpha > 20 ? alpha : log1pf(expf(alpha)));
     log_decay = log_decay < -64 ? -64 : log_decay;

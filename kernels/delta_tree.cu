@@ -15,13 +15,11 @@
 
 // A block takes one value head (x) along one route (y) of one member (z).
 template <bool HAS_SPARE>
-INLINE void verify(Frame pass, const DeltaLayer& shared_layer, const DeltaWeights& weights, const Product& product, const Operand& operand,
-                   int batch_visits) {
+INLINE void verify(Frame pass, DeltaLayer& layer, const DeltaWeights& weights, const Product& product, const Operand& operand, int batch_visits) {
   DYNAMIC_SHARED(memory);
   let_next_kernel_start();
   const Member* member = pass->member(blockIdx.z);
   if (member->rows == 0) return;
-  DeltaLayer layer = shared_layer;
   layer.turn_to(member);
   Batches batches;
   batches.read(member, blockIdx.y, batch_visits);
@@ -44,14 +42,12 @@ INLINE void verify(Frame pass, const DeltaLayer& shared_layer, const DeltaWeight
     head.gather<HAS_SPARE ? 5 : 1>(count);
     if (HAS_SPARE && first) head.keep(constants);
     __syncthreads();
-    head.convolve(count);
+    head.convolve<!HAS_SPARE>(count);
     __syncthreads();
     walk<HAS_SPARE>(head.batch.places, count, state, spare, committed, [](Batch::Place& place, int column, float delta, float answer) {
       ((float*)place.inputs[VALUE])[column] = delta, ((float*)place.inputs[QUERY])[column] = answer;
     });
     __syncthreads();
-    // The log is found anew, since its addresses would otherwise be held in registers all through the walk.
-    if (!HAS_SPARE) layer = shared_layer, layer.turn_to(pass->member(blockIdx.z));
     head.finish(count, operand);
     if (!next) return;
     if (!HAS_SPARE) batches.read(pass->member(opaque(blockIdx.z)), next, batch_visits);
@@ -72,19 +68,22 @@ KERNEL(HEAD_THREADS, MMA_KIND == MMA_WARPGROUP ? 2 : 1) delta_verify_few(Frame p
 // After a path is committed, the history is the last three inputs along it.
 INLINE void commit_history(const DeltaLayer& layer, const u8* path, int length) {
   int channels = layer.channels();
-  for (int channel = blockIdx.x * HEAD_THREADS + threadIdx.x; channel < channels; channel += gridDim.x * HEAD_THREADS) {
-    float kept[HISTORY], *history = layer.history() + channel;
+#pragma unroll 2
+  for (int channel = 4 * threadIdx.x; channel < channels; channel += 4 * HEAD_THREADS) {
+    float4 kept[HISTORY];
+    float* history = layer.history() + channel;
 #pragma unroll
     for (int i = 0; i < HISTORY; i++) {
       int depth = length - HISTORY + i;
-      kept[i] = depth >= 0 ? layer.input(path[depth])[channel] : history[(i + length) * channels];
+      kept[i] = load4(depth >= 0 ? layer.input(path[depth]) + channel : history + (i + length) * channels);
     }
 #pragma unroll
-    for (int i = 0; i < HISTORY; i++) history[i * channels] = kept[i];
+    for (int i = 0; i < HISTORY; i++) store4(history + i * channels, kept[i]);
   }
 }
 
-// A block owns one value head (x) of one layer (y) of one member (z), and each warp fetches one node's entry. Limited by memory bandwidth.
+// A block owns one value head (x) of one layer (y) of one member (z), and each warp fetches one node's entry. One more block has
+// the layer's history, whose round trip would otherwise keep every block from making room for the next. Limited by memory bandwidth.
 KERNEL(HEAD_THREADS, 2) delta_commit(Frame pass, DeltaLayer layer) {
   __shared__ SpreadKey keys[HEAD_WARPS];
   __shared__ float4 deltas[HEAD_WARPS][32];
@@ -92,7 +91,8 @@ KERNEL(HEAD_THREADS, 2) delta_commit(Frame pass, DeltaLayer layer) {
   let_next_kernel_start();
   const Member* member = pass->member(blockIdx.z);
   layer.skip(blockIdx.y), layer.turn_to(member);
-  int head = blockIdx.x, length = member->step_count, lane = lane_index(), warp = warp_index();
+  int head = (int)blockIdx.x - 1, length = member->step_count, lane = lane_index(), warp = warp_index();
+  if (head < 0) return pass.wait_for_inputs(), commit_history(layer, member->path(), length);
   Share state;
   state.load(layer.state + head * HEAD * HEAD);
   pass.wait_for_inputs();
@@ -112,5 +112,4 @@ KERNEL(HEAD_THREADS, 2) delta_commit(Frame pass, DeltaLayer layer) {
     }
   }
   state.store(layer.state + head * HEAD * HEAD);
-  commit_history(layer, member->path(), length);
 }

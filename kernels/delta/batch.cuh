@@ -101,6 +101,8 @@ struct Head {
   }
 
   // The causal convolution over each node's ancestors, SiLU, and unit length for q and k. A warp takes a visit.
+  // If it IS_SHORT of registers, it loads for one part at a time.
+  template <bool IS_SHORT>
   INLINE void convolve(int count) const {
     int lane = opaque(threadIdx.x) % 32;
 #pragma unroll 1
@@ -115,6 +117,7 @@ struct Head {
         float4 input = place.inputs[part][lane];
         results[part] = batch.taps[part].convolve(lane, input, [&](int tap) { return batch.inputs_at(visit.place_of_tap(tap))[part * 32 + lane]; });
         if (log && (part == VALUE || logs_key())) store4(log + column_of(part), input);
+        if (IS_SHORT) scheduling_fence();
       }
       float overlap = normalise(results[KEY], results[QUERY], weights.epsilon);
       if (log && logs_key()) logged_key(layer, visit.node(), key_index).set(results[KEY]);

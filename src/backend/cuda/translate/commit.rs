@@ -15,7 +15,7 @@ impl Placed<'_> {
         });
         let states = self.map.state_groups.iter().filter(|group| group.sequence == sequence);
         let states = states.map(|group| {
-            let grid = [group.first.value_heads as usize, group.layers, 1];
+            let grid = [1 + group.first.value_heads as usize, group.layers, 1];
             self.launch(ModuleKind::DeltaTree, "delta_commit", grid, 256).with(group.first)
         });
         (caches.collect(), states.collect())

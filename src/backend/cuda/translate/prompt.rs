@@ -25,8 +25,12 @@ impl Translator<'_> {
         let keys = self.scratch.take(Use::Chunks, key_bytes + count * shape.value_heads * VALUE_CHUNK_BYTES);
         let chunks = Chunks { keys, values: keys + key_bytes as u64 };
 
-        let launch =
-            self.placed.launch(ModuleKind::DeltaChunks, "prepare_chunks", [shape.key_heads, own_count, members], 128);
+        let launch = self.placed.launch(
+            ModuleKind::DeltaChunks,
+            "prepare_chunks",
+            [2 * shape.key_heads, own_count, members],
+            128,
+        );
         let mut launch = launch.with(layer).with(self.product);
         for vector in [delta_net.convolution, delta_net.decay_rate, delta_net.decay_bias] {
             launch = launch.with(map.vectors[vector.0]);
