@@ -44,6 +44,8 @@ INLINE void multiply_pieces(Pipeline& pipeline, const Gemm& gemm, const Operand&
     float scale = gemm.row_scales[piece.own_strip(gemm).first_scale + lane_index()];
     pipeline.finish(tile);
     apply_row_scales(tile.sums, scale);
+    // Loaded any earlier, these bits would push other values out of the registers.
+    scheduling_fence();
     OwnRows own(pass, piece);
     if (hidden.data && is_interleaved) {
       // Some warps may still be reading that memory.

@@ -41,16 +41,16 @@ INLINE void swiglu_of(Frame pass, const Product& product, const Operand& operand
   let_next_kernel_start();
   int pairs = (operand.chunks + 1) / 2, items = stripe.rows(pass) * pairs, width = operand.width;
   // The next kernel waits only for this one, which therefore must not end before those ahead of it.
-  if (items <= 0 || stripe.kind == Stripe::LATE) pass.wait_for_inputs();
+  if (items <= 0) pass.wait_for_inputs();
 #pragma unroll 1
   for (int item = first_item(); item < items; item += item_stride()) {
     int row = item / pairs, chunk = item % pairs * 2, lane = lane_index(), column = chunk * CHUNK + 4 * lane, columns[4];
-    if (!stripe.has(pass, row)) continue;
 #pragma unroll
     for (int i = 0; i < 4; i++)
       columns[i] = IS_INTERLEAVED ? min(chunk + i / 2, operand.chunks - 1) * INTERLEAVED_ROWS + i % 2 * CHUNK + 4 * lane
                                   : min(column + i / 2 * CHUNK, width - 4) + i % 2 * width;
     pass.wait_for_inputs();
+    if (!stripe.has(pass, row)) continue;
     float4 fours[4];
     product.at4<2>(row, columns, fours);
 #pragma unroll

@@ -46,10 +46,22 @@ INLINE void add_scores(Scores& scores, const u8* queries, const u8* keys, Offset
 template <class OffsetOf>
 INLINE void add_values(PanelSums& sums, const Weights& weights, int keys, const u8* values, OffsetOf offset_of) {
 #if HALF_VALUE_SUMS
-  u32 own[PANEL_WIDTH / 8][2] = {};
+#pragma unroll
+  for (int step = 0; step < PANEL_STEPS; step++) {
+    // The assembler would otherwise put off the additions, and run out of registers for their terms.
+    if (step % 2 == 0) scheduling_fence();
+    u32 own[2][2] = {};
+#pragma unroll
+    for (int part = 0; part < TILE_STEPS && 16 * part < keys; part++)
+      Right<true>([&](int key) { return offset_of(part, key); }).multiply(own[0], own[1], Left::of_fragment(weights[part]), values, step);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      float2 pair = unpack_halves(own[i / 2][i % 2]);
+      float* sum = sums[2 * step + i / 2] + i % 2 * 2;
+      sum[0] += pair.x, sum[1] += pair.y;
+    }
+  }
 #else
-  PanelSums& own = sums;
-#endif
 #pragma unroll UNROLLED
   for (int part = 0; part < TILE_STEPS; part++) {
     if (16 * part >= keys) break;
@@ -60,13 +72,7 @@ INLINE void add_values(PanelSums& sums, const Weights& weights, int keys, const 
       if (i < 4 || i / 4 == part) fragment[i % 4] = weights[i / 4][i % 4];
     Left left = Left::of_fragment(fragment);
 #pragma unroll
-    for (int step = 0; step < PANEL_STEPS; step++) right.multiply(own[2 * step], own[2 * step + 1], left, values, step);
-  }
-#if HALF_VALUE_SUMS
-#pragma unroll
-  for (int i = 0; i < PANEL_WIDTH / 4; i++) {
-    float2 pair = unpack_halves(own[i / 2][i % 2]);
-    sums[i / 2][i % 2 * 2] += pair.x, sums[i / 2][i % 2 * 2 + 1] += pair.y;
+    for (int step = 0; step < PANEL_STEPS; step++) right.multiply(sums[2 * step], sums[2 * step + 1], left, values, step);
   }
 #endif
 }

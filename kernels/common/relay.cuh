@@ -10,7 +10,7 @@ struct Relay {
 
   // The thread's next four is THREADS further on.
   INLINE float4* own_sums(int place, int fours) const { return sums + place * fours * THREADS + opaque(threadIdx.x); }
-  INLINE volatile u32& flag(int place) const { return flags[place * WARPS + opaque(threadIdx.x) / 32]; }
+  INLINE volatile u32& flag(int place) const { return flags[place * WARPS + warp_index()]; }
 
   // By a warp that has written its sums.
   INLINE void announce(int place) const {

@@ -59,7 +59,7 @@ KERNEL(256, 2) delta_prepare(Frame pass, DeltaLayer layer, DeltaWeights weights,
   __shared__ Taps taps[2];
   __shared__ Sources all_sources[MAX_ROWS];
   let_next_kernel_start();
-  int lane = lane_index(), key_head = blockIdx.x, first_value_head = 2 * (key_head - layer.key_heads);
+  int key_head = blockIdx.x, first_value_head = 2 * (key_head - layer.key_heads);
   int first_row = blockIdx.y * block_rows, rows = min(pass->rows - first_row, block_rows);
   bool has_keys = first_value_head < 0;
   // The last of an odd number of value heads is done twice.
@@ -79,6 +79,7 @@ KERNEL(256, 2) delta_prepare(Frame pass, DeltaLayer layer, DeltaWeights weights,
 
 #pragma unroll 1
   for (int at = uniform_warp(); at < rows; at += 8) {
+    int lane = opaque(threadIdx.x) % 32;
     const Sources& sources = all_sources[at];
     int row = first_row + at, columns[2] = {first_column(0) + 4 * lane, first_column(1) + 4 * lane}, gate_head = value_head(lane / 2 % 2);
     Gate gate(layer, product, row, gate_head, lane % 2);
@@ -91,6 +92,8 @@ KERNEL(256, 2) delta_prepare(Frame pass, DeltaLayer layer, DeltaWeights weights,
       results[side] = taps[side].convolve(lane, inputs[HISTORY][side], [&](int tap) { return inputs[tap][side]; });
       store4(own.input(0) + columns[side], inputs[HISTORY][side]);
     }
+    // There are no registers to keep these through the loads.
+    lane = opaque(threadIdx.x) % 32, gate_head = value_head(lane / 2 % 2);
     if (has_keys) {
       float overlap = normalise(results[KEY], results[QUERY], weights.epsilon);
       int index = row * layer.key_heads + key_head;

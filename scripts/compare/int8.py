@@ -1,6 +1,7 @@
 """Hold the error of `--prefill int8` against llama.cpp's, on a GGUF file of the Llama architecture.
 
-usage: python3 -m scripts.compare.int8 DRAFTREE MODEL.gguf [--characters N] [--llama-cpp] [-- FLAGS FOR THE SERVER]
+usage: python3 -m scripts.compare.int8 DRAFTREE MODEL.gguf [--characters N] [--llama-cpp] [--scale-chunks N]
+           [-- FLAGS FOR THE SERVER]
 
 numpy runs the file's own weights in f32, and again with the rounding of kernels/int8.cu. The text is the built-in
 prompts. Each figure is the mean distance of a log-probability from that in f32: the best token's, and the next token's.
@@ -33,9 +34,9 @@ HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] *
 MOST_RATIO = 1.3
 
 
-def rotated_int8(rows: Array) -> Array:
-    padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % CHUNK)])
-    chunks = padded.reshape(-1, CHUNK) @ HADAMARD
+def rotated_int8(rows: Array, scale_chunks: int) -> Array:
+    padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % (scale_chunks * CHUNK))])
+    chunks = (padded.reshape(-1, CHUNK) @ HADAMARD).reshape(-1, scale_chunks * CHUNK)
     scales = np.abs(chunks).max(1, keepdims=True) / 127 + 1e-30
     return np.asarray(np.rint(chunks / scales) * scales, np.float32).reshape(padded.shape)
 
@@ -44,10 +45,11 @@ def in_f32(rows: Array, matrix: Array, _is_narrow: bool) -> Array:
     return rows @ matrix.T
 
 
-def in_int8(rows: Array, matrix: Array, is_narrow: bool) -> Array:
+def in_int8(scale_chunks: int, rows: Array, matrix: Array, is_narrow: bool) -> Array:
     if not is_narrow:
         return rows @ matrix.T
-    return np.concatenate([rows[:EARLY_TOKENS] @ matrix.T, rotated_int8(rows[EARLY_TOKENS:]) @ rotated_int8(matrix).T])
+    late, weights = (rotated_int8(side, scale_chunks) for side in (rows[EARLY_TOKENS:], matrix))
+    return np.concatenate([rows[:EARLY_TOKENS] @ matrix.T, late @ weights.T])
 
 
 def log_softmax(logits: Array) -> Array:
@@ -121,6 +123,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--characters", type=int, default=7600, help="the default gives over 2,000 tokens")
     parser.add_argument("--llama-cpp", action="store_true")
+    parser.add_argument("--scale-chunks", type=int, default=1, help="that share a scale: 2 for the hopper kernels")
     arguments, flags = parse(parser)
     text = "\n\n".join(row["prompt"] for row in built_in_prompts("quick") + built_in_prompts("edit"))
     text = text[: arguments.characters].strip()
@@ -137,7 +140,7 @@ def main() -> None:
         print(f"| {name} | {errors[0]:.4f} | {errors[1]:.4f} |", flush=True)
         return errors
 
-    simulated = report("int8, simulated", model.logprobs(tokens, in_int8))
+    simulated = report("int8, simulated", model.logprobs(tokens, functools.partial(in_int8, arguments.scale_chunks)))
     for arithmetic in ("int8", "f16") if flags else ():
         with Server(arguments.binary, [*common, *flags, "--prefill", arithmetic]) as server:
             answer = server.post("/v1/completions", {"prompt": tokens, "echo": True, "logprobs": 1, "max_tokens": 0})

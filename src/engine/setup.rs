@@ -78,7 +78,7 @@ pub struct Setup {
     pub draft_device: DeviceName,
     /// The precision of cached keys and values.
     pub cache_type: CacheType,
-    /// The arithmetic of a prompt's matmuls on a GPU. By default, f16.
+    /// The arithmetic of a prompt's matmuls on a GPU. By default, int8 wherever that applies.
     pub prefill: Option<Arithmetic>,
     /// CPU threads. By default, the cores that we may use.
     pub threads: Option<usize>,

@@ -8,7 +8,7 @@ use super::experts::{PROMPT_GROUP_ROWS, STEP_GROUP_ROWS};
 use super::head_layout::HeadLayout;
 use super::sources::ModuleKind;
 use super::tiling::every_stored_type;
-use super::translate::{LEAST_FUSED_ROWS, STEP_BUCKETS};
+use super::translate::STEP_BUCKETS;
 use super::variant::{GEMM_ROWS, Mma, VARIANTS, Variant};
 use crate::backend::{CacheType, MAX_HEAD};
 use crate::format::TensorType;
@@ -86,7 +86,7 @@ fn every_module(variant: &Variant) -> Vec<ModuleKind> {
     let row_counts = STEP_BUCKETS.into_iter().rev().filter(|&rows| rows <= variant.slab_rows);
     let matmuls = row_counts
         .flat_map(|rows| [(rows, false), (rows, true)])
-        .filter(|&(rows, is_gated)| !is_gated || rows >= LEAST_FUSED_ROWS);
+        .filter(|&(rows, is_gated)| !is_gated || variant.fuses_swiglu(rows));
     let mut modules =
         Vec::from_iter(matmuls.map(|(rows, is_gated)| ModuleKind::Matmul { rows, types: Vec::new(), is_gated }));
     let widest = [CacheType::F16, CacheType::Q8_0, CacheType::Q8_0_Q4_0].map(|kv_type| (MAX_HEAD, kv_type));

@@ -137,6 +137,12 @@ impl Variant {
         !self.gemm_tiles().is_empty()
     }
 
+    /// Whether a step's matmul of so many rows can finish a SwiGLU. With fewer, the next matmul gains more by starting beside
+    /// that operation's own kernel than the kernel costs. Quadpairs have no registers for it.
+    pub fn fuses_swiglu(&self, rows: usize) -> bool {
+        self.mma >= Mma::K8 && rows >= 32
+    }
+
     /// The rows of the tiles that a prompt's matmul is compiled for. A short pass takes the smallest that holds it whole.
     /// Without warpgroups, the largest tile already skips a slab that has no rows.
     pub fn gemm_tiles(&self) -> &'static [usize] {

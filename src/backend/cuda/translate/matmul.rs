@@ -17,9 +17,6 @@ const RUNNING_BYTES: usize = 60 << 10;
 /// Mirrors `MAX_SLOTS` in `kernels/common/ring.cuh`.
 const MAX_SLOTS: usize = 16;
 
-/// With fewer rows, the next matmul gains more by starting beside a SwiGLU's own kernel than that kernel costs.
-pub const LEAST_FUSED_ROWS: usize = 32;
-
 /// Mirrors `Peaks` in `kernels/common/swiglu.cuh`.
 fn peak_bytes(rows: usize) -> usize {
     4 * 9 * rows
@@ -136,7 +133,7 @@ impl Translator<'_> {
         let slot_bytes = (operand_chunk_bytes(variant.slab_rows) + tiling.chunk_bytes()).next_multiple_of(128);
         let least_bytes = variant.least_slots() * slot_bytes + tiling.codebook_bytes + peak_bytes(variant.slab_rows);
         let fits = tiling.is_interleaved && tiling.runs[0].tile_strips == 8 && least_bytes <= variant.ring_bytes();
-        if fits && job.stripe.most as usize >= LEAST_FUSED_ROWS {
+        if fits && variant.fuses_swiglu(job.stripe.most as usize) {
             return self.multiply(job, Results::Gated(hidden));
         }
         self.multiply_in_slices(job);

@@ -15,7 +15,6 @@ mod translator;
 
 use std::iter::successors;
 
-pub use self::matmul::LEAST_FUSED_ROWS;
 pub use self::translator::Placed;
 use self::translator::Translator;
 use super::arguments::{Operand, Product, Stripe};
