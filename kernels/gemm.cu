@@ -24,12 +24,10 @@
 #endif
 
 INLINE void multiply_pieces(Pipeline& pipeline, const Gemm& gemm, const Operand& operand, const Product& product,
-                            const Operand& hidden, bool is_interleaved, const Pass* pass, RowRange rows) {
-  // Both ends fit 16 bits.
-  Parked<1> ends = rows.first << 16 | rows.end;
+                            const Operand& hidden, bool is_interleaved, const Pass* pass) {
   for (Parked<0> index = 0;; index = index + 1) {
     // The piece is worked out again after its main loop, which takes every register.
-    auto find_piece = [&] { return piece_of_block(gemm, operand.chunks, {ends >> 16, ends & 0xffff}, hidden.data, index); };
+    auto find_piece = [&] { return piece_of_block(gemm, operand.chunks, RowRange(pass), hidden.data, index); };
     Piece piece = find_piece();
     if (piece.bands == 0) return;
     prefetch_line(gemm.row_scales + piece.own_strip(gemm).first_scale);
@@ -65,7 +63,6 @@ INLINE void multiply_pieces(Pipeline& pipeline, const Gemm& gemm, const Operand&
 KERNEL(GEMM_THREADS, 1) gemm(Frame pass, Gemm gemm, Operand operand, Product product, Operand hidden, int is_interleaved) {
   DYNAMIC_SHARED(memory);
   let_next_kernel_start();
-  RowRange rows{pass->first_late_row / ROWS * ROWS, pass->rows};
 #if MMA_KIND == MMA_WARPGROUP
   __shared__ Ring<TILE_WARPS> ring;
   ring.init(gemm.stages);
@@ -74,15 +71,15 @@ KERNEL(GEMM_THREADS, 1) gemm(Frame pass, Gemm gemm, Operand operand, Product pro
   if (uniform_warp() < TILE_WARPS) {
     take_registers<CONSUMER_REGISTERS>();
     if (INT8) Turns::begin();
-    multiply_pieces(pipeline, gemm, operand, product, hidden, is_interleaved, pass, rows);
+    multiply_pieces(pipeline, gemm, operand, product, hidden, is_interleaved, pass);
     if (INT8) Turns::end();
   } else {
     give_up_registers<PRODUCER_REGISTERS>();
-    if (uniform_warp() == TILE_WARPS) pipeline.produce(gemm, operand, rows, hidden.data);
+    if (uniform_warp() == TILE_WARPS) pipeline.produce(gemm, operand, RowRange(pass), hidden.data);
   }
 #else
   Pipeline pipeline{memory};
   pass.wait_for_inputs();
-  multiply_pieces(pipeline, gemm, operand, product, hidden, is_interleaved, pass, rows);
+  multiply_pieces(pipeline, gemm, operand, product, hidden, is_interleaved, pass);
 #endif
 }

@@ -74,6 +74,8 @@ struct Piece {
 // The rows of the pass that a launch has tiles for.
 struct RowRange {
   int first, end;
+
+  INLINE explicit RowRange(const Pass* pass) : first(pass->first_late_row / ROWS * ROWS), end(pass->rows) {}
 };
 
 INLINE Piece piece_of_block(const Gemm& gemm, int chunks, RowRange rows, bool pairs_bands, int index) {

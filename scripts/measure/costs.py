@@ -78,7 +78,7 @@ def step_time(documents: list[Document]) -> str:
 
 def prefill_speed(documents: list[Document]) -> str:
     milliseconds = statistics.median(document["stats"]["prefill_ms"] for document in documents)
-    return f"{len(documents[0]['prompt_tokens']) * 1e3 / milliseconds:,.0f} tokens/s ({milliseconds:,.0f} ms)"
+    return f"{len(documents[0]['prompt_tokens']) * 1e3 / milliseconds:,.0f} tokens/s ({milliseconds:,.1f} ms)"
 
 
 def share_of_plain_speed(bench: Bench, flags: list[str]) -> str:

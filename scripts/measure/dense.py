@@ -19,6 +19,7 @@ from scripts.harness.runs import Document
 from scripts.measure.costs import Bench, Figures, main, prefill_speed, prompt, share_of_plain_speed, step_ms, step_time
 
 BUDGETS = (15, 22, 31, 63, 127, 191, 255)
+PROMPTS = (5, 200, 300, 1000, 4096)
 SAMPLED = ["--temperature", "0.7", "--seed", "1", "--top-p", "0.95"]
 # Twelve levels of two nodes, the rest of the budget hung below them, and seven tokens kept.
 SCRIPTED = ["--script", "6/12x2+"]
@@ -82,9 +83,23 @@ def drafts(bench: Bench) -> Figures:
             yield f"Step, {title}, {name}", step_time(documents)
 
 
-def long_context(bench: Bench) -> Figures:
-    """One run each, as the prompt takes so long."""
-    for kind in ("f16", "q8_0", "q8_0,q4_0", "q4_0"):
+def cheaper_draft(bench: Bench) -> Figures:
+    for keys in (["narrow", "scan"], ["scan"], []):
+        flags = [f"--draft-set={key}=false" for key in keys]
+        yield f"Step, budget 15 {' '.join(flags)}", step_time(bench.batch(32, ["--budget", "15", *flags], {"": []})[""])
+
+
+def contexts(bench: Bench) -> Figures:
+    """One run each, as the prompts take so long."""
+    cases = {f"{thousands}k": ["-p", prompt(thousands * 1000)] for thousands in (8, 120)}
+    with_room = ["--budget", "31", "--ctx", str(120_000 + bench.tokens)]
+    for name, documents in replace(bench, runs=1).batch(32, with_room, cases).items():
+        yield f"Step, budget 31, after {name}", step_time(documents)
+        yield f"Prefill of {name}", prefill_speed(documents)
+
+
+def cache_types(bench: Bench) -> Figures:
+    for kind in ("q8_0", "q8_0,q4_0", "q4_0"):
         documents = replace(bench, runs=1).batch(120_000, ["--budget", "31", "--kv-type", kind], {"": []})[""]
         yield f"Step, budget 31, after 120k, `{kind}`", step_time(documents)
         yield f"Prefill of 120k, `{kind}`", prefill_speed(documents)
@@ -110,11 +125,9 @@ def streamed(bench: Bench) -> Figures:
 
 
 def prefill(bench: Bench) -> Figures:
-    flags, cases = ["--budget", "31", "-n", "1"], {f"{tokens:,}": ["-p", prompt(tokens)] for tokens in (5, 200, 4096)}
+    flags, cases = ["--budget", "31", "-n", "1"], {f"{tokens:,}": ["-p", prompt(tokens)] for tokens in PROMPTS}
     for name, documents in bench.batch(32, flags, cases).items():
         yield f"Prefill of {name}", prefill_speed(documents)
-    for more in ("--prefill int8", "--prefill int8 --kernels ampere"):
-        yield f"Prefill of 4,096, `{more}`", prefill_speed(bench.batch(4096, flags + more.split(), {"": []})[""])
 
 
 def auto(bench: Bench) -> Figures:
@@ -157,7 +170,7 @@ if __name__ == "__main__":
     main(
         __doc__,
         "27b",
-        [steps, harder_steps, forced, prefill, long_context, auto, launch, memory],
+        [steps, harder_steps, forced, prefill, contexts, cache_types, cheaper_draft, auto, launch, memory],
         [mixes, drafts, streamed],
         [],
     )

@@ -5,8 +5,8 @@ use std::fmt;
 use clap::ValueEnum;
 use serde::Serialize;
 
-/// The *early* positions of a text, which never run in int8. Rounding the weights takes longer than a short prompt would
-/// gain, and the first tokens, which all later ones attend to, have the largest outliers.
+/// The *early* positions of a text, which take the matmul of a step. That is the quickest for a short prompt,
+/// and the first tokens, which all later ones attend to, have the largest outliers.
 pub const EARLY_TOKENS: usize = 256;
 
 /// How a GPU multiplies a prompt's rows with the target's dense matrices. The two ways round differently.

@@ -43,7 +43,7 @@ pub struct ModelFlags {
     /// Precision of cached keys and values: f16, q8_0 or q4_0, or one for each, as in q8_0,q4_0
     #[arg(long, value_name = "K[,V]", default_value = "f16", help_heading = "Devices")]
     kv_type: CacheType,
-    /// The arithmetic of a prompt's matmuls on a GPU [default: f16]
+    /// The arithmetic of a prompt's matmuls on a GPU [default: int8 where it applies]
     #[arg(long, value_name = "TYPE", help_heading = "Devices")]
     prefill: Option<Arithmetic>,
     /// CPU threads [default: the cores we may use]

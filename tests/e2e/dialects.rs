@@ -156,6 +156,24 @@ fn a_draft_that_is_narrowed_takes_less_memory_and_changes_no_answer() {
 }
 
 #[test]
+fn a_draft_that_scans_a_copy_of_the_output_matrix_guesses_as_well_and_changes_no_answer() {
+    let sandbox = Sandbox::new();
+    for (draft, sampling) in [(DFLASH, ""), (DFLASH, SAMPLED), ("mtp", "")] {
+        let [whole, scanned] = ["", "--draft-set scan=true"].map(|flags| {
+            let (_, outcome) = guesses(&sandbox, draft, &format!("--logprobs 2 {sampling} {flags}"));
+            Vec::from_iter(outcome.stdout.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()))
+        });
+        for (whole, scanned) in whole.iter().zip(&scanned) {
+            assert_eq!([&scanned["tokens"], &scanned["logprobs"]], [&whole["tokens"], &whole["logprobs"]]);
+            assert!(count(scanned, "steps") <= count(whole, "steps") + 1, "{draft} {sampling}: {scanned}");
+        }
+        let weights = |runs: &[Value]| runs[0]["memory"][0]["weights_bytes"].as_u64().unwrap() as usize;
+        let bits = 8 * (weights(&scanned) - weights(&whole)) / (WIDTH * VOCABULARY);
+        assert!((3..5).contains(&bits), "the copy has {bits} bits a weight");
+    }
+}
+
+#[test]
 fn a_checkpoint_is_imported_once_and_again_when_it_changes_or_the_import_is_damaged() {
     let (sandbox, tensors) = (Sandbox::new(), Patch::of(DFLASH).tensors);
     let folder = checkpoint(&sandbox, &tensors, json!({}));

@@ -253,8 +253,7 @@ pub enum Use {
     Mixed,
     /// What the delta rule prepares for its scan or its walk.
     Chunks,
-    /// The sums that the blocks of a matmul hand on, or the slices of a prompt's early rows. Then the relay's flags, none of which
-    /// is left at one.
+    /// The sums that the blocks of a matmul hand on, and their flags, none of which is left at one.
     Relay,
     Flags,
     /// A prompt's operand and one matrix, as slabs of int8.

@@ -12,7 +12,7 @@ use super::launch::Launch;
 use super::memory_map::{Allocator, Hardware, MemoryMap, Purpose, Scratch, Use, aligned};
 use super::translate::{Placed, bucket};
 use super::upload::batches;
-use super::writer::embed_launch;
+use super::writer::{EMBEDDING_TYPES, embed_launch};
 use crate::backend::{Blueprint, Checks, ExpertShare, Footprint, MatrixId, SequenceId};
 
 impl Allocator for Footprint {
@@ -50,7 +50,7 @@ impl Requirements {
 
 /// Visits a launch of each kind that loading and running a blueprint can make, and sizes the scratch memory for them.
 pub fn each_launch(placed: Placed<'_>, scratch: &mut Scratch, mut visit: impl FnMut(Launch)) {
-    visit(embed_launch(1));
+    visit(embed_launch([0; 2], EMBEDDING_TYPES[0], 1, 1.0));
     for program in &placed.blueprint.programs {
         let forest = Some(Extent::largest(placed.blueprint, program, bucket)).filter(|forest| forest.members > 1);
         // A forest's early rows go in stripes that are no larger than a lone text's.

@@ -18,8 +18,10 @@ pub const EMBEDDING_TYPES: [TensorType; 7] = [Q2_K, Q3_K, Q4_0, Q4_K, Q5_K, Q6_K
 /// The writes that go through pinned memory. The driver sends smaller ones with its commands, which is quicker.
 const STAGED_BYTES: Range<usize> = 64 << 10..2 << 20;
 
-pub fn embed_launch(count: usize) -> Launch {
-    Launch::new(ModuleKind::Embed, "embed", [count.div_ceil(256), 1, 1], 256)
+/// Decodes so many values of a type, and multiplies them by `scale`.
+pub fn embed_launch([from, to]: [Address; 2], kind: TensorType, count: usize, scale: f32) -> Launch {
+    let launch = Launch::new(ModuleKind::Embed, "embed", [count.div_ceil(256), 1, 1], 256);
+    launch.with(from).with(kind as u32).int(count).with(scale).with(to)
 }
 
 pub struct Writer {
@@ -56,8 +58,7 @@ impl Writer {
         for tokens in rows.tokens.chunks(at_once) {
             self.send(&kernels.gpu, landing, &Embedded { tokens, ..rows }.bytes())?;
             let count = tokens.len() * table.columns;
-            let launch = embed_launch(count).with(landing).with(table.kind as u32).int(count);
-            kernels.launch(&[launch.with(rows.scale).with(address)])?;
+            kernels.launch(&[embed_launch([landing, address], table.kind, count, rows.scale)])?;
             address += 4 * count as u64;
         }
         Ok(())

@@ -25,8 +25,8 @@ impl Planner<'_> {
         let usual = match plan.demand.streamed_share {
             _ if plan.has_expert_cache() => MAX_PREFILL_ROWS,
             Some(share) => 1 << (share * ROWS_THAT_HIDE_UPLOADS).log2().round().clamp(9.0, 12.0) as u32,
-            // Each pass rounds all the weights.
-            None if plan.prefill == Arithmetic::Int8 => MAX_PREFILL_ROWS,
+            // Each pass rounds all the weights, but it also holds up every other request.
+            None if plan.prefill == Arithmetic::Int8 => MAX_PREFILL_ROWS >> u8::from(plan.slots > 1),
             None => USUAL_PREFILL_ROWS << u8::from(self.has_experts()),
         };
         most.fold(self.setup.prefill_rows.unwrap_or(usual).min(context.next_power_of_two()), usize::min)

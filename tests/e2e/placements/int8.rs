@@ -61,7 +61,7 @@ fn a_short_prompt_keeps_the_bits_of_f16_and_a_long_one_stays_near_them() {
 }
 
 #[test]
-fn the_plan_says_where_int8_has_no_effect() {
+fn int8_is_the_default_where_it_applies_and_the_plan_says_where_it_does_not() {
     let (Some(emulator), sandbox) = (Emulator::get(), Sandbox::new()) else { return };
     // The Llama fixture has only Q8_0 and F16.
     for (model, place, expected) in [
@@ -76,5 +76,11 @@ fn the_plan_says_where_int8_has_no_effect() {
         let outcome = emulator.run(&sandbox, "8192", [model, "none"], &flags).finish().expect_code(0);
         assert_eq!(outcome.stderr.contains("--prefill int8 has no effect"), expected == "f16", "{place}");
         assert_eq!(outcome.document()["settings"]["prefill"], expected, "{place}");
+        for (asked, expected) in [("", expected), ("--prefill f16", "f16")] {
+            let flags = format!("{asked} --dry-run --json --ctx 256 {place}");
+            let outcome = emulator.run(&sandbox, "8192", [model, "none"], &flags).finish().expect_code(0);
+            assert!(!outcome.stderr.contains("has no effect"), "{flags}");
+            assert_eq!(outcome.document()["settings"]["prefill"], expected, "{flags}");
+        }
     }
 }

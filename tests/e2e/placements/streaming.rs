@@ -167,6 +167,21 @@ fn a_27b_fills_each_small_card_and_auto_widens_with_the_share_that_streams() {
 }
 
 #[test]
+fn a_draft_gets_a_copy_to_scan_only_where_that_pushes_nothing_off_the_card() {
+    let Some(emulator) = Emulator::get() else { return };
+    let planned = |flags: String| {
+        let document = plan_27b(emulator, "81920", &format!("--ctx 4200 {flags}")).expect_code(0).document();
+        ["planned_bytes", "streamed_bytes"].map(|name| bytes(&document, name)[0])
+    };
+    let [without, _] = planned("--draft-set scan=false".into());
+    let [with, _] = planned(String::new());
+    assert!((500_000_000..600_000_000).contains(&(with - without)), "{with} and {without}");
+    assert_eq!(planned(format!("--max-memory {}", without + 100_000_000)), [without, 0]);
+    let in_13 = |flags: &str| planned(format!("--max-memory 13GiB {flags}"));
+    assert_eq!(in_13(""), in_13("--draft-set scan=false"));
+}
+
+#[test]
 fn each_flag_that_the_notice_names_does_make_less_stream_and_the_mixed_cache_comes_first() {
     let Some(emulator) = Emulator::get() else { return };
     let streamed = |outcome: &Outcome| bytes(&outcome.document(), "streamed_bytes")[0];

@@ -117,11 +117,12 @@ impl Translator<'_> {
         self.multiply(job, Results::Slices(self.product));
     }
 
-    /// Gives some rows of a product of one slice.
+    /// Gives some rows of a product of one slice. Their slices lie behind it.
     pub fn multiply_whole(&mut self, job: Job, whole: Product) {
         let slices = self.placed.map.matrices[job.matrix.0].tiling.slices;
         let slice_stride = self.rows.min(job.stripe.most as usize) * whole.pitch as usize;
-        let data = self.scratch.take(Use::Relay, 4 * slices * slice_stride);
+        let whole_bytes = 4 * self.rows * whole.pitch as usize;
+        let data = self.scratch.take(Use::Product, whole_bytes + 4 * slices * slice_stride) + whole_bytes as u64;
         let product = Product { data, slices: slices as u32, slice_stride: slice_stride as u64, ..whole };
         self.multiply(job, Results::Slices(product));
         self.add_slices(product, whole, job.stripe);
