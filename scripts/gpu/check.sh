@@ -44,15 +44,19 @@ check_cards() {
 sanitize() {
     compute-sanitizer --tool "$1" --error-exitcode 1 --print-limit 10 "$folder/draftree" run --device cuda:0 \
         -m tests/fixtures/target-q4_k_m.gguf -d "$2" --kv-type "$3" --budget 22 -n 10 --raw -q \
-        --temperature 0.7 --top-k 20 --top-p 0.95 --seed 1 "${@:4}" 'def fibonacci(n):' 2>&1 | grep -o '=====.*' | sed "s|^|$1 ${2##*/} |"
+        --temperature 0.7 --top-k 20 --top-p 0.95 --seed 1 "${@:5}" -p "$4" 2>&1 | grep -o '=====.*' | sed "s|^|$1 ${2##*/} |"
 }
 
 check_sanitizer() {
-    local tool job jobs=() status=0
+    # Each digit is a token, so the long prompt has a pass of early rows, one of many late rows, and one of few.
+    local tool job jobs=() status=0 short='def fibonacci(n):' long
+    long=$(printf '%0550d' 7)
     for tool in memcheck initcheck synccheck racecheck; do
-        sanitize "$tool" tests/fixtures/dflash-q8_0.gguf f16 &
+        sanitize "$tool" tests/fixtures/dflash-q8_0.gguf f16 "$short" &
         jobs+=("$!")
-        sanitize "$tool" mtp q8_0,q4_0 --resident-weights 1MiB --host-memory 3MiB &
+        sanitize "$tool" tests/fixtures/dflash-q8_0.gguf f16 "$long" --prefill-rows 256 --budget 70 -n 3 --draft-set scan=true &
+        jobs+=("$!")
+        sanitize "$tool" mtp q8_0,q4_0 "$short" --resident-weights 1MiB --host-memory 3MiB &
         jobs+=("$!")
     done
     for job in "${jobs[@]}"; do
