@@ -42,7 +42,7 @@ check_cards() {
 }
 
 sanitize() {
-    compute-sanitizer --tool "$1" --error-exitcode 1 --print-limit 10 "$folder/draftree" run --device cuda:0 \
+    compute-sanitizer --tool "$1" --error-exitcode 1 --print-limit 10 "$folder/draftree" run --device cuda:0 --kernels "$kernels" \
         -m tests/fixtures/target-q4_k_m.gguf -d "$2" --kv-type "$3" --budget 22 -n 10 --raw -q \
         --temperature 0.7 --top-k 20 --top-p 0.95 --seed 1 "${@:5}" -p "$4" 2>&1 | grep -o '=====.*' | sed "s|^|$1 ${2##*/} |"
 }
@@ -50,6 +50,10 @@ sanitize() {
 check_sanitizer() {
     # Each digit is a token, so the long prompt has a pass of early rows, one of many late rows, and one of few.
     local tool job jobs=() status=0 short='def fibonacci(n):' long
+    # The sanitizer can slow the first run's check until it gives up, and would then watch the portable kernels.
+    local kernels
+    kernels=$("$folder/draftree" run --device cuda:0 -m tests/fixtures/llama.gguf -d none --dry-run a 2>&1 | grep -oP '\w+(?= kernels\))')
+    echo "-- $kernels"
     long=$(printf '%0550d' 7)
     for tool in memcheck initcheck synccheck racecheck; do
         sanitize "$tool" tests/fixtures/dflash-q8_0.gguf f16 "$short" &

@@ -68,6 +68,10 @@ impl Compiler {
             monitor.notice(&format!("the kernel cache is damaged, so kernels are compiled again: {damage:#}"));
         }
         let mut images: Vec<_> = cached.into_iter().map(|entry| entry.ok().flatten()).collect();
+        let _turn = if images.contains(&None) { self.store.take_turn(monitor)? } else { None };
+        for (image, key) in images.iter_mut().zip(&keys).filter(|(image, _)| image.is_none()) {
+            *image = self.store.read(key).ok().flatten();
+        }
         let missing: Vec<_> = modules.iter().enumerate().filter(|(at, _)| images[*at].is_none()).collect();
         if !missing.is_empty() {
             let (count, (major, minor)) = (missing.len(), self.version());

@@ -4,18 +4,24 @@
 //! damaged cubin, so nothing leaves here unchecked.
 
 use std::collections::HashMap;
-use std::fs;
+use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-use crate::support::disk;
+use crate::support::{Monitor, disk};
 
 /// Ends in the format's version. It is hashed into each name too, so that versions can share a directory.
 const MAGIC: &str = "draftree kernel cache 1\n";
+
+/// A process that holds the lock for longer may have been stopped, and compiling a module twice does no harm.
+const PATIENCE: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(20);
 
 /// The name of an entry's file.
 pub struct Key(String);
@@ -58,6 +64,18 @@ impl Store {
 
     pub fn path(&self, key: &Key) -> Option<PathBuf> {
         Some(self.directory.as_ref()?.join(&key.0))
+    }
+
+    /// Waits until no other process compiles into this directory, and keeps others waiting while the result lives. Processes
+    /// that start together need the same modules, and each would use every core for them.
+    pub fn take_turn(&self, monitor: &dyn Monitor) -> Result<Option<File>> {
+        let opened = self.directory.as_ref().map(|path| fs::create_dir_all(path).and_then(|()| File::open(path)));
+        let (Some(Ok(directory)), started) = (opened, Instant::now()) else { return Ok(None) };
+        while matches!(directory.try_lock(), Err(TryLockError::WouldBlock)) && started.elapsed() < PATIENCE {
+            monitor.check()?;
+            thread::sleep(POLL);
+        }
+        Ok(Some(directory))
     }
 
     /// The entry's payload if there is one, or an error if it is damaged.

@@ -118,11 +118,10 @@ fn a_cache_that_cannot_be_written_gives_one_notice() {
 fn four_cold_starts_share_the_cache() {
     let cache = tempfile::tempdir().unwrap();
     let Some(compiler) = compiler(cache.path()) else { return };
-    thread::scope(|scope| {
-        for _ in 0..4 {
-            scope.spawn(|| assert!(build(&compiler, HOPPER).iter().all(|notice| notice.starts_with("compiling"))));
-        }
+    let starts = thread::scope(|scope| {
+        [(); 4].map(|()| scope.spawn(|| build(&compiler, HOPPER))).map(|start| start.join().unwrap())
     });
+    assert!(matches!(&starts.concat()[..], [only] if only.starts_with("compiling 2 ")), "{starts:?}");
     assert_eq!(fs::read_dir(cache.path()).unwrap().count(), 2);
     assert!(build(&compiler, HOPPER).is_empty());
 }
