@@ -66,7 +66,11 @@ struct TileRing {
     barriers.drained[place.slot].wait(place.lap - 1);
     return stage_at(place.slot);
   }
-  INLINE void close() { barriers.filled[place.slot].arrive(), place.advance(stages); }
+  INLINE void close() {
+    // A warpgroup's instructions read the stage through another proxy than the one that wrote it.
+    if constexpr (MMA_KIND == MMA_WARPGROUP) fence_async_proxy();
+    barriers.filled[place.slot].arrive(), place.advance(stages);
+  }
   INLINE void close_after_copies() { cp_async_arrive(&barriers.filled[place.slot].state), place.advance(stages); }
 
   // Every consumer warp acquires and releases every stage in turn.

@@ -114,7 +114,7 @@ def streamed(bench: Bench) -> Figures:
         projections = ", ".join(f"{size / rate / 1e6:.0f} ms at {rate} GB/s" for rate in (25, 12))
         return f"streams {size / 1e9:.2f} GB (a projection: {projections}); the peak is {share:.2%} of the plan"
 
-    bench, long_prompt = replace(bench, tokens=12), ["-n", "1", "-p", prompt(4096)]
+    bench, long_prompt = replace(bench, tokens=min(bench.tokens, 12)), ["-n", "1", "-p", prompt(4096)]
     for limit, budget in (("11GiB", "127"), ("11GiB", "255"), ("7GiB", "127"), ("15GiB", "127")):
         flags = ["--max-memory", limit, "--ctx", "4200", "--budget", budget]
         step, prompts = bench.batch(32, flags, {"step": [], "prefill": long_prompt}).values()

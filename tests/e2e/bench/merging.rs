@@ -116,6 +116,8 @@ fn a_chart_is_svg_and_is_written_whole_or_not_at_all() {
         draftree(&sandbox, &format!("report r.jsonl --svg {name}")).finish().expect_refusal(&["only SVG", ".svg"]);
     }
     sandbox.write("old.svg", "the last chart");
+    let files = || fs::read_dir(sandbox.path("")).unwrap().count();
+    let before = files();
     for name in ["new.svg", "old.svg"] {
         let (mut limited, limit) =
             (draftree(&sandbox, "report r.jsonl --svg"), libc::rlimit { rlim_cur: 99, rlim_max: 99 });
@@ -123,7 +125,7 @@ fn a_chart_is_svg_and_is_written_whole_or_not_at_all() {
         unsafe { limited.pre_exec(move || Ok(_ = libc::setrlimit(libc::RLIMIT_FSIZE, &limit))) };
         limited.arg(name).finish().expect_code(1).expect_says(&["cannot write", name]);
     }
-    assert_eq!(fs::read_dir(sandbox.path("")).unwrap().count(), 2);
+    assert_eq!(files(), before);
     assert_eq!(fs::read_to_string(sandbox.path("old.svg")).unwrap(), "the last chart");
     fs::set_permissions(sandbox.path("old.svg"), fs::Permissions::from_mode(0o640)).unwrap();
     draftree(&sandbox, "report r.jsonl --svg old.svg").finish().expect_code(0);
