@@ -78,7 +78,12 @@ ATTENTION = Kernel("attention.cu", "attend", (*F16_HEAD, "TILE 32", "QUERY_WARPS
 F16_GEMM = Kernel("gemm.cu", "gemm", ("ROWS 128", Q4_K, "INT8 0"))
 INT8_GEMM = Kernel("gemm.cu", "gemm", ("ROWS 128", "EACH_TYPE(X)", "INT8 1"))
 STEP_MATMULS = [
-    Work(f"Matmuls of {name} rows", Kernel("matmul.cu", "matmul", (f"ROWS {rows}", Q4_K, "IS_GATED 0")), 2 * WEIGHTS * rows, BYTES)
+    Work(
+        f"Matmuls of {name} rows",
+        Kernel("matmul.cu", "matmul", (f"ROWS {rows}", Q4_K, "IS_GATED 0")),
+        2 * WEIGHTS * rows,
+        BYTES,
+    )
     for name, rows in (("1 to 8", 8), ("32", 32))
 ]
 WORKS = [
