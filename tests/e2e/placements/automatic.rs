@@ -42,8 +42,8 @@ fn auto_takes_one_card_then_several_then_streams_then_takes_the_cpu_and_prints_f
         (&[90, 20, 90], "", json!(["cuda:0", "cuda:2"]), "cuda:2"),
         (&[500, 500], &cap, json!(["cuda:0", "cuda:1"]), "cuda:1"),
         (&[3, 95], "", json!(["cuda:1"]), "cuda:1"),
-        (&[70], "", json!(["cpu", "cuda:0"]), "cuda:0"),
-        (&[3, 70], "", json!(["cpu", "cuda:1"]), "cuda:1"),
+        (&[75], "", json!(["cpu", "cuda:0"]), "cuda:0"),
+        (&[3, 75], "", json!(["cpu", "cuda:1"]), "cuda:1"),
         (&[40], "", json!(["cuda:0", "cpu"]), "cpu"),
         (&[3], "", json!(["cpu"]), "cpu"),
         // What the user set stays.
