@@ -139,15 +139,24 @@ fn every_dialect_guesses_alike_and_says_what_it_assumed() {
     }
 }
 
+/// The runs of a draft without a setting and with it, which must have the same tokens and log-probabilities.
+#[track_caller]
+fn same_answers(sandbox: &Sandbox, draft: &str, flags: &str, setting: &str) -> [Vec<Value>; 2] {
+    let [without, with] = ["", &format!("--draft-set {setting}")].map(|set| {
+        let (_, outcome) = guesses(sandbox, draft, &format!("--logprobs 2 {flags} {set}"));
+        Vec::from_iter(outcome.stdout.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()))
+    });
+    for (without, with) in without.iter().zip(&with) {
+        assert_eq!([&with["tokens"], &with["logprobs"]], [&without["tokens"], &without["logprobs"]]);
+    }
+    [without, with]
+}
+
 #[test]
 fn a_draft_that_is_narrowed_takes_less_memory_and_changes_no_answer() {
     let sandbox = Sandbox::new();
-    let [stored, narrowed] = ["", "--draft-set narrow=true"].map(|flags| {
-        let (_, outcome) = guesses(&sandbox, DFLASH, &format!("--logprobs 2 {flags}"));
-        Vec::from_iter(outcome.stdout.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()))
-    });
+    let [stored, narrowed] = same_answers(&sandbox, DFLASH, "", "narrow=true");
     for (stored, narrowed) in stored.iter().zip(&narrowed) {
-        assert_eq!([&narrowed["tokens"], &narrowed["logprobs"]], [&stored["tokens"], &stored["logprobs"]]);
         assert!(count(narrowed, "steps") <= count(stored, "steps") + 2, "{narrowed}");
     }
     // The draft's matrices hold 2.4 million weights, and each gives up half a byte.
@@ -159,12 +168,8 @@ fn a_draft_that_is_narrowed_takes_less_memory_and_changes_no_answer() {
 fn a_draft_that_scans_a_copy_of_the_output_matrix_guesses_as_well_and_changes_no_answer() {
     let sandbox = Sandbox::new();
     for (draft, sampling) in [(DFLASH, ""), (DFLASH, SAMPLED), ("mtp", "")] {
-        let [whole, scanned] = ["", "--draft-set scan=true"].map(|flags| {
-            let (_, outcome) = guesses(&sandbox, draft, &format!("--logprobs 2 {sampling} {flags}"));
-            Vec::from_iter(outcome.stdout.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()))
-        });
+        let [whole, scanned] = same_answers(&sandbox, draft, sampling, "scan=true");
         for (whole, scanned) in whole.iter().zip(&scanned) {
-            assert_eq!([&scanned["tokens"], &scanned["logprobs"]], [&whole["tokens"], &whole["logprobs"]]);
             assert!(count(scanned, "steps") <= count(whole, "steps") + 1, "{draft} {sampling}: {scanned}");
         }
         let weights = |runs: &[Value]| runs[0]["memory"][0]["weights_bytes"].as_u64().unwrap() as usize;
