@@ -144,12 +144,16 @@ impl Tensor {
     /// The bytes of one row, in a tensor that has not been narrowed.
     pub fn row(&self, row: usize) -> &[u8] {
         assert!(self.stored == self.kind);
-        &self.bytes()[row * self.row_bytes()..][..self.row_bytes()]
+        self.stored_row(row)
     }
 
     pub fn decode_row(&self, row: usize, values: &mut [f32]) {
+        self.decode(self.stored_row(row), values);
+    }
+
+    fn stored_row(&self, row: usize) -> &[u8] {
         let row_bytes = self.stored.bytes(self.columns);
-        self.decode(&self.bytes()[row * row_bytes..][..row_bytes], values);
+        &self.bytes()[row * row_bytes..][..row_bytes]
     }
 
     pub fn to_f32(&self) -> Vec<f32> {

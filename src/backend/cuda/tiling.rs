@@ -163,6 +163,11 @@ impl Tiling {
         Self { runs, record_bytes: offset, scale_count: first_scale, is_interleaved, shares, slices, codebook_bytes }
     }
 
+    /// One slot of the matmul's ring, which holds a chunk of the weights and of so many rows of the operand.
+    pub fn slot_bytes(&self, rows: usize) -> usize {
+        (operand_chunk_bytes(rows) + self.chunk_bytes()).next_multiple_of(128)
+    }
+
     /// Each block's list is padded with at least one empty span, which ends it and says where its records end.
     pub fn spans_per_block(&self) -> usize {
         self.shares.iter().map(Vec::len).max().unwrap_or(0) + 1

@@ -131,7 +131,7 @@ impl Translator<'_> {
     /// Gives the SwiGLU of the product. Both ways have the same bits.
     pub fn multiply_gated(&mut self, job: Job, hidden: Operand) {
         let (tiling, variant) = (&self.placed.map.matrices[job.matrix.0].tiling, self.placed.hardware.variant);
-        let slot_bytes = (operand_chunk_bytes(variant.slab_rows) + tiling.chunk_bytes()).next_multiple_of(128);
+        let slot_bytes = tiling.slot_bytes(variant.slab_rows);
         let least_bytes = variant.least_slots() * slot_bytes + tiling.codebook_bytes + peak_bytes(variant.slab_rows);
         let fits = tiling.is_interleaved && tiling.runs[0].tile_strips == 8 && least_bytes <= variant.ring_bytes();
         if fits && variant.fuses_swiglu(job.stripe.most as usize) {
@@ -166,7 +166,7 @@ impl Translator<'_> {
         let (placed, variant) = (&map.matrices[matrix.0], hardware.variant);
         let rows = (stripe.most as usize).min(variant.slab_rows);
         let slabs = stripe.most as usize / rows;
-        let slot_bytes = (operand_chunk_bytes(rows) + placed.tiling.chunk_bytes()).next_multiple_of(128);
+        let slot_bytes = placed.tiling.slot_bytes(rows);
         let ring_bytes = if self.bucket > 64 { variant.ring_bytes() } else { variant.ring_bytes().min(RING_BYTES) };
         let is_gated = matches!(results, Results::Gated(_));
         let table_bytes = placed.tiling.codebook_bytes + if is_gated { peak_bytes(rows) } else { 0 };
