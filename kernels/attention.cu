@@ -21,7 +21,7 @@
 // Which keys a row sees, and how they are shared out.
 struct Reach {
   int window, causal;
-  Deal deal;
+  Partition partition;
 
   // These take a member's own row.
   INLINE int first_seen(const Member* member, int row) const { return member->position(row) + 1 - window; }
@@ -77,12 +77,12 @@ attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials part
   auto find_scope = [&] { return Scope(pass, cache, reach, partials.heads, block); };
   Scope scope = find_scope();
   bool is_tree = scope.member->is_tree();
-  if (scope.places <= 0 || reach.deal.first_stretch(segment) * STRETCH >= scope.end) {
+  if (scope.places <= 0 || reach.partition.first_stretch(segment) * STRETCH >= scope.end) {
     // The next kernel waits only for this one, which therefore must not end before those ahead of it.
     if (blockIdx.x + blockIdx.y + blockIdx.z == 0) pass.wait_for_inputs();
     return;
   }
-  Tiles tiles = Tiles::of_segment(segment, reach.deal, max(reach.first_seen(scope.member, scope.first_place / scope.group), 0), scope.end);
+  Tiles tiles = Tiles::of_segment(segment, reach.partition, max(reach.first_seen(scope.member, scope.first_place / scope.group), 0), scope.end);
   barriers.init(), producer.init();
   __syncthreads();
   TileRing ring{barriers, memory + block.query_bytes, block.stages};
@@ -118,7 +118,7 @@ attend(Frame pass, const uint4* queries, Cache cache, Reach reach, Partials part
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     int index = 8 * half + lane_index() / 4;
-    bool has_result = scope.place(index) < scope.places && softmax.last_seen[half] >= reach.deal.first_stretch(segment) * STRETCH;
+    bool has_result = scope.place(index) < scope.places && softmax.last_seen[half] >= reach.partition.first_stretch(segment) * STRETCH;
     softmax.store(half, partials, has_result ? partials.index(segment, scope.row(index), scope.head(index)) : -1, 0);
   }
 }
@@ -136,7 +136,7 @@ KERNEL(TAIL_THREADS, QUADPAIRS ? 1 : 2) attend_tail(Frame pass, const uint4* que
   tail.find_cells(member, cached, tile, cells);
   pass.wait_for_inputs();
   while (true) {
-    tail.absorb(tile, cells, cached, queries, blockIdx.x * group + 16 * blockIdx.z, min(group - 16 * (int)blockIdx.z, 16), partials, reach.deal, memory);
+    tail.absorb(tile, cells, cached, queries, blockIdx.x * group + 16 * blockIdx.z, min(group - 16 * (int)blockIdx.z, 16), partials, reach.partition, memory);
     if ((tile += TILE) > tail.position) return;
     __syncthreads();
     tail.find_cells(member, cached, tile, cells);
@@ -150,7 +150,7 @@ INLINE void merge(Frame pass, Reach reach, Partials partials, int head_size, Pro
   int row = blockIdx.y, column = (blockIdx.x * 256 + threadIdx.x) * 4, head = column / head_size, at = column % head_size;
   if (row >= pass->rows || column / CHUNK >= operand.chunks) return;
   const Member* member = pass->owner(row);
-  int segments = reach.deal.reached(reach.last_seen(member, row - member->first_row) / STRETCH);
+  int segments = reach.partition.reached(reach.last_seen(member, row - member->first_row) / STRETCH);
   pass.wait_for_inputs();
 
   float4 result = zero4(), gate = make_float4(1, 1, 1, 1);

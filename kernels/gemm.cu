@@ -1,5 +1,5 @@
-// product = weights · operand, for the rows of a prompt. Limited by the tensor cores. The host defines ROWS and
-// EACH_TYPE as for matmul.cu, whose records this reads. ROWS is 128, or a multiple of 32 that holds a whole short pass.
+// product = weights · operand, for the rows of a long prompt. Limited by the tensor cores. The host defines ROWS and
+// EACH_TYPE as for matmul.cu, whose records this reads. ROWS is 128, or a multiple of 32 that holds a whole small pass.
 //
 // A tile is ROWS rows of the operand by two *bands* of weights. A band is four strips of one type, and each of 8 warps
 // expands one strip to f16 in registers. There is no split-K: every sum runs through its chunks in order, so its bits
@@ -8,8 +8,7 @@
 // With a `hidden` operand, a tile has the same 128 columns of gate and of up, and the epilogue writes hidden = silu(gate) ⊙ up
 // in place of the product. They are interleaved (common/swiglu.cuh), or else one band each.
 //
-// Only the pass's late rows get results. If the host defines INT8 as one, the records and the operand are the slabs that
-// int8.cu has made.
+// If the host defines INT8 as one, the records and the operand are the slabs that int8.cu has made.
 #include "gemm/epilogue.cuh"
 #include "int8/slab.cuh"
 #include "int8/turns.cuh"
@@ -25,9 +24,10 @@
 
 INLINE void multiply_pieces(Pipeline& pipeline, const Gemm& gemm, const Operand& operand, const Product& product,
                             const Operand& hidden, bool is_interleaved, const Pass* pass) {
+  Parked<1> rows = pass->rows;
   for (Parked<0> index = 0;; index = index + 1) {
     // The piece is worked out again after its main loop, which takes every register.
-    auto find_piece = [&] { return piece_of_block(gemm, operand.chunks, RowRange(pass), hidden.data, index); };
+    auto find_piece = [&] { return piece_of_block(gemm, operand.chunks, rows, hidden.data, index); };
     Piece piece = find_piece();
     if (piece.bands == 0) return;
     prefetch_line(gemm.row_scales + piece.own_strip(gemm).first_scale);
@@ -42,20 +42,17 @@ INLINE void multiply_pieces(Pipeline& pipeline, const Gemm& gemm, const Operand&
     float scale = gemm.row_scales[piece.own_strip(gemm).first_scale + lane_index()];
     pipeline.finish(tile);
     apply_row_scales(tile.sums, scale);
-    // Loaded any earlier, these bits would push other values out of the registers.
-    scheduling_fence();
-    OwnRows own(pass, piece);
     if (hidden.data && is_interleaved) {
       // Some warps may still be reading that memory.
       sync_first_threads(TILE_THREADS);
-      auto has = [&](int row, int near) { return own.has(row, near); };
+      auto has = [&](int row, int near) { return piece.has(row, near); };
       store_interleaved(tile.sums, *(Peaks<TILE_GROUPS>*)spare, hidden, piece.first_band / 2, piece.first_row, has);
       pipeline.return_spare();
     } else if (hidden.data) {
-      store_swiglu(tile.sums, (float4*)spare, product.bias, hidden, piece, own);
+      store_swiglu(tile.sums, (float4*)spare, product.bias, hidden, piece);
       pipeline.return_spare();
     } else if (piece.has_work()) {
-      store_product(tile.sums, product, piece.own_strip(gemm), piece, own);
+      store_product(tile.sums, product, piece.own_strip(gemm), piece);
     }
   }
 }
@@ -75,7 +72,7 @@ KERNEL(GEMM_THREADS, 1) gemm(Frame pass, Gemm gemm, Operand operand, Product pro
     if (INT8) Turns::end();
   } else {
     give_up_registers<PRODUCER_REGISTERS>();
-    if (uniform_warp() == TILE_WARPS) pipeline.produce(gemm, operand, RowRange(pass), hidden.data);
+    if (uniform_warp() == TILE_WARPS) pipeline.produce(gemm, operand, pass->rows, hidden.data);
   }
 #else
   Pipeline pipeline{memory};

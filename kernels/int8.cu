@@ -11,20 +11,17 @@ KERNEL(TILE_THREADS, 2) round_weights(Frame pass, Gemm gemm, int chunks, int blo
   auto own_strip = [] { return opaque(threadIdx.x) / 64; };
   const Strip& strip = gemm.strips[blockIdx.y * BAND_STRIPS + own_strip()];
   int first = blockIdx.x * block_chunks + uniform_warp() % 2, end = min((int)(blockIdx.x + 1) * block_chunks, slab_chunks(chunks)), lane = lane_index();
-  auto record = [&](int chunk) { return gemm.records + strip.offset + (u64)min(chunk, chunks - 1) * strip.stride; };
-  auto ask_for = [&](int chunk) {
-    if (chunk < end && lane * 128 < strip.record_bytes) prefetch_line(record(chunk) + lane * 128);
-  };
+  Records records{gemm, strip, chunks};
   load_codebook((u32*)codebook, gemm.codebooks, strip.kind);
-  ask_for(first), ask_for(first + 2);
-  // The matmul before this may still be reading the slabs.
+  records.prefetch(first, end), records.prefetch(first + 2, end);
+  // The kernels before this may still be reading the slabs' memory.
   pass.wait_for_inputs();
   Parked<0> kind = strip.kind;
 #pragma unroll 1
   for (int chunk = first; chunk < end; chunk += 2) {
-    ask_for(chunk + 4);
+    records.prefetch(chunk + 4, end);
     u32 fragments[2][STEPS][4];
-    expand_fragments(fragments, kind, record(chunk), (const u32*)codebook);
+    expand_fragments(fragments, kind, records.at(chunk), (const u32*)codebook);
     u8* slab = slabs + int8_slab_at(blockIdx.y, slab_chunks(chunks), chunk);
 #pragma unroll
     for (int m = 0; m < 2; m++) {
@@ -39,7 +36,7 @@ KERNEL(TILE_THREADS, 2) round_weights(Frame pass, Gemm gemm, int chunks, int blo
 KERNEL(256, 2) round_operand(Frame pass, Operand operand, u8* slabs) {
   let_next_kernel_start();
   int chunk = 2 * blockIdx.x + uniform_warp() % 2, row = 64 * blockIdx.y + warp_index() / 2 * 16, lane = lane_index(), g = lane / 4;
-  bool has_work = 64 * (blockIdx.y + 1) > pass->first_late_row && 64 * blockIdx.y < pass->rows && chunk < slab_chunks(operand.chunks);
+  bool has_work = 64 * blockIdx.y < pass->rows && chunk < slab_chunks(operand.chunks);
   pass.wait_for_inputs();
   if (!has_work) return;
   bool is_inside = chunk < operand.chunks;

@@ -25,6 +25,12 @@
 #include "matmul/store.cuh"
 #endif
 
+// The rows of the pass that a launch has room for, at most MAX_ROWS. Its operand and its results begin with the first.
+struct RowRange {
+  int first, count;
+};
+MIRRORED(RowRange);
+
 INLINE void consume(Frame pass, const Operand& operand, Stream stream, const Weights& weights, const u32* codebooks, const Results& results, int rows) {
   ParkedIf<IS_CROWDED, 0> all_rows = rows;
   load_codebook(stream.codebook(), codebooks, stream.share[0].kind);
@@ -49,7 +55,7 @@ INLINE void consume(Frame pass, const Operand& operand, Stream stream, const Wei
 
 KERNEL(CONSUMER_THREADS + PRODUCER_THREADS, 1)
 matmul(Frame pass, Weights weights, Operand operand, Results results, int slots, int slot_bytes, Pacing pacing,
-       const u32* codebooks, Stripe stripe) {
+       const u32* codebooks, RowRange range) {
   DYNAMIC_SHARED(memory);
   __shared__ Ring<CONSUMER_WARPS> ring;
   __shared__ Share share;
@@ -62,7 +68,7 @@ matmul(Frame pass, Weights weights, Operand operand, Results results, int slots,
     __nanosleep(1000);
     return;
   }
-  int rows = stripe.rows(pass);
+  int rows = min(pass->rows - range.first, range.count);
   share.load(weights);
   if (threadIdx.x == CONSUMER_THREADS + 32) inverse_norms.ready.init();
   if constexpr (COPY_KIND == COPY_BULK) init_barriers(operands, slots);

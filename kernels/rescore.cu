@@ -1,13 +1,14 @@
 // The logits of the tokens that `choose` has listed, worked out again with another matrix. The host defines TYPE, the one type of
 // that matrix, which has no codebook. Limited by latency.
+#include "common/choices.cuh"
 #include "common/gumbel.cuh"
 #include "common/registers.cuh"
 #include "common/strip.cuh"
 #include "weights/k.cuh"
 #include "weights/short.cuh"
 
-// These mirror `RESCORED` in src/backend/rescoring.rs, and the rows of `choose` in select.cu.
-constexpr int RESCORED = 32, CHOICE_HEAD = 3;
+// Mirrors `RESCORED` in src/backend/rescoring.rs.
+constexpr int RESCORED = 32;
 
 // The dot product of one weight row and one row of the operand, over 32 columns.
 INLINE float quarter_product(const u8* record, int weight_row, const u8* chunk, int row, int t) {

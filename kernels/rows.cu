@@ -37,11 +37,9 @@ KERNEL(1024, 1) update_rows(Frame pass, float* buffer, int width, int keep, int 
 
 // operand = silu(gate) ⊙ up, from a product of [gate | up] or of an interleaved matrix. A warp loads two chunks at a time.
 template <bool IS_INTERLEAVED>
-INLINE void swiglu_of(Frame pass, const Product& product, const Operand& operand, Stripe stripe) {
+INLINE void swiglu_of(Frame pass, const Product& product, const Operand& operand) {
   let_next_kernel_start();
-  int pairs = (operand.chunks + 1) / 2, items = stripe.rows(pass) * pairs, width = operand.width;
-  // The next kernel waits only for this one, which therefore must not end before those ahead of it.
-  if (items <= 0) pass.wait_for_inputs();
+  int pairs = (operand.chunks + 1) / 2, items = pass->rows * pairs, width = operand.width;
 #pragma unroll 1
   for (int item = first_item(); item < items; item += item_stride()) {
     int row = item / pairs, chunk = item % pairs * 2, lane = lane_index(), column = chunk * CHUNK + 4 * lane, columns[4];
@@ -50,7 +48,6 @@ INLINE void swiglu_of(Frame pass, const Product& product, const Operand& operand
       columns[i] = IS_INTERLEAVED ? min(chunk + i / 2, operand.chunks - 1) * INTERLEAVED_ROWS + i % 2 * CHUNK + 4 * lane
                                   : min(column + i / 2 * CHUNK, width - 4) + i % 2 * width;
     pass.wait_for_inputs();
-    if (!stripe.has(pass, row)) continue;
     float4 fours[4];
     product.at4<2>(row, columns, fours);
 #pragma unroll
@@ -63,18 +60,8 @@ INLINE void swiglu_of(Frame pass, const Product& product, const Operand& operand
   }
 }
 
-KERNEL(1024, 1) swiglu(Frame pass, Product product, Operand operand, Stripe stripe) { swiglu_of<false>(pass, product, operand, stripe); }
-KERNEL(1024, 1) swiglu_interleaved(Frame pass, Product product, Operand operand, Stripe stripe) { swiglu_of<true>(pass, product, operand, stripe); }
-
-// whole = the sum of the product's slices, without its bias.
-KERNEL(1024, 1) add_slices(Frame pass, Product product, float* whole, Stripe stripe) {
-  let_next_kernel_start();
-  int fours = product.pitch / 4, items = stripe.rows(pass) * fours;
-  product.bias = nullptr;
-  pass.wait_for_inputs();
-#pragma unroll 1
-  for (int item = blockIdx.x * blockDim.x + threadIdx.x; item < items; item += gridDim.x * blockDim.x) store4(whole + 4 * item, product.at4<6>(0, 4 * item));
-}
+KERNEL(1024, 1) swiglu(Frame pass, Product product, Operand operand) { swiglu_of<false>(pass, product, operand); }
+KERNEL(1024, 1) swiglu_interleaved(Frame pass, Product product, Operand operand) { swiglu_of<true>(pass, product, operand); }
 
 // Gives a profile the end of the last kernel.
 KERNEL(32, 1) end_of_pass(Frame pass) { pass.wait_for_inputs(); }

@@ -5,6 +5,7 @@
 //
 // With penalties or masks (src/backend/steering.rs), those two first give the model's own log-probabilities. Then
 // `steer` changes the logits in place, `reduce_logits` runs again, and `choose_steered` replaces the token.
+#include "common/choices.cuh"
 #include "common/gumbel.cuh"
 #include "common/registers.cuh"
 
@@ -213,10 +214,6 @@ INLINE Stretch own_stretch(const Vocabulary& vocabulary, int row) {
 }
 
 INLINE uint2 token_and_logit(u32 token, float logit) { return make_uint2(token, __float_as_uint(logit)); }
-
-// Each row of `choices` holds pairs: the token and its logit; the lowest and highest logit; ln Σ exp(logit − highest)
-// and padding; then `top` × (token, logit). The highest is NaN if any logit is not finite.
-constexpr int CHOICE_HEAD = 3;
 
 KERNEL(THREADS, 1) choose(Frame pass, Product product, Vocabulary vocabulary, uint2* choices) {
   __shared__ Rank sorted[THREADS];

@@ -46,7 +46,7 @@ struct Tail {
 
   // For `count` heads from `first_head`, which share the `cached` one.
   INLINE void absorb(int tile, const int (&cells)[Gathered::ROUNDS], const CachedHead& cached, const uint4* queries, int first_head, int count,
-                     const Partials& partials, Deal deal, u8* memory) const {
+                     const Partials& partials, Partition partition, u8* memory) const {
     u8* vectors = memory + TAIL_QUERY_BYTES;
     int panel = uniform_warp(), results[2];
     Gathered own_keys, own_values;
@@ -68,13 +68,13 @@ struct Tail {
     __syncthreads();
 
     Softmax<1> softmax;
-    int segment = deal.segment_of(tile / STRETCH);
+    int segment = partition.segment_of(tile / STRETCH);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       int member = 8 * half + lane_index() / 4;
       softmax.first_seen[half] = 0, softmax.last_seen[half] = position;
       results[half] = member < count && panel < PANELS ? partials.index(segment, row, first_head + member) : -1;
-      if (tile > deal.first_stretch(segment) * STRETCH) softmax.load(half, partials, results[half], panel);
+      if (tile > partition.first_stretch(segment) * STRETCH) softmax.load(half, partials, results[half], panel);
     }
     auto in_order = [](int part, int key) { return row_offset(16 * part + key); };
     __shared__ float4 all_scores[TILE / 8][32];

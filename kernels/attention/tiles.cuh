@@ -10,7 +10,7 @@ constexpr int STRETCH = 128, RAMP_ROUNDS = 6;
 
 // Which segment has which stretch. They take turns, but with a *ramp* only the `first` do for RAMP_ROUNDS rounds, and then
 // only the others for as many. A context of middling length then has half as many partial results to write and to merge.
-struct Deal {
+struct Partition {
   int segments, first;
 
   INLINE bool has_ramp() const { return MMA_KIND == MMA_WARPGROUP && first < segments; }
@@ -31,20 +31,20 @@ struct Deal {
     return stretch >= RAMP_ROUNDS * first ? others : first + (stretch >= (RAMP_ROUNDS - 1) * first ? RAMP_ROUNDS * others : 0);
   }
 };
-MIRRORED(Deal);
+MIRRORED(Partition);
 
 // The starts of one segment's tiles, from `start` up to `end`.
 struct Tiles {
   int start, end;
-  Deal deal;
+  Partition partition;
 
-  // A deal has a ramp only if `from` is zero.
-  static INLINE Tiles of_segment(int segment, Deal deal, int from, int end) {
-    int stretch = from / STRETCH, skipped = (segment - stretch % deal.segments + deal.segments) % deal.segments;
-    return {skipped ? deal.first_stretch(stretch + skipped) * STRETCH : from / TILE * TILE, end, deal};
+  // A partition has a ramp only if `from` is zero.
+  static INLINE Tiles of_segment(int segment, Partition partition, int from, int end) {
+    int stretch = from / STRETCH, skipped = (segment - stretch % partition.segments + partition.segments) % partition.segments;
+    return {skipped ? partition.first_stretch(stretch + skipped) * STRETCH : from / TILE * TILE, end, partition};
   }
   INLINE bool any() const { return start < end; }
-  INLINE Tiles rest() const { return {start + TILE + ((start + TILE) % STRETCH ? 0 : (deal.step(start / STRETCH) - 1) * STRETCH), end, deal}; }
+  INLINE Tiles rest() const { return {start + TILE + ((start + TILE) % STRETCH ? 0 : (partition.step(start / STRETCH) - 1) * STRETCH), end, partition}; }
 };
 
 struct TileBarriers {

@@ -4,7 +4,7 @@
 //     Pass | Member, one for each text | each member's lists: pages, depths, parents, mask, and routes or a path
 #include "common/base.cuh"
 
-constexpr int MAX_ROWS = 256, MAX_PREFILL_ROWS = 4096;
+constexpr int MAX_ROWS = 256;
 
 enum Rule : int { GREEDY, SAMPLE, SHARED_NOISE, GIVEN };
 
@@ -38,15 +38,11 @@ MIRRORED(Member);
 
 struct Pass {
   int rows, top;
-  // The *early* rows of a prompt take the matmul of a step. The others are *late*, and have a bit.
-  int end_early_row, first_late_row;
-  u32 is_late[MAX_PREFILL_ROWS / 32];
   // By row.
   u8 owners[MAX_ROWS];
   u16 sources[MAX_ROWS];
   u64 noise[MAX_ROWS];  // under GIVEN, the row's token
 
-  INLINE bool has_late(int row) const { return is_late[row / 32] >> row % 32 & 1; }
   INLINE const Member* member(int index) const { return (const Member*)(this + 1) + index; }
   // The member that a row of the pass belongs to.
   INLINE const Member* owner(int row) const {
@@ -56,18 +52,6 @@ struct Pass {
   }
 };
 MIRRORED(Pass);
-
-// The rows of a pass that a launch works on: up to `most` of them after `skipped`, with which its arguments begin.
-struct Stripe {
-  enum Kind : int { ALL, EARLY, LATE };
-  int skipped, most;
-  // EARLY stops after the pass's last early row. It also gives results to the late rows before that, which later launches replace.
-  Kind kind;
-
-  INLINE int rows(const Pass* pass) const { return min((kind == EARLY ? pass->end_early_row : pass->rows) - skipped, most); }
-  INLINE bool has(const Pass* pass, int row) const { return kind != LATE || pass->has_late(skipped + row); }
-};
-MIRRORED(Stripe);
 
 // Every kernel's first argument.
 struct Frame {

@@ -6,7 +6,7 @@ constexpr int HEAD_WARPS = 8;
 
 // All of one head. Vectors have a float4 for each lane.
 struct Batch {
-  struct Place : Stop<HEAD> {
+  struct Place : Inputs<HEAD> {
     // The convolution's inputs. Once it has used them, the walk leaves its answer under QUERY, and δ under VALUE.
     float4 inputs[3][32];
     float4 gate[32];

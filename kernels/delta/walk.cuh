@@ -14,7 +14,7 @@ struct Visit {
 
 // What a walk needs for one visit, in shared memory, for a block with so many of the head's value columns.
 template <int COLUMNS>
-struct Stop {
+struct Inputs {
   KeyAndQuery halves;
   SpreadKey key;
   float4 value[COLUMNS / 4];
@@ -26,10 +26,10 @@ struct Stop {
 
 // Takes together the neighbouring visits that start from the same state, of which only the last can advance it. Without a
 // spare state, a route goes back to the committed one. There are at most 32 visits.
-// `leave(stop, column, δ, answer)` is given the results of each.
+// `leave(place, column, δ, answer)` is given the results of each.
 template <bool HAS_SPARE, class Place, class Leave>
-INLINE void walk(Place* stops, int count, Share& state, Share& spare, const float* committed, Leave leave) {
-  Visit own_visit{lane_index() < count ? stops[lane_index()].visit.bits : 0};
+INLINE void walk(Place* places, int count, Share& state, Share& spare, const float* committed, Leave leave) {
+  Visit own_visit{lane_index() < count ? places[lane_index()].visit.bits : 0};
   auto visits_with = [&](Visit::Flag flag) { return __ballot_sync(ALL_LANES, own_visit.has(flag)); };
   u32 restores = visits_with(Visit::RESTORE), advances = visits_with(Visit::ADVANCE), saves = HAS_SPARE ? visits_with(Visit::SAVE) : 0;
   u32 ends = advances | restores >> 1 | 1u << (count - 1);
@@ -43,15 +43,15 @@ INLINE void walk(Place* stops, int count, Share& state, Share& spare, const floa
       if constexpr (HAS_SPARE) state = spare;
       else state.load(committed);
     }
-    Place& own = stops[min(first + sibling, last)];
+    Place& own = places[min(first + sibling, last)];
     const float* values = (const float*)own.value + column;
     float upper = values[0], lower = values[8], beta = own.beta, decay = own.decay;
-    float4 answers = state.answers([&](int node) -> const KeyAndQuery& { return stops[min(first + node, last)].halves; });
+    float4 answers = state.answers([&](int node) -> const KeyAndQuery& { return places[min(first + node, last)].halves; });
     upper = beta * fmaf(-decay, answers.x, upper), lower = beta * fmaf(-decay, answers.z, lower);
     if (first + sibling <= last) leave(own, column, upper, answers.y), leave(own, column + 8, lower, answers.w);
     if (advances >> last & 1) {
       auto of_last = [](float value) { return __shfl_sync(ALL_LANES, value, SIBLINGS - 1, SIBLINGS); };
-      state.advance(stops[last].key, of_last(upper), of_last(lower), of_last(decay));
+      state.advance(places[last].key, of_last(upper), of_last(lower), of_last(decay));
     }
     if (saves >> last & 1) {
       __syncwarp();

@@ -113,12 +113,12 @@ KERNEL(256, 2) delta_prepare(Frame pass, DeltaLayer layer, DeltaWeights weights,
 // A block walks half of one value head's columns (x) along one route (y) of one member (z), and leaves the outputs
 // for `gate_outputs`. Three fit a multiprocessor, so that one walks while another fetches.
 KERNEL(HEAD_THREADS / 2, QUADPAIRS ? 2 : 3) delta_walk(Frame pass, DeltaLayer layer, Prepared prepared, float* outputs, int batch_visits) {
-  struct Place : Stop<HEAD / 2> {
+  struct Place : Inputs<HEAD / 2> {
     float4 delta[HEAD / 8], answer[HEAD / 8];
   };
   static_assert(sizeof(Place) == 1824, "src/backend/cuda/routes.rs counts on this");
   DYNAMIC_SHARED(room);
-  Place* stops = (Place*)room;
+  Place* places = (Place*)room;
   let_next_kernel_start();
   auto member = [&] { return pass->member(opaque(blockIdx.z)); };
   if (member()->rows == 0) return;
@@ -133,39 +133,39 @@ KERNEL(HEAD_THREADS / 2, QUADPAIRS ? 2 : 3) delta_walk(Frame pass, DeltaLayer la
 
   for (bool first = true;; first = false) {
     int count = batches.count(), next = batches.next();
-    if (threadIdx.x < count) stops[threadIdx.x].visit.bits = batches.visit;
+    if (threadIdx.x < count) places[threadIdx.x].visit.bits = batches.visit;
     __syncthreads();
     if (first) pass.wait_for_inputs();
     // A node of an earlier pass has only its δ. With a key of zeros and a beta of one, the walk arrives at that from the value.
-    int lane = opaque(threadIdx.x) % 32, own_node = stops[min(lane, count - 1)].visit.node();
+    int lane = opaque(threadIdx.x) % 32, own_node = places[min(lane, count - 1)].visit.node();
     float2 gates = layer.gates(own_node)[head];
     float overlap = prepared.key_dot_query[max(root_row + own_node, 0) * layer.key_heads + key_head];
 #pragma unroll 2
     for (int at = warp_index(); at < count; at += HEAD_THREADS / 64) {
-      Place& stop = stops[at];
-      int node = stop.visit.node(), row = root_row + node;
-      uint4* halves = (uint4*)(lane < 16 ? stop.halves.key : stop.halves.query) + lane % 16;
+      Place& place = places[at];
+      int node = place.visit.node(), row = root_row + node;
+      uint4* halves = (uint4*)(lane < 16 ? place.halves.key : place.halves.query) + lane % 16;
       if (node < first_node) *halves = make_uint4(0, 0, 0, 0);
       else copy_piece(halves, prepared.halves + (row * layer.key_heads + key_head) * 32 + lane);
       const float4* values = node < first_node ? (const float4*)layer.delta(node, head) : prepared.values + (row * layer.value_heads + head) * 32;
-      if (lane < 16) copy_piece(stop.value + lane, values + first_column / 4 + lane);
-      if (stop.visit.has(Visit::ADVANCE)) copy_piece(stop.key.fours + lane, logged_key(layer, node, key_head).fours + lane);
+      if (lane < 16) copy_piece(place.value + lane, values + first_column / 4 + lane);
+      if (place.visit.has(Visit::ADVANCE)) copy_piece(place.key.fours + lane, logged_key(layer, node, key_head).fours + lane);
     }
-    if (threadIdx.x < count) stops[lane].beta = own_node < first_node ? 1 : gates.x, stops[lane].decay = gates.y, stops[lane].key_dot_query = overlap;
+    if (threadIdx.x < count) places[lane].beta = own_node < first_node ? 1 : gates.x, places[lane].decay = gates.y, places[lane].key_dot_query = overlap;
     if (next) batches.read(member(), next, batch_visits);
     if constexpr (COPY_KIND != COPY_PLAIN) cp_async_wait_all();
     __syncthreads();
-    walk<true>(stops, count, state, spare, nullptr, [](Place& stop, int column, float delta, float answer) {
-      ((float*)stop.delta)[column] = delta, ((float*)stop.answer)[column] = answer;
+    walk<true>(places, count, state, spare, nullptr, [](Place& place, int column, float delta, float answer) {
+      ((float*)place.delta)[column] = delta, ((float*)place.answer)[column] = answer;
     });
     __syncthreads();
 #pragma unroll 1
     for (int at = opaque(threadIdx.x) / 16, four = opaque(threadIdx.x) % 16; at < count; at += HEAD_THREADS / 32) {
-      const Place& stop = stops[at];
-      if (!stop.visit.has(Visit::OUTPUT)) continue;
-      int node = stop.visit.node(), column = first_column + 4 * four;
-      store4(layer.delta(node, head) + column, stop.delta[four]);
-      store4(outputs + ((root_row + node) * layer.value_heads + head) * HEAD + column, stop.output(stop.delta[four], stop.answer[four]));
+      const Place& place = places[at];
+      if (!place.visit.has(Visit::OUTPUT)) continue;
+      int node = place.visit.node(), column = first_column + 4 * four;
+      store4(layer.delta(node, head) + column, place.delta[four]);
+      store4(outputs + ((root_row + node) * layer.value_heads + head) * HEAD + column, place.output(place.delta[four], place.answer[four]));
     }
     if (!next) return;
     __syncthreads();

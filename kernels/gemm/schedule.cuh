@@ -64,27 +64,24 @@ struct Piece {
   int first_row, rows;
   int first_chunk, end_chunk;
 
-  INLINE bool has_work() const { return uniform_warp() < bands * BAND_STRIPS; }
+  // Whether the tile has the row `row + near`, where only `near` differs between lanes.
+  INLINE bool has(int row, int near) const { return row < rows - near; }
+  // In int8, two warpgroups share a lone band, and each takes one half m of its strips.
+  INLINE bool shares_band() const { return INT8 && MMA_KIND == MMA_WARPGROUP && bands == 1; }
+  INLINE bool has_work() const { return shares_band() || uniform_warp() < bands * BAND_STRIPS; }
   INLINE const Strip& strip(const Gemm& gemm, int index) const {
     return gemm.strips[first_band * BAND_STRIPS + index % (bands * BAND_STRIPS)];
   }
   INLINE const Strip& own_strip(const Gemm& gemm) const { return strip(gemm, opaque(threadIdx.x) / 32); }
 };
 
-// The rows of the pass that a launch has tiles for.
-struct RowRange {
-  int first, end;
-
-  INLINE explicit RowRange(const Pass* pass) : first(pass->first_late_row / ROWS * ROWS), end(pass->rows) {}
-};
-
-INLINE Piece piece_of_block(const Gemm& gemm, int chunks, RowRange rows, bool pairs_bands, int index) {
+INLINE Piece piece_of_block(const Gemm& gemm, int chunks, int rows, bool pairs_bands, int index) {
   // A tile is never cut between chunks that share a scale.
   constexpr int TOGETHER = INT8 ? SCALE_CHUNKS : 1;
   chunks /= TOGETHER;
-  u32 blocks = gridDim.x, block = blockIdx.x, row_tiles = (opaque(rows.end) - rows.first + ROWS - 1) / ROWS;
+  u32 blocks = gridDim.x, block = blockIdx.x, row_tiles = (opaque(rows) + ROWS - 1) / ROWS;
   // A short pass over a narrow matrix reaches more multiprocessors with one band to a tile.
-  u32 tile_bands = !pairs_bands && gemm.bands * row_tiles <= blocks ? 1 : 2;
+  u32 tile_bands = !opaque(pairs_bands) && gemm.bands * row_tiles <= blocks ? 1 : 2;
   u32 tiles = (gemm.bands + tile_bands - 1) / tile_bands * row_tiles, waves = max((int)(tiles / blocks) - 1, 0);
   int tile = index * blocks + block, first_chunk = 0, end_chunk = chunks;
   if (tiles <= blocks) {
@@ -98,8 +95,8 @@ INLINE Piece piece_of_block(const Gemm& gemm, int chunks, RowRange rows, bool pa
     tile += waves * blocks;
   }
   // Neighbouring blocks take the same weights, which then come from memory once.
-  int first_band = tile / row_tiles * tile_bands, first_row = rows.first + tile % row_tiles * ROWS;
-  return {first_band, min((int)tile_bands, gemm.bands - first_band), first_row, min(rows.end - first_row, ROWS), TOGETHER * first_chunk, TOGETHER * end_chunk};
+  int first_band = tile / row_tiles * tile_bands, first_row = tile % row_tiles * ROWS;
+  return {first_band, min((int)tile_bands, gemm.bands - first_band), first_row, min(rows - first_row, ROWS), TOGETHER * first_chunk, TOGETHER * end_chunk};
 }
 
 // By the tile's threads: each band brings its type's codebook, if it has one, into shared memory.

@@ -13,7 +13,7 @@ struct Pipeline {
   static INLINE int record_at(const Gemm& gemm, int strip) { return OPERAND_BYTES + strip * (gemm.band_bytes / BAND_STRIPS); }
 
   // One warp runs this. A lane copies the strip with its index, and the lane after those the operand.
-  INLINE void produce(const Gemm& gemm, const Operand& operand, RowRange rows, bool pairs_bands) {
+  INLINE void produce(const Gemm& gemm, const Operand& operand, int rows, bool pairs_bands) {
     int lane = lane_index();
     for (int index = 0;; index++) {
       Piece piece = piece_of_block(gemm, operand.chunks, rows, pairs_bands, index);

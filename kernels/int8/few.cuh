@@ -1,4 +1,4 @@
-// The matmul in int8 for a pass with few late rows, such as a prompt's tail. It gives the bits of gemm.cu, but rounds the weights
+// The matmul in int8 for a pass of few rows, such as a prompt's tail. It gives the bits of gemm.cu, but rounds the weights
 // in registers, and reaches all multiprocessors even with a narrow matrix. Limited by the instructions that round.
 //
 // A block owns one strip, and its warps take a chunk each. Only the sums' last step has an order, so the warps leave their
@@ -6,7 +6,7 @@
 #include "gemm/schedule.cuh"
 #include "int8/rounding.cuh"
 
-// Mirrors `FEW_ROWS` in src/backend/cuda/extent.rs. They are counted from the multiple of 32 at or before the first late row.
+// Mirrors `FEW_ROWS` in src/backend/cuda/translate/gemm.rs.
 constexpr int FEW_ROWS = 96, TERM_ROWS = TILE_THREADS / 8;
 
 // By warp: the integer sums of each row's fours of columns, and both sides' scales.
@@ -78,31 +78,27 @@ KERNEL(TILE_THREADS, 2) multiply_few(Frame pass, Gemm gemm, Operand operand, Pro
   if (gemm.strips[blockIdx.x].columns == 0) return;
   if (threadIdx.x == 0) strip = gemm.strips[blockIdx.x];
   __syncthreads();
-  auto record = [&](int chunk) { return gemm.records + strip.offset + (u64)min(chunk, chunks - 1) * strip.stride; };
-  auto ask_for = [&](int chunk) {
-    if (chunk < chunks && lane_index() * 128 < strip.record_bytes) prefetch_line(record(chunk) + lane_index() * 128);
-  };
-  ask_for(warp_index());
+  Records records{gemm, strip, chunks};
+  records.prefetch(warp_index(), chunks);
   load_codebook((u32*)codebook, gemm.codebooks, strip.kind);
 #pragma unroll
   for (int part = 0; part < FEW_ROWS / TERM_ROWS; part++) sums[part][threadIdx.x] = zero4();
-  Parked<0> first_row = pass->first_late_row / TERM_ROWS * TERM_ROWS;
-  Parked<1> rows = pass->rows - first_row;
+  Parked<0> rows = pass->rows;
   pass.wait_for_inputs();
 
 #pragma unroll 1
   for (int first = 0; first < operand.chunks; first += TILE_WARPS) {
     // A warp beyond the last chunk repeats it.
     auto chunk = [&] { return min(first + (int)opaque(threadIdx.x) / 32, operand.chunks - 1); };
-    ask_for(chunk() + TILE_WARPS);
+    records.prefetch(chunk() + TILE_WARPS, chunks);
     u32 fragments[2][STEPS][4];
-    expand_fragments(fragments, strip.kind, record(chunk()), (const u32*)codebook);
+    expand_fragments(fragments, strip.kind, records.at(chunk()), (const u32*)codebook);
     Rounded weights[2];
 #pragma unroll
     for (int m = 0; m < 2; m++) weights[m] = round_weight_rows(fragments[m], m);
 #pragma unroll 1
     for (int done = 0; done < rows; done += TERM_ROWS) {
-      FewRows own(operand, first_row + done, rows - done, chunk());
+      FewRows own(operand, done, rows - done, chunk());
       __syncthreads();
       own.leave_terms(terms, weights);
       __syncthreads();
@@ -117,10 +113,9 @@ KERNEL(TILE_THREADS, 2) multiply_few(Frame pass, Gemm gemm, Operand operand, Pro
 
   int column = threadIdx.x % 8 * 4;
   for (int own = threadIdx.x / 8; own < rows; own += TERM_ROWS) {
-    if (!pass->has_late(first_row + own)) continue;
     float4 four = sums[own / TERM_ROWS][threadIdx.x] * load4(gemm.row_scales + strip.first_scale + column);
 #pragma unroll
     for (int i = 0; i < 4; i++)
-      if (column + i < strip.columns) product.row_at(first_row + own)[strip.column + column + i] = one_of(four, i);
+      if (column + i < strip.columns) product.row_at(own)[strip.column + column + i] = one_of(four, i);
   }
 }

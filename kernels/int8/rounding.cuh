@@ -2,8 +2,7 @@
 //
 // A warp holds 16 rows of one chunk, as the left fragments of 8 steps of 16 columns. The tensor cores transform each step by
 // multiplying it with a Hadamard matrix of 16, and three butterflies across the steps make that one of 128.
-#include "int8/slab.cuh"
-#include "matmul/expand.cuh"
+#include "gemm/schedule.cuh"
 
 constexpr int STEPS = CHUNK / 16;
 
@@ -115,6 +114,18 @@ INLINE Rounded round_operand_rows(const u32 (&fragments)[STEPS][4], float2 units
   }
   return result;
 }
+
+// One strip's records, as a warp goes through its chunks. A chunk beyond the last repeats that one.
+struct Records {
+  const Gemm& gemm;
+  const Strip& strip;
+  int chunks;
+
+  INLINE const u8* at(int chunk) const { return gemm.records + strip.offset + (u64)min(chunk, chunks - 1) * strip.stride; }
+  INLINE void prefetch(int chunk, int end) const {
+    if (chunk < end && lane_index() * 128 < strip.record_bytes) prefetch_line(at(chunk) + lane_index() * 128);
+  }
+};
 
 // Both halves of a record of any narrow type. The whole warp must bring one `kind`.
 INLINE void expand_fragments(u32 (&fragments)[2][STEPS][4], int kind, const u8* record, const u32* codebook) {

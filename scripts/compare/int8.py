@@ -28,8 +28,8 @@ Array = NDArray[np.float32]
 # It multiplies rows with a matrix, and is told whether the matrix has six bits or fewer.
 Multiply = Callable[[Array, Array, bool], Array]
 
-# These mirror kernels/int8/slab.cuh and src/backend/arithmetic.rs.
-CHUNK, EARLY_TOKENS = 128, 256
+# This mirrors kernels/int8/slab.cuh.
+CHUNK = 128
 HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 7) / np.float32(CHUNK**0.5)
 MOST_RATIO = 1.3
 
@@ -46,10 +46,7 @@ def in_f32(rows: Array, matrix: Array, _is_narrow: bool) -> Array:
 
 
 def in_int8(scale_chunks: int, rows: Array, matrix: Array, is_narrow: bool) -> Array:
-    if not is_narrow:
-        return rows @ matrix.T
-    late, weights = (rotated_int8(side, scale_chunks) for side in (rows[EARLY_TOKENS:], matrix))
-    return np.concatenate([rows[:EARLY_TOKENS] @ matrix.T, late @ weights.T])
+    return rotated_int8(rows, scale_chunks) @ rotated_int8(matrix, scale_chunks).T if is_narrow else rows @ matrix.T
 
 
 def log_softmax(logits: Array) -> Array:

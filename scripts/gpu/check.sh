@@ -26,7 +26,7 @@ check_variants() {
     local kernels status=0
     for kernels in ${DRAFTREE_TEST_VARIANTS:-blackwell ampere turing volta portable}; do
         echo "-- $kernels ($SECONDS s in)"
-        DRAFTREE_TEST_KERNELS=$kernels check_tests exact:: quantised:: int8:: --skip 27b || status=1
+        DRAFTREE_TEST_KERNELS=$kernels check_tests exact:: quantised:: int8:: cards::short --skip 27b || status=1
     done
     return "$status"
 }
@@ -36,7 +36,7 @@ check_cards() {
     for card in ${DRAFTREE_TEST_CARDS:-v100 rtx2060 rtx3060 rtx4090 rtx5090}; do
         echo "-- $card ($SECONDS s in)"
         "$folder/draftree" doctor --card "$card" | sed -n '/^cuda:/,$p' || status=1
-        DRAFTREE_TEST_CARD=$card check_tests exact:: quantised:: int8:: any_share_streamed --skip 27b || status=1
+        DRAFTREE_TEST_CARD=$card check_tests exact:: quantised:: int8:: cards::short any_share_streamed --skip 27b || status=1
     done
     return "$status"
 }
@@ -48,7 +48,7 @@ sanitize() {
 }
 
 check_sanitizer() {
-    # Each digit is a token, so the long prompt has a pass of early rows, one of many late rows, and one of few.
+    # Each digit is a token, so the long prompt has two passes of many rows, and one of few.
     local tool job jobs=() status=0 short='def fibonacci(n):' long
     # The sanitizer can slow the first run's check until it gives up, and would then watch the portable kernels.
     local kernels
@@ -60,7 +60,7 @@ check_sanitizer() {
         jobs+=("$!")
         sanitize "$tool" tests/fixtures/dflash-q8_0.gguf f16 "$long" --prefill-rows 256 --budget 70 -n 3 --draft-set scan=true &
         jobs+=("$!")
-        sanitize "$tool" mtp q8_0,q4_0 "$short" --resident-weights 1MiB --host-memory 3MiB &
+        sanitize "$tool" mtp q8_0,q4_0 "$short" --resident-weights 1MiB --host-memory 3MiB -n 3 &
         jobs+=("$!")
     done
     for job in "${jobs[@]}"; do

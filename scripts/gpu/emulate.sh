@@ -8,8 +8,11 @@ root=$(cd "$(dirname "$0")/../.." && pwd)
 sources=$root/tests/emulator
 # Modules built against another device.h must not be reused, so the folder is named for the emulator's source.
 built=$root/target/emulator/$(cat "$0" "$sources"/* | sha256sum | cut -c1-12)
+mkdir -p "$built"
+# A second run that starts during the build waits for it.
+exec {lock}<"$built"
+flock "$lock"
 if [ ! -e "$built/libcuda.so" ]; then
-    mkdir -p "$built"
     # Reading device.h takes longer than compiling a small module, so it is precompiled, with the modules' flags.
     # For -include, g++ reads device.h.gch in place of a device.h in the same folder.
     flags=(-std=c++20 -O1 -mavx2 -mfma -mf16c -ffp-contract=off -w -fPIC -fno-gnu-unique)
@@ -19,5 +22,6 @@ if [ ! -e "$built/libcuda.so" ]; then
     ln -sf libnvrtc.so.12 "$built/libnvrtc-builtins.so.12.9"
     ln -sf libnvrtc.so.12 "$built/libcuda.so"
 fi
+exec {lock}<&-
 export LD_PRELOAD=$built/libcuda.so LD_LIBRARY_PATH=$built DRAFTREE_NVRTC=$built/libnvrtc.so.12 DRAFTREE_CACHE=$built/cache
 exec "$@"

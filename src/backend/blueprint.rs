@@ -73,7 +73,7 @@ blueprint! {
 
 impl Blueprint {
     /// The matrices of SwiGLUs whose gates and ups are alike, in whole blocks of 128 and with no bias. A card interleaves those.
-    pub fn twins(&self) -> Vec<MatrixId> {
+    pub fn interleaved(&self) -> Vec<MatrixId> {
         let pairs = self.programs.iter().flat_map(|program| program.ops.array_windows());
         let gated =
             pairs.filter_map(|pair| if let [Op::Project { matrix }, Op::SwiGlu] = *pair { Some(matrix) } else { None });
@@ -109,6 +109,10 @@ impl Blueprint {
         let rows = batch_rows(batch);
         ensure!((1..=program.rows).contains(&rows), "a pass of {rows} rows, in a program for {}", program.rows);
         ensure!(batch.len() <= self.capacity.slots, "a batch of {} texts exceeds the slots", batch.len());
+        ensure!(
+            batch.iter().all(|pass| pass.is_short_prompt == batch[0].is_short_prompt),
+            "a short prompt cannot share a pass with a long one"
+        );
         // A program serves one model, and so uses one sequence at most.
         let sequence = program.ops.iter().find_map(|op| self.sequence_of(op));
         for pass in batch {

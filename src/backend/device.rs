@@ -77,6 +77,16 @@ pub trait Device {
         MAX_ROWS
     }
 
+    /// The longest prompt that it would rather read [as a short one](Pass::is_short_prompt). Zero if it reads all alike.
+    fn short_prompt_tokens(&self) -> usize {
+        0
+    }
+
+    /// Whether a draft gains from scanning a copy of the output matrix in fewer bits.
+    fn gains_from_scanning(&self) -> bool {
+        false
+    }
+
     /// Works out what a blueprint needs. Reads no weights and allocates nothing.
     fn plan(&self, blueprint: Blueprint) -> Result<Box<dyn DevicePlan>>;
 

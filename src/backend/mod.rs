@@ -21,7 +21,7 @@ mod place;
 mod rescoring;
 mod steering;
 
-pub use arithmetic::{Arithmetic, EARLY_TOKENS};
+pub use arithmetic::Arithmetic;
 pub use blueprint::*;
 pub use cache_type::CacheType;
 pub(crate) use cache_type::Precision;

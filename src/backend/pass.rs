@@ -15,6 +15,9 @@ pub struct Pass<'a> {
     /// The committed length of the sequence, which is the position of the first row or of the root.
     pub start: usize,
     pub rows: Rows<'a>,
+    /// Whether the rows are of a *short* prompt, which a card reads with the matmul of a step. That rounds differently, so all
+    /// passes over one prompt must agree on this, and so must all passes of a batch.
+    pub is_short_prompt: bool,
     /// For [`Op::Gather`](super::Op::Gather), each row's source among all the rows of the buffer; otherwise empty.
     pub sources: &'a [usize],
     /// For [`Op::Select`](super::Op::Select).
@@ -36,8 +39,8 @@ pub enum Rows<'a> {
 impl<'a> Pass<'a> {
     /// A pass over the only text, with no sources and a greedy selection.
     pub fn new(start: usize, rows: Rows<'a>) -> Self {
-        let (place, selection) = Default::default();
-        Self { place, log_offset: 0, start, rows, sources: &[], selection, given: &[], steering: None }
+        let (place, is_short_prompt, selection) = Default::default();
+        Self { place, log_offset: 0, start, rows, is_short_prompt, sources: &[], selection, given: &[], steering: None }
     }
 
     /// The node in the first row. Consecutive rows count as the nodes of a chain.

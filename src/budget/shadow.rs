@@ -95,7 +95,7 @@ pub fn shadow(decoder: &mut Decoder, mut answer: RunState, runs: &mut [BudgetRun
             decoder.monitor.prompt_progress(answer.position, answer.position);
             return Ok(0);
         }
-        let tokens = decoder.target.prefill_rows.min(answer.prompt.len() - answer.position);
+        let tokens = decoder.target.pass_rows(&answer.prompt).min(answer.prompt.len() - answer.position);
         decoder.prefill(&mut [(&mut answer, tokens)]).unwrap_or_else(|error| answer.fail(error, &*decoder.monitor));
     }
     let mut intake = Duration::ZERO;

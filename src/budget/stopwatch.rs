@@ -97,7 +97,7 @@ pub fn time_step(decoder: &mut Decoder, request: &Request, start: usize, rows: u
 
 /// The first pass and a further one, after a prompt of one token.
 fn time_draft(decoder: &mut Decoder, shape: Shape, request: &Request) -> Result<[f64; 2]> {
-    let prompt = Chunk { place: Place::default(), start: 0, tokens: &[0] };
+    let prompt = Chunk { place: Place::default(), start: 0, tokens: &[0], is_short_prompt: true };
     decoder.holders().reset(&mut decoder.devices, 0)?;
     decoder.target.prefill(&mut decoder.devices, &[prompt])?;
     let anchor = Anchor { place: prompt.place, token: 0, start: 1, rule: request.draft_rule(), shape };

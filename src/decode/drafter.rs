@@ -241,7 +241,8 @@ fn take_in_backlog(
     draft.feed().map_or(Ok(()), |feed| feed.upload(devices, &state.backlog_taps))?;
     // The memory is kept, since the first write to fresh pages takes longer than the copy.
     state.backlog_taps.clear();
-    draft.prefill(devices, &mut [(Chunk { place, start: end - tokens.len(), tokens: &tokens }, state)])?;
+    let chunk = Chunk { place, start: end - tokens.len(), tokens: &tokens, is_short_prompt: true };
+    draft.prefill(devices, &mut [(chunk, state)])?;
     // Otherwise the next pass would be blamed for this time.
     devices.synchronize()
 }

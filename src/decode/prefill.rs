@@ -38,8 +38,8 @@ impl Decoder {
         // A later request may resume from a cached prompt with a draft, even if this one has none.
         let is_drafted = runs.iter().any(|(run, _)| run.shape.budget > 0 || run.lease.is_cached());
         let chunks = runs.iter_mut().map(|(run, tokens)| {
-            let tokens = &run.prompt[run.position..][..*tokens];
-            (Chunk { place: run.lease.place(), start: run.position, tokens }, &mut run.draft)
+            let (tokens, is_short_prompt) = (&run.prompt[run.position..][..*tokens], self.target.is_short(&run.prompt));
+            (Chunk { place: run.lease.place(), start: run.position, tokens, is_short_prompt }, &mut run.draft)
         });
         let mut chunks = Vec::from_iter(chunks);
         self.target.prefill(&mut self.devices, &Vec::from_iter(chunks.iter().map(|(chunk, _)| *chunk)))?;

@@ -12,6 +12,7 @@ use super::decoder::Decoder;
 use super::run::RunState;
 use super::sizing::Sizing;
 use crate::backend::MAX_ROWS;
+use crate::model::Staged;
 use crate::prefix::{Occupancy, Pool};
 use crate::support::Interrupted;
 
@@ -157,7 +158,7 @@ impl Scheduler {
     }
 
     fn prefill(&mut self, decoder: &mut Decoder) -> Result<()> {
-        let mut chunks = Self::chunks(&mut self.runs, decoder.target.prefill_rows);
+        let mut chunks = Self::chunks(&mut self.runs, &decoder.target);
         if chunks.is_empty() {
             return Ok(());
         }
@@ -170,17 +171,20 @@ impl Scheduler {
         })
     }
 
-    /// The runs of the next pass over prompts, and the tokens of each. Short prompts go first, and share the pass. A prompt is
-    /// cut only at a checkpoint, or where it fills a pass by itself, so a short one never waits for a long one's share.
-    fn chunks(runs: &mut [RunState], rows: usize) -> Vec<(&mut RunState, usize)> {
+    /// The runs of the next pass over prompts, and the tokens of each. Those with least to read go first, and share the pass if
+    /// they have the same arithmetic. A prompt is cut only at a checkpoint, or where it fills a pass by itself, so a short one
+    /// never waits for a long one's share.
+    fn chunks<'a>(runs: &'a mut [RunState], target: &Staged) -> Vec<(&'a mut RunState, usize)> {
         let mut readers = Vec::from_iter(runs.iter_mut().filter(|run| run.lease.is_resident() && run.is_prefilling()));
         readers.sort_by_key(|run| {
             (Reverse(run.overtaken.saturating_sub(PATIENCE_FOR_A_PASS - 1)), run.prompt.len() - run.position)
         });
+        let Some(first) = readers.first() else { return Vec::new() };
+        let (is_short, rows) = (target.is_short(&first.prompt), target.pass_rows(&first.prompt));
         let (mut chunks, mut left) = (Vec::new(), rows);
         for run in readers {
             let tokens = (run.prompt.len().min(run.lease.next_checkpoint(run.position)) - run.position).min(rows);
-            if tokens <= left {
+            if tokens <= left && target.is_short(&run.prompt) == is_short {
                 (run.overtaken, left) = (0, left - tokens);
                 chunks.push((run, tokens));
             } else {

@@ -23,6 +23,8 @@ impl SmallModel {
             sequence: explored.sequence,
             rows: room.rows,
             prefill_rows: room.prefill_rows,
+            // The target decides which prompts are short.
+            short_prompt_tokens: 0,
             taps: &[],
         };
         Self { model: Staged::install(model, &layout, blueprints), explored }
@@ -51,13 +53,13 @@ impl DraftModel for SmallModel {
 
     /// The chunks of prompts share a pass as they did the target's. A backlog may need several, and follows pending tokens.
     fn prefill(&mut self, devices: &mut Devices, chunks: &mut [(Chunk<'_>, &mut DraftState)]) -> Result<()> {
-        let [(Chunk { place, start, tokens }, state)] = chunks else {
+        let [(chunk, state)] = chunks else {
             return self.model.prefill(devices, &Vec::from_iter(chunks.iter().map(|(chunk, _)| *chunk)));
         };
         let (pending, rows) = (std::mem::take(&mut state.pending), self.model.prefill_rows);
-        let (start, tokens) = (*start - pending.len(), [&pending, *tokens].concat());
+        let (start, tokens) = (chunk.start - pending.len(), [&pending, chunk.tokens].concat());
         let mut pieces = (start..).step_by(rows).zip(tokens.chunks(rows));
-        pieces.try_for_each(|(start, tokens)| self.model.prefill(devices, &[Chunk { place: *place, start, tokens }]))
+        pieces.try_for_each(|(start, tokens)| self.model.prefill(devices, &[Chunk { start, tokens, ..*chunk }]))
     }
 
     fn begin(&mut self, devices: &mut Devices, anchors: &[(Anchor<'_>, &DraftState)], _: bool) -> Result<()> {

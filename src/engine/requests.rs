@@ -147,7 +147,8 @@ impl Engine {
         state.rules.limits = limits;
         let handle = Arc::new(());
         (state.handle, state.profile, state.overrides) = (Arc::downgrade(&handle), profile, overrides);
-        state.lease = self.scheduler.pool.lease(prompt, &request.checkpoints, !request.prompt_logprobs);
+        let is_short = self.decoder.target.is_short(prompt);
+        state.lease = self.scheduler.pool.lease(prompt, is_short, &request.checkpoints, !request.prompt_logprobs);
         self.scheduler.add(&mut self.decoder, state);
         let mut run = Run { handle, stats: Stats::default(), is_waiting: true, is_prefilling: true, answer: None };
         self.collect(&mut run);

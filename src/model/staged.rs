@@ -20,6 +20,8 @@ pub struct StagePlan<'a> {
     pub rows: usize,
     /// The most rows in a pass over a prompt: at least as many, and a multiple of [`PREFILL_GRID`](crate::backend::PREFILL_GRID).
     pub prefill_rows: usize,
+    /// The most tokens of a [short](Pass::is_short_prompt) prompt.
+    pub short_prompt_tokens: usize,
     /// The layers whose outgoing stream a draft wants, in the order in which it joins them.
     pub taps: &'a [usize],
 }
@@ -39,11 +41,13 @@ pub struct Chunk<'a> {
     pub place: Place<'a>,
     pub start: usize,
     pub tokens: &'a [u32],
+    pub is_short_prompt: bool,
 }
 
 impl<'a> Chunk<'a> {
     pub fn pass(&self) -> Pass<'a> {
-        Pass { place: self.place, ..Pass::new(self.start, Rows::Consecutive(self.tokens.len())) }
+        let Self { place, start, tokens, is_short_prompt } = *self;
+        Pass { place, is_short_prompt, ..Pass::new(start, Rows::Consecutive(tokens.len())) }
     }
 }
 
@@ -60,6 +64,7 @@ pub struct Staged {
     pub taps: Vec<Taps>,
     /// The most tokens that [`prefill`](Self::prefill) takes at once.
     pub prefill_rows: usize,
+    short_prompt_tokens: usize,
     /// The output matrix, on the last stage's site.
     pub output: (Site, MatrixId),
     /// The most rows that [`evaluate`](Self::evaluate) and [`predict`](Self::predict) take at once.
@@ -106,6 +111,7 @@ impl Staged {
             stages,
             taps,
             prefill_rows: plan.prefill_rows,
+            short_prompt_tokens: plan.short_prompt_tokens,
             output,
             head,
             rows: plan.rows,
@@ -128,6 +134,16 @@ impl Staged {
 
     pub fn vocabulary(&self) -> usize {
         self.embedding.rows
+    }
+
+    /// Only the length of the whole prompt decides this, so that its bits depend neither on its passes nor on the cache.
+    pub fn is_short(&self, prompt: &[u32]) -> bool {
+        prompt.len() <= self.short_prompt_tokens
+    }
+
+    /// The most rows of a pass that reads this prompt.
+    pub fn pass_rows(&self, prompt: &[u32]) -> usize {
+        if self.is_short(prompt) { self.prefill_rows.min(self.short_prompt_tokens) } else { self.prefill_rows }
     }
 
     pub fn holders(&self) -> Vec<Holder> {

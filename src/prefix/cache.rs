@@ -41,11 +41,11 @@ impl Pool {
     }
 
     /// A lease that holds nothing yet. `marks` are lengths of the prompt that are worth a checkpoint.
-    pub fn lease(&self, prompt: &[u32], marks: &[usize], may_resume: bool) -> Lease {
+    pub fn lease(&self, prompt: &[u32], is_short: bool, marks: &[usize], may_resume: bool) -> Lease {
         if self.store.limit == 0 {
             return Lease::default();
         }
-        Lease::cached(prompt, marks, may_resume, self.checkpoint_bytes() > 0)
+        Lease::cached(prompt, is_short, marks, may_resume, self.checkpoint_bytes() > 0)
     }
 
     /// The tokens of a prompt that need no prefill, as things stand.
@@ -79,7 +79,9 @@ impl Pool {
             _ if !lease.may_resume => Some(Miss::PromptLogprobs),
             Some(index) => Some(Miss::Evicted { tokens: (index + 1) * PAGE_TOKENS }),
             None if fork.is_some() => Some(Miss::Forked { shared: shared * PAGE_TOKENS }),
-            None => (resumed == 0).then_some(Miss::New),
+            None if resumed > 0 => None,
+            None if lease.short_start.is_some_and(|own| self.store.blocks.contains_key(&own)) => Some(Miss::Outgrown),
+            None => Some(Miss::New),
         };
 
         let mut host_state = vec![0.0; self.host_values];

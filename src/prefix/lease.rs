@@ -21,6 +21,8 @@ pub struct Lease {
     pub(super) swapped: Option<Vec<Vec<u8>>>,
     /// The names of the prompt's blocks, if the cache is on.
     pub(super) path: Vec<Digest>,
+    /// The name that a long prompt's first block would have in a short one.
+    pub(super) short_start: Option<Digest>,
     /// The most blocks that the prompt can resume after.
     pub(super) last: usize,
     pub(super) may_resume: bool,
@@ -35,16 +37,13 @@ pub struct Lease {
 
 impl Lease {
     /// `marks` are lengths worth a checkpoint. Models of attention alone have no state, and can resume after any block.
-    pub(super) fn cached(prompt: &[u32], marks: &[usize], may_resume: bool, has_state: bool) -> Self {
-        let path = prompt.chunks_exact(PAGE_TOKENS).scan(Digest::default(), |digest, tokens| {
-            *digest = Sha256::new_with_prefix(*digest).chain_update(bytemuck::cast_slice(tokens)).finalize().into();
-            Some(*digest)
-        });
+    pub(super) fn cached(prompt: &[u32], is_short: bool, marks: &[usize], may_resume: bool, has_state: bool) -> Self {
+        let (path, short_start) = (names(prompt, is_short).collect(), names(prompt, true).next().filter(|_| !is_short));
         let last = prompt.len().saturating_sub(if has_state { OPENING_TOKENS } else { 1 }) / PAGE_TOKENS;
         let marks = marks.iter().map(|mark| last.min(mark / PAGE_TOKENS));
         let wanted = marks.chain([last]).filter(|_| has_state).collect();
         let interval = has_state.then(|| 1 << (last / 4).clamp(INTERVALS.0, INTERVALS.1).ilog2());
-        Self { path: path.collect(), last, may_resume, wanted, interval, ..Self::default() }
+        Self { path, short_start, last, may_resume, wanted, interval, ..Self::default() }
     }
 
     pub fn place(&self) -> Place<'_> {
@@ -87,4 +86,12 @@ impl Lease {
         let guessed = self.interval.map(|interval| (read + 1).next_multiple_of(interval)).filter(is_far);
         wanted.into_iter().chain(guessed).min().map_or(usize::MAX, |blocks| blocks * PAGE_TOKENS)
     }
+}
+
+/// The name of each block of a prompt. Short and long prompts round differently, so they share none.
+fn names(prompt: &[u32], is_short: bool) -> impl Iterator<Item = Digest> {
+    prompt.chunks_exact(PAGE_TOKENS).scan([u8::from(is_short); _], |digest: &mut Digest, tokens| {
+        *digest = Sha256::new_with_prefix(*digest).chain_update(bytemuck::cast_slice(tokens)).finalize().into();
+        Some(*digest)
+    })
 }

@@ -15,6 +15,8 @@ pub enum Miss {
     Forked { shared: usize },
     /// A new turn has made the chat template drop the reasoning of the tool loop before it, so that loop has changed.
     DroppedReasoning,
+    /// Only a short prompt that starts as this one does is cached, and a card reads longer ones with other arithmetic.
+    Outgrown,
     /// A checkpoint after so many tokens was dropped to keep within the limit.
     Evicted { tokens: usize },
     /// The log-probabilities of the prompt were asked for, so all of it had to run.
@@ -32,6 +34,9 @@ impl fmt::Display for Miss {
                 "the template has dropped the reasoning of the last tool loop; Qwen3.6 and later keep it if \
                  chat_template_kwargs sets preserve_thinking"
             ),
+            Self::Outgrown => {
+                write!(formatter, "the prompt is no longer short, so it is read once more from its start")
+            }
             Self::Evicted { tokens } => write!(formatter, "{tokens} tokens were dropped for lack of cache memory"),
             Self::PromptLogprobs => write!(formatter, "the prompt's log-probabilities need all of it"),
         }

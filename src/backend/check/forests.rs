@@ -56,7 +56,11 @@ impl Mixer {
                 .for_each(|(own, pass)| own.extend(results.by_ref().take(pass.row_count() * self.width)));
             anyhow::Ok(())
         };
-        let prompts = texts.iter().map(|&(place, length, _)| Pass { place, ..Pass::new(0, Rows::Consecutive(length)) });
+        let prompts = texts.iter().map(|&(place, length, _)| Pass {
+            place,
+            is_short_prompt: true,
+            ..Pass::new(0, Rows::Consecutive(length))
+        });
         run(backend, self.prefill, &Vec::from_iter(prompts))?;
         for step in 0..2 {
             let (mut batch, mut commits, mut log_offset) = (Vec::new(), Vec::new(), 0);

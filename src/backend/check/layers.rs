@@ -179,7 +179,8 @@ impl Layer {
         inputs: &[f32],
     ) -> Result<Vec<Vec<f32>>> {
         backend.write(self.stream, inputs)?;
-        backend.run(program, &Pass::new(start, rows))?;
+        // A short prompt's product has slices for the mixer to add up.
+        backend.run(program, &Pass { is_short_prompt: true, ..Pass::new(start, rows) })?;
         Ok(backend
             .read(self.stream, inputs.len() / self.width)?
             .chunks_exact(self.width)

@@ -27,15 +27,15 @@ pub fn add_checks(bench: &mut Bench) {
         256,
         &[(IQ2_S, 40), (IQ3_S, 40), (Q4_K, 8), (IQ1_S, 40), (IQ2_XXS, 8)],
     );
-    [Q4_K, IQ2_S].into_iter().for_each(|kind| twins(bench, kind));
+    [Q4_K, IQ2_S].into_iter().for_each(|kind| interleaved(bench, kind));
     feed_forward(bench);
 }
 
-pub fn add_quick_checks(bench: &mut Bench, types: &[TensorType], twin_types: &[TensorType]) {
+pub fn add_quick_checks(bench: &mut Bench, types: &[TensorType], interleaved_types: &[TensorType]) {
     each_type(bench, types);
     let parts: Vec<_> = types.iter().map(|&kind| (kind, WIDTH_UNIT * (1 + 16 / types.len()))).collect();
     matmul(bench, "matmul, mixed types".into(), 5120, &parts);
-    twin_types.iter().for_each(|&kind| twins(bench, kind));
+    interleaved_types.iter().for_each(|&kind| interleaved(bench, kind));
     feed_forward(bench);
 }
 
@@ -67,12 +67,12 @@ fn matmul(bench: &mut Bench, name: String, width: usize, parts: &[(TensorType, u
 }
 
 /// A card finishes this SwiGLU in its matmul, except with the fewest rows.
-fn twins(bench: &mut Bench, kind: TensorType) {
+fn interleaved(bench: &mut Bench, kind: TensorType) {
     let [width, hidden, outputs] = [1536, 256, 64];
     let first = bench.matrix(width, &[(kind, hidden); 2], false);
     let second = bench.matrix(hidden, &[(kind, outputs)], false);
     let ops = [Op::Project { matrix: first }, Op::SwiGlu, Op::Project { matrix: second }];
-    add(bench, format!("SwiGLU of twins in {kind:?}"), 3.0, [width, outputs], &ops);
+    add(bench, format!("interleaved SwiGLU in {kind:?}"), 3.0, [width, outputs], &ops);
 }
 
 /// Runs some operations from an operand to a product, with every bucket of rows. A SwiGLU would square awkward rows beyond the range

@@ -1,20 +1,18 @@
-//! Checks of a prompt's matmul and of the operations on rows around it, each with the prompt cut in three ways.
+//! Checks of a prompt's matmul and of the operations on rows around it, for a short and a long prompt that are
+//! each cut in three ways.
 
-use anyhow::Result;
+use std::ops::Range;
+use std::slice;
 
 use super::bench::{Bench, Observed};
 use super::forests::CAPACITY;
 use super::projection::awkward_rows;
-use crate::backend::{
-    Arithmetic, Backend, BufferId, EARLY_TOKENS, MAX_ROWS, Op, PREFILL_GRID, Pass, ProgramId, ProgramKind, Rows,
-    batch_rows,
-};
+use crate::backend::{Arithmetic, BufferId, MAX_ROWS, Op, PREFILL_GRID, Pass, ProgramKind, Rows, batch_rows};
 use crate::format::TensorType::{self, F16, IQ2_XS, IQ3_S, Q4_0, Q4_K, Q6_K, Q8_0};
 
 /// More than one tile of rows, and no whole number of anything.
 const ROWS: usize = 203;
-/// The rows begin at this position, so that the first are early and the others late.
-const START: usize = EARLY_TOKENS - PREFILL_GRID;
+const SHORT_ROWS: usize = PREFILL_GRID + 6;
 /// Rounding both sides to int8 errs by about 1%, which is this many times what f16 is allowed, with a half to spare.
 const INT8_SLACK: f64 = 10.0;
 
@@ -22,21 +20,21 @@ pub fn add_checks(bench: &mut Bench) {
     in_each(bench, &[Arithmetic::F16, Arithmetic::Int8], |bench| {
         every_type(bench, &TensorType::ALL);
         // With more tiles than a large card has multiprocessors, blocks hand their sums on.
-        // Early rows add up several slices, and few late ones take several rounds.
+        // A short prompt adds up several slices, and few rows in int8 take several rounds.
         matmul(bench, "matmul, many chunks", 2688, &[(Q4_0, 268)], 130);
         matmul(bench, "matmul, many tiles", 256, &[(Q4_0, 25_000)], 130);
         feed_forward(bench, "fused", 160, [Q4_K, Q6_K]);
-        feed_forward(bench, "twins", 384, [Q4_K; 2]);
+        feed_forward(bench, "interleaved", 384, [Q4_K; 2]);
         feed_forward(bench, "two codebooks", 64, [IQ2_XS, IQ3_S]);
         feed_forward(bench, "not fused", 100, [Q8_0, Q4_0]);
     });
 }
 
-pub fn add_quick_checks(bench: &mut Bench, types: &[TensorType], twin_type: Option<TensorType>, has_int8: bool) {
+pub fn add_quick_checks(bench: &mut Bench, types: &[TensorType], interleaved_type: Option<TensorType>, has_int8: bool) {
     in_each(bench, &[Arithmetic::F16, Arithmetic::Int8][..1 + usize::from(has_int8)], |bench| {
         every_type(bench, types);
         feed_forward(bench, "fused", 160, [Q4_K, Q6_K]);
-        twin_type.into_iter().for_each(|kind| feed_forward(bench, "twins", 256, [kind; 2]));
+        interleaved_type.into_iter().for_each(|kind| feed_forward(bench, "interleaved", 256, [kind; 2]));
     });
 }
 
@@ -86,14 +84,15 @@ fn matmul(bench: &mut Bench, name: &str, width: usize, parts: &[(TensorType, usi
 
 /// Only the gates and ups of two types have a bias, which would keep a card from interleaving the others.
 fn feed_forward(bench: &mut Bench, name: &str, hidden: usize, kinds: [TensorType; 2]) {
-    let are_twins = kinds[0] == kinds[1];
-    let ([gate, up], down) = (kinds.map(|kind| if are_twins { kind } else { bench.filler(kind) }), bench.filler(F16));
+    let is_interleaved = kinds[0] == kinds[1];
+    let ([gate, up], down) =
+        (kinds.map(|kind| if is_interleaved { kind } else { bench.filler(kind) }), bench.filler(F16));
     let (width, hidden) = (256, bench.width(hidden));
     let (stream, taps) = (bench.buffer(width), bench.buffer(2 * width));
     let ops = [
         Op::Copy { from: stream, to: taps, column: 0 },
         Op::Normalize { from: stream, norm: bench.norm(width) },
-        Op::Project { matrix: bench.matrix(width, &[(gate, hidden), (up, hidden)], !are_twins) },
+        Op::Project { matrix: bench.matrix(width, &[(gate, hidden), (up, hidden)], !is_interleaved) },
         Op::SwiGlu,
         Op::Project { matrix: bench.matrix(hidden, &[(down, width)], true) },
         Op::Add { to: stream },
@@ -107,38 +106,32 @@ fn add(bench: &mut Bench, name: String, slack: f64, ops: &[Op], ends: [BufferId;
     let [width, outputs] = ends.map(|buffer| bench.blueprint[buffer].width);
     let inputs = awkward_rows(width, &mut bench.rng);
     bench.add(name, slack, move |backend| {
-        let [whole, cut] = two_cuttings(rows).map(|passes| run(backend, program, ends, &inputs, width, &passes));
-        let (whole, cut, mut observed) = (whole?, cut?, Observed::default());
-        for (row, again) in whole.chunks_exact(outputs).zip(cut.chunks_exact(outputs)) {
-            observed.expect_same_bits(row, again);
-            observed.rows.push(row.to_vec());
+        let mut observed = Observed::default();
+        for (is_short_prompt, rows) in [(false, rows), (true, SHORT_ROWS)] {
+            // Each piece is some rows of the prompt, and they share a pass as different texts would.
+            let mut run = |pieces: &[Range<usize>]| {
+                let pass = |own: &Range<usize>| Pass::new(own.start, Rows::Consecutive(own.len()));
+                let batch = Vec::from_iter(pieces.iter().map(|own| Pass { is_short_prompt, ..pass(own) }));
+                backend.write(ends[0], &gather(&inputs, width, pieces))?;
+                backend.run_batch(program, &batch)?;
+                backend.read(ends[1], batch_rows(&batch))
+            };
+            let ([_, sizes], mut start) = (two_cuttings(rows), 0);
+            let whole = run(slice::from_ref(&(0..rows)))?;
+            let mut batches = Vec::from_iter(sizes.iter().map(|size| {
+                start += size;
+                vec![Range { start: start - size, end: start }]
+            }));
+            batches.push(vec![PREFILL_GRID..PREFILL_GRID + 6, 0..21, PREFILL_GRID..PREFILL_GRID + 2]);
+            for pieces in batches {
+                observed.expect_same_bits(&run(&pieces)?, &gather(&whole, outputs, &pieces));
+            }
+            observed.rows.extend(whole.chunks_exact(outputs).map(<[f32]>::to_vec));
         }
-        // Texts that share a pass can put late rows before early ones.
-        let pieces = [PREFILL_GRID..PREFILL_GRID + 21, 0..5, PREFILL_GRID..PREFILL_GRID + 2];
-        let gather =
-            |rows: &[f32], width: usize| pieces.clone().map(|own| &rows[own.start * width..own.end * width]).concat();
-        let batch = pieces.clone().map(|own| Pass::new(START + own.start, Rows::Consecutive(own.len())));
-        backend.write(ends[0], &gather(&inputs, width))?;
-        backend.run_batch(program, &batch)?;
-        observed.expect_same_bits(&backend.read(ends[1], batch_rows(&batch))?, &gather(&whole, outputs));
         Ok(observed)
     });
 }
 
-fn run(
-    backend: &mut dyn Backend,
-    program: ProgramId,
-    [from, to]: [BufferId; 2],
-    inputs: &[f32],
-    width: usize,
-    passes: &[usize],
-) -> Result<Vec<f32>> {
-    let (mut start, mut outputs) = (0, Vec::new());
-    for &rows in passes {
-        backend.write(from, &inputs[start * width..][..rows * width])?;
-        backend.run(program, &Pass::new(START + start, Rows::Consecutive(rows)))?;
-        outputs.extend(backend.read(to, rows)?);
-        start += rows;
-    }
-    Ok(outputs)
+fn gather(rows: &[f32], width: usize, pieces: &[Range<usize>]) -> Vec<f32> {
+    pieces.iter().flat_map(|own| &rows[own.start * width..own.end * width]).copied().collect()
 }

@@ -14,7 +14,7 @@ use crate::format::{Tensor, TensorType};
 pub struct Scope {
     /// Places in [`TensorType::ALL`].
     types: BTreeSet<usize>,
-    twin_types: BTreeSet<usize>,
+    interleaved_types: BTreeSet<usize>,
     expert_types: BTreeSet<usize>,
     /// The size of each kind of attention head, and the type of its cache.
     heads: BTreeSet<(usize, CacheType)>,
@@ -34,7 +34,11 @@ impl Scope {
         let caches = blueprint.caches.iter();
         Self {
             types: parts.filter_map(place).collect(),
-            twin_types: blueprint.twins().into_iter().filter_map(|id| place(&blueprint[id].parts[0])).collect(),
+            interleaved_types: blueprint
+                .interleaved()
+                .into_iter()
+                .filter_map(|id| place(&blueprint[id].parts[0]))
+                .collect(),
             expert_types: experts.filter_map(place).collect(),
             heads: caches.map(|cache| (cache.head_size, blueprint[cache.sequence].kv_type)).collect(),
             int8: !blueprint.int8_matrices.is_empty(),
@@ -50,11 +54,11 @@ impl Scope {
 
     /// A GPU's matmul is compiled for a blueprint's set of types, so these checks use all of that set and no other.
     pub(super) fn bench(&self) -> Bench {
-        let [types, twin_types, expert_types] = [&self.types, &self.twin_types, &self.expert_types]
+        let [types, interleaved_types, expert_types] = [&self.types, &self.interleaved_types, &self.expert_types]
             .map(|places| Vec::from_iter(places.iter().filter_map(|&at| TensorType::ALL.get(at).copied())));
         let mut bench = Bench::new(types.iter().copied().min_by_key(|kind| kind.block().0));
-        projection::add_quick_checks(&mut bench, &types, &twin_types);
-        prompts::add_quick_checks(&mut bench, &types, twin_types.first().copied(), self.int8);
+        projection::add_quick_checks(&mut bench, &types, &interleaved_types);
+        prompts::add_quick_checks(&mut bench, &types, interleaved_types.first().copied(), self.int8);
         embeddings::add_checks(&mut bench);
         experts::add_quick_checks(&mut bench, &expert_types);
         for &(size, kv_type) in &self.heads {
@@ -96,7 +100,7 @@ mod tests {
                 ([(32 << (at % 4), [CacheType::Q8_0, CacheType::F16, CacheType::Q4_0][at % 3])].into(), at % 4 == 0);
             let scope = Scope {
                 types: [at].into(),
-                twin_types: (at % 3 > 0).then_some(at).into_iter().collect(),
+                interleaved_types: (at % 3 > 0).then_some(at).into_iter().collect(),
                 expert_types: [at].into(),
                 heads,
                 int8: at % 2 == 0,

@@ -8,7 +8,7 @@ use std::mem::offset_of;
 use bytemuck::{Pod, Zeroable};
 
 use super::driver::Address;
-use crate::backend::{MAX_EXPERTS, MAX_PREFILL_ROWS, MAX_ROWS};
+use crate::backend::{MAX_EXPERTS, MAX_ROWS};
 
 struct StructLayout {
     name: &'static str,
@@ -44,16 +44,13 @@ macro_rules! mirrored {
 
 mirrored! {
     Frame { pass: Address, stamp: Address }
-    Pass {
-        rows: u32, top: u32, end_early_row: u32, first_late_row: u32, is_late: [u32; MAX_PREFILL_ROWS / 32],
-        owners: [u8; MAX_ROWS], sources: [u16; MAX_ROWS], noise: [u64; MAX_ROWS],
-    }
+    Pass { rows: u32, top: u32, owners: [u8; MAX_ROWS], sources: [u16; MAX_ROWS], noise: [u64; MAX_ROWS] }
     Member {
         start: u32, rows: u32, first_row: u32, first_node: u32, slot: u32, log_offset: u32, first_chunk: u32,
         rule: u32, top_k: u32, temperature: f32, top_p: f32, min_p: f32, step_count: u32, mask_stride: u32,
         pages_at: u32, depths_at: u32, parents_at: u32, mask_at: u32, steps_at: u32,
     }
-    Stripe { skipped: u32, most: u32, kind: u32 }
+    RowRange { first: u32, count: u32 }
     Operand { data: Address, squares: Address, chunks: u32, width: u32, epsilon: f32, padding: u32 }
     Product { data: Address, bias: Address, slice_stride: u64, slices: u32, pitch: u32 }
     Weights { records: Address, row_scales: Address, spans: Address, spans_per_block: u32, blocks: u32 }
@@ -78,8 +75,8 @@ mirrored! {
         query_norm: Address, key_norm: Address, frequencies: Address, query_epsilon: f32, key_epsilon: f32,
         magnitude: f32, pairs: u32, adjacent_pairs: u32, size: u32,
     }
-    Deal { segments: u32, first: u32 }
-    Reach { window: u32, causal: u32, deal: Deal }
+    Partition { segments: u32, first: u32 }
+    Reach { window: u32, causal: u32, partition: Partition }
     AttentionBlock { places: u32, query_bytes: u32, stages: u32, is_uneven: u32 }
     Partials { sums: Address, scores: Address, parts: Address, rows: u32, heads: u32 }
     Router {

@@ -1,6 +1,6 @@
 //! How attention's work is cut into blocks. See `kernels/attention.cu`.
 
-use super::arguments::{AttentionBlock, Deal};
+use super::arguments::{AttentionBlock, Partition};
 use super::head_layout::HeadLayout;
 use super::variant::{Mma, Variant};
 
@@ -74,7 +74,7 @@ impl AttentionShape {
     }
 }
 
-impl Deal {
+impl Partition {
     /// For so many stretches at most. Leaving out the segments that none of them reaches changes nothing.
     pub fn new(segments: usize, has_ramp: bool, stretches: usize) -> Self {
         let first = if has_ramp { segments / 2 } else { segments }.max(1);

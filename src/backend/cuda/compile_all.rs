@@ -5,10 +5,10 @@ use rayon::prelude::*;
 
 use super::compiler::{Compiler, TURING, Target, WORKER_STACK_BYTES};
 use super::experts::{PROMPT_GROUP_ROWS, STEP_GROUP_ROWS};
+use super::extent::STEP_BUCKETS;
 use super::head_layout::HeadLayout;
 use super::sources::ModuleKind;
 use super::tiling::every_stored_type;
-use super::translate::STEP_BUCKETS;
 use super::variant::{GEMM_ROWS, Mma, VARIANTS, Variant};
 use crate::backend::{CacheType, MAX_HEAD};
 use crate::format::TensorType;

@@ -1,88 +1,22 @@
 //! The sizes that a routine is made for. Kernels read the true ones from the card, so one routine serves many batches.
 
-use std::ops::Range;
+use std::iter::successors;
 
 use super::attention::STRETCH;
-use crate::backend::{Blueprint, EARLY_TOKENS, Pass, Program, batch_rows, with_first_rows};
+use super::variant::Variant;
+use crate::backend::{Blueprint, Pass, Program, ProgramKind, batch_rows};
 
+/// The buckets up to the most rows of a step.
+pub const STEP_BUCKETS: [usize; 11] = [8, 16, 24, 32, 48, 64, 96, 128, 192, 224, 256];
+/// Prompts do without the buckets that gain little, since each is a module to compile. Larger ones are powers of two.
+const PROMPT_BUCKETS: [usize; 11] = [8, 32, 64, 96, 128, 192, 224, 256, 320, 384, 448];
 /// Up to so many stretches of attention, a forest's launches leave out the blocks of the segments that no text reaches.
 const FEW_STRETCHES: [usize; 3] = [4, 8, 16];
 
-/// Mirrors `FEW_ROWS` in `kernels/int8/few.cuh`.
-const FEW_ROWS: usize = 96;
-/// In a larger pass, few late rows are rare, and their product would take too much memory.
-const LARGEST_WITH_FEW: usize = 2 * EARLY_TOKENS;
-
-/// The rows of a pass that come after their text's [`EARLY_TOKENS`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Late {
-    None,
-    Few,
-    Many,
-}
-
-/// How the rows of a prompt's pass are shared between its matmuls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Split {
-    /// A bucket that reaches the last early row, or zero if there is none.
-    pub early: usize,
-    pub late: Late,
-}
-
-impl Split {
-    /// That of every pass which has one kind of matmul.
-    pub const NONE: Self = Self { early: 0, late: Late::Many };
-
-    /// For a batch in this `bucket`, where `round` gives the bucket of a number of rows.
-    pub fn of(batch: &[Pass<'_>], bucket: usize, round: fn(usize) -> usize) -> Self {
-        let (rows, (end_early, first_late)) = (batch_rows(batch), early_and_late(batch));
-        let is_few = rows - first_late / 32 * 32 <= FEW_ROWS && bucket <= LARGEST_WITH_FEW;
-        let early = if batch.len() == 1 { bucket.min(EARLY_TOKENS) } else { round(end_early) };
-        Self {
-            early: if end_early == 0 { 0 } else { coarse(early) },
-            late: if first_late == rows {
-                Late::None
-            } else if is_few {
-                Late::Few
-            } else {
-                Late::Many
-            },
-        }
-    }
-
-    /// All that a lone text's pass in this bucket can have.
-    pub fn all_lone(bucket: usize) -> impl Iterator<Item = Self> {
-        let (early, is_large) = (coarse(bucket.min(EARLY_TOKENS)), bucket > FEW_ROWS);
-        let cases = [
-            (early, Late::None, bucket <= EARLY_TOKENS),
-            (early, Late::Few, bucket <= LARGEST_WITH_FEW),
-            (early, Late::Many, is_large),
-            (0, Late::Few, !is_large),
-            (0, Late::Many, is_large),
-        ];
-        cases.into_iter().filter(|case| case.2).map(|(early, late, _)| Self { early, late })
-    }
-}
-
-/// Prompts do without the buckets that gain little, since each is a module to compile.
-fn coarse(bucket: usize) -> usize {
-    if bucket <= 8 { bucket } else { bucket.next_multiple_of(32) }
-}
-
-/// A member's rows in its batch that are early, and those that are late.
-pub fn split_rows(first_row: usize, pass: &Pass<'_>) -> [Range<usize>; 2] {
-    let first_late = first_row + pass.row_count().min(EARLY_TOKENS.saturating_sub(pass.start));
-    [first_row..first_late, first_late..first_row + pass.row_count()]
-}
-
-/// The end of a batch's last early row, and its first late row or else its end.
-pub fn early_and_late(batch: &[Pass<'_>]) -> (usize, usize) {
-    let ranges = |side: usize| {
-        with_first_rows(batch)
-            .map(move |(row, pass)| split_rows(row, pass)[side].clone())
-            .filter(|rows| !rows.is_empty())
-    };
-    (ranges(0).last().map_or(0, |rows| rows.end), ranges(1).next().map_or(batch_rows(batch), |rows| rows.start))
+/// A pass is launched as if it had this many rows.
+fn bucket(program: &Program, rows: usize) -> usize {
+    let buckets = if program.kind == ProgramKind::Prefill { PROMPT_BUCKETS } else { STEP_BUCKETS };
+    buckets.into_iter().find(|&bucket| bucket >= rows).unwrap_or(rows.next_power_of_two())
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -93,30 +27,44 @@ pub struct Extent {
     pub members: usize,
     /// The most stretches that any member's positions reach.
     pub stretches: usize,
-    pub split: Split,
+    /// Whether the rows take the matmul of a long prompt, and not that of a step.
+    pub uses_gemm: bool,
 }
 
 impl Extent {
-    /// The extent of one text's passes. Only a prompt's split makes it depend on their position.
-    pub fn lone(bucket: usize) -> Self {
-        Self { bucket, widest: bucket, members: 1, stretches: usize::MAX, split: Split::NONE }
+    /// The extent of one text's pass of so many rows, which does not depend on their position.
+    pub fn lone(program: &Program, variant: &Variant, rows: usize, is_short_prompt: bool) -> Self {
+        let bucket = bucket(program, rows);
+        // A draft's card may have a lower limit than the target's.
+        let is_short = is_short_prompt && bucket <= variant.short_prompt_tokens();
+        let uses_gemm = program.kind == ProgramKind::Prefill && variant.has_gemm() && !is_short;
+        Self { bucket, widest: bucket, members: 1, stretches: usize::MAX, uses_gemm }
+    }
+
+    /// Every extent that a lone text's pass can have.
+    pub fn all_lone(program: &Program, variant: &Variant) -> Vec<Self> {
+        let first_rows =
+            successors(Some(1), |&rows| Some(bucket(program, rows) + 1).filter(|&next| next <= program.rows));
+        let both = |rows| [true, false].map(|is_short_prompt| Self::lone(program, variant, rows, is_short_prompt));
+        let mut all = Vec::from_iter(first_rows.flat_map(both));
+        all.dedup();
+        all
     }
 
     /// The forest that needs most, of the launches and of scratch memory.
-    pub fn largest(blueprint: &Blueprint, program: &Program, bucket: fn(usize) -> usize) -> Self {
-        Self { members: blueprint.capacity.slots, ..Self::lone(bucket(program.rows)) }
+    pub fn largest(blueprint: &Blueprint, program: &Program, variant: &Variant) -> Self {
+        Self { members: blueprint.capacity.slots, ..Self::lone(program, variant, program.rows, false) }
     }
 
-    /// `bucket` rounds a number of rows up.
-    pub fn of(blueprint: &Blueprint, batch: &[Pass<'_>], bucket: fn(usize) -> usize) -> Self {
-        let lone = Self::lone(bucket(batch_rows(batch)));
+    pub fn of(blueprint: &Blueprint, program: &Program, variant: &Variant, batch: &[Pass<'_>]) -> Self {
+        let lone = Self::lone(program, variant, batch_rows(batch), batch[0].is_short_prompt);
         if batch.len() == 1 {
             return lone;
         }
         let most = |count: fn(&Pass<'_>) -> usize| batch.iter().map(count).max().unwrap_or(0);
         let reached = most(|pass| pass.start + pass.first_node() + pass.row_count()).div_ceil(STRETCH);
         Self {
-            widest: bucket(most(|pass| pass.row_count())),
+            widest: bucket(program, most(|pass| pass.row_count())),
             members: batch.len().next_power_of_two().min(blueprint.capacity.slots),
             stretches: FEW_STRETCHES.into_iter().find(|&stretches| stretches >= reached).unwrap_or(usize::MAX),
             ..lone

@@ -12,8 +12,9 @@ use super::commits::Commits;
 use super::device::CudaDevice;
 use super::driver::{Address, Gpu};
 use super::experts::{self, Pager};
-use super::extent::{Extent, Split};
+use super::extent::Extent;
 use super::faults::Faults;
+use super::inputs::InputSender;
 use super::kernels::Kernels;
 use super::launch::Launch;
 use super::memory_map::{Hardware, MemoryMap, Use};
@@ -24,9 +25,8 @@ use super::routines::Routines;
 use super::saving::{Saver, pieces};
 use super::selector::Selector;
 use super::streaming::Streamer;
-use super::translate::{Placed, bucket};
+use super::translate::Placed;
 use super::upload::upload;
-use super::writer::Writer;
 use crate::backend::{
     Backend, Blueprint, BufferId, Checks, Choice, Commit, Embedded, ExpertTraffic, Meter, Part, Pass, ProgramId,
     ProgramKind, SequenceId, batch_rows,
@@ -43,7 +43,7 @@ pub struct Loaded {
     commits: Commits,
     /// Whether the latest forest had more than its roots.
     drafting: bool,
-    writer: Writer,
+    inputs: InputSender,
     saver: Saver,
     profile: Option<Profile>,
     kernels: Kernels,
@@ -92,7 +92,7 @@ impl Loaded {
             forests,
         };
         for (id, program) in (0..).map(ProgramId).zip(&blueprint.programs) {
-            for extent in placed.lone_extents(program) {
+            for extent in Extent::all_lone(program, hardware.variant) {
                 let mut launches = routines.translate(placed, id, extent)?;
                 if let Some(profile) = &mut profile {
                     profile.watch(id, program.kind, extent, &mut launches)?;
@@ -102,7 +102,7 @@ impl Loaded {
             }
         }
         let commits = Commits::new(placed, &gpu)?;
-        let writer = Writer::new(&blueprint, (landing, landing_bytes), &gpu, &*monitor);
+        let inputs = InputSender::new(&blueprint, (landing, landing_bytes), &gpu, &*monitor);
         let mut loaded = Self {
             blueprint,
             map,
@@ -111,7 +111,7 @@ impl Loaded {
             selectors,
             commits,
             drafting: false,
-            writer,
+            inputs,
             saver: Saver::new(&gpu, &monitor),
             profile,
             kernels,
@@ -143,12 +143,12 @@ impl Drop for Loaded {
 impl Backend for Loaded {
     fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
         assert!(values.len() <= self.blueprint[buffer].rows * self.blueprint[buffer].width);
-        self.writer.send(&self.gpu, self.map.buffers[buffer.0], bytemuck::cast_slice(values))
+        self.inputs.send(&self.gpu, self.map.buffers[buffer.0], bytemuck::cast_slice(values))
     }
 
     fn embed(&mut self, buffer: BufferId, rows: Embedded<'_>) -> Result<()> {
         assert_eq!(rows.table.columns, self.blueprint[buffer].width);
-        self.writer.embed(&self.kernels, self.rows(buffer, rows.tokens.len()).0, rows)
+        self.inputs.embed(&self.kernels, self.rows(buffer, rows.tokens.len()).0, rows)
     }
 
     fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>> {
@@ -173,10 +173,7 @@ impl Backend for Loaded {
         if let Some(pager) = &self.routines.pager {
             pager.borrow_mut().prompt_rows = if program.kind == ProgramKind::Prefill { rows } else { 0 };
         }
-        let mut extent = Extent::of(&self.blueprint, batch, bucket);
-        if placed.splits(program) {
-            extent.split = Split::of(batch, extent.bucket, bucket);
-        }
+        let extent = Extent::of(&self.blueprint, program, self.hardware.variant, batch);
         let (routine, routing) =
             (self.routines.get(placed, id, extent, &self.kernels)?, placed.routing(program, extent));
         let encoded = match selector {

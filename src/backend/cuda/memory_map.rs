@@ -129,10 +129,10 @@ impl MemoryMap {
     ) -> Result<()> {
         // Layers of one shape share their table of spans, which then stays in L2.
         let mut known: HashMap<Shape, (Rc<Tiling>, Address, Rc<Bands>, Address)> = HashMap::new();
-        let twins = blueprint.twins();
-        self.interleaved_types = twins.iter().map(|&id| stored_type(blueprint[id].parts[0].kind)).collect();
+        let interleaved = blueprint.interleaved();
+        self.interleaved_types = interleaved.iter().map(|&id| stored_type(blueprint[id].parts[0].kind)).collect();
         for (id, matrix) in (0..).map(MatrixId).zip(&blueprint.matrices) {
-            let shape = Shape::of(matrix, twins.contains(&id));
+            let shape = Shape::of(matrix, interleaved.contains(&id));
             if !known.contains_key(&shape) {
                 let tiling = Tiling::new(&shape, hardware.variant, hardware.multiprocessors);
                 let table_bytes = tiling.shares.len() * tiling.spans_per_block() * size_of::<Span>();
@@ -246,19 +246,17 @@ pub enum Use {
     Squares,
     /// Also holds weights on their way in.
     Product,
+    /// Attention's queries, and a matmul's operand as slabs of int8.
     Queries,
     /// A tree's partial attention results, which grow with the context until every segment is in use.
     Segments,
     /// Those of consecutive rows; the delta rule's outputs; and the hidden values of experts and of a SwiGLU.
     Mixed,
-    /// What the delta rule prepares for its scan or its walk.
-    Chunks,
+    /// What the delta rule prepares for its scan or its walk, and a matrix as slabs of int8.
+    Prepared,
     /// The sums that the blocks of a matmul hand on, and their flags, none of which is left at one.
     Relay,
     Flags,
-    /// A prompt's operand and one matrix, as slabs of int8.
-    Int8Operand,
-    Int8Weights,
     /// What a router leaves for its experts.
     Routes,
     Stretches,

@@ -13,6 +13,7 @@ mod experts;
 mod extent;
 mod faults;
 mod head_layout;
+mod inputs;
 mod kernels;
 mod launch;
 mod link;
@@ -34,7 +35,6 @@ mod tiling;
 mod translate;
 mod upload;
 mod variant;
-mod writer;
 
 pub use self::compile_all::compile_everything;
 pub use self::device::{CudaDevice, ROUNDING};

@@ -3,7 +3,6 @@
 use bytemuck::{Zeroable, bytes_of, cast_slice};
 
 use super::arguments::{Member, Pass as Header};
-use super::extent::{early_and_late, split_rows};
 use super::routes::{ROUTE_BYTES, Routing};
 use crate::backend::{
     Blueprint, Choice, Commit, MAX_ROWS, Pass, Place, Rows, Rule, SequenceId, batch_rows, with_first_rows,
@@ -60,8 +59,6 @@ impl Writer {
 /// `members` is the number that the launches have room for, and `top` the tokens to list for each row.
 pub fn encode(batch: &[Pass<'_>], members: usize, top: usize, routing: Option<Routing>) -> Vec<u8> {
     let mut header = Header { rows: batch_rows(batch) as u32, top: top as u32, ..Header::zeroed() };
-    let (end_early_row, first_late_row) = early_and_late(batch);
-    (header.end_early_row, header.first_late_row) = (end_early_row as u32, first_late_row as u32);
     let (mut writer, mut first_chunk) = (Writer::new(members), 0);
     for (index, (first_row, pass)) in with_first_rows(batch).enumerate() {
         let (rows, mut member) = (pass.row_count(), writer.begin(pass.place, pass.start, pass.log_offset));
@@ -70,8 +67,6 @@ pub fn encode(batch: &[Pass<'_>], members: usize, top: usize, routing: Option<Ro
         let listed = first_row.min(MAX_ROWS)..(first_row + rows).min(MAX_ROWS);
         header.owners[listed.clone()].fill(index as u8);
         header.sources[listed.clone()].iter_mut().zip(pass.sources).for_each(|(cell, &source)| *cell = source as u16);
-        let [_, late] = split_rows(first_row, pass);
-        late.for_each(|row| header.is_late[row / 32] |= 1 << (row % 32));
         encode_rule(pass, &mut member, &mut header.noise[listed]);
         if let Rows::Nodes { tree, first } = pass.rows {
             let mask = Mask::new(tree, first);
@@ -116,7 +111,7 @@ pub fn encode_commits(commits: &[&Commit<'_>]) -> Vec<u8> {
     writer.bytes
 }
 
-/// Words in one row of what `choose` in `kernels/select.cu` writes.
+/// Words in one row of choices. See `kernels/common/choices.cuh`.
 pub fn choice_words(top: usize) -> usize {
     6 + 2 * top
 }

@@ -13,6 +13,7 @@ use super::memory_map::{MemoryMap, Scratch};
 use super::requirements::{Requirements, each_launch};
 use super::self_test::SelfTest;
 use super::translate::Placed;
+use super::variant::Mma;
 use crate::backend::{
     Backend, Blueprint, Device, DevicePlan, ExpertShare, FaultInjector, Footprint, MAX_PREFILL_ROWS, MAX_ROWS,
 };
@@ -31,6 +32,15 @@ impl Device for CudaDevice {
 
     fn most_prefill_rows(&self) -> usize {
         if self.variant.has_gemm() { MAX_PREFILL_ROWS } else { MAX_ROWS }
+    }
+
+    fn short_prompt_tokens(&self) -> usize {
+        self.variant.short_prompt_tokens()
+    }
+
+    /// Hopper's memory is so quick that expanding three bits takes nearly as long as reading six.
+    fn gains_from_scanning(&self) -> bool {
+        self.variant.mma != Mma::Warpgroup
     }
 
     fn plan(&self, blueprint: Blueprint) -> Result<Box<dyn DevicePlan>> {

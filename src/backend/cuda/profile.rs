@@ -11,7 +11,7 @@ use anyhow::Result;
 
 use super::arguments::Frame;
 use super::driver::{Gpu, Memory};
-use super::extent::{Extent, Late, Split};
+use super::extent::Extent;
 use super::launch::Launch;
 use crate::backend::{ProgramId, ProgramKind};
 
@@ -73,7 +73,7 @@ impl Profile {
 
     pub fn report(&self) -> String {
         let mut text = format!("kernel times; a copy on this card moves {:.0} GB/s", self.bandwidth);
-        for (&(program, Extent { bucket, split, .. }), timeline) in
+        for (&(program, Extent { bucket, uses_gemm, .. }), timeline) in
             self.timelines.iter().filter(|(_, timeline)| timeline.passes > 0)
         {
             // Launches of one operation and shape share a line: their count, bytes and nanoseconds in one pass.
@@ -85,12 +85,7 @@ impl Profile {
             }
             let (total, Timeline { kind, passes, .. }) =
                 (lines.values().map(|line| line[2]).sum::<f64>() / 1e6, timeline);
-            let rows = match split {
-                _ if *kind != ProgramKind::Prefill => "rows",
-                Split { late: Late::None, .. } => "early rows",
-                Split { early: 0, .. } => "late rows",
-                _ => "early and late rows",
-            };
+            let rows = if uses_gemm { "rows of a long prompt" } else { "rows" };
             let _ = write!(
                 text,
                 "\n\nprogram {program} ({kind:?}), up to {bucket} {rows}: {total:.3} ms, mean of {passes}"

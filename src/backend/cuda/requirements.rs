@@ -7,12 +7,12 @@ use anyhow::Result;
 use super::driver::{Address, Gpu, Memory};
 use super::experts::{landing_bytes, repacks};
 use super::extent::Extent;
+use super::inputs::{EMBEDDING_TYPES, embed_launch};
 use super::kernels::Needs;
 use super::launch::Launch;
 use super::memory_map::{Allocator, Hardware, MemoryMap, Purpose, Scratch, Use, aligned};
-use super::translate::{Placed, bucket};
+use super::translate::Placed;
 use super::upload::batches;
-use super::writer::{EMBEDDING_TYPES, embed_launch};
 use crate::backend::{Blueprint, Checks, ExpertShare, Footprint, MatrixId, SequenceId};
 
 impl Allocator for Footprint {
@@ -52,9 +52,9 @@ impl Requirements {
 pub fn each_launch(placed: Placed<'_>, scratch: &mut Scratch, mut visit: impl FnMut(Launch)) {
     visit(embed_launch([0; 2], EMBEDDING_TYPES[0], 1, 1.0));
     for program in &placed.blueprint.programs {
-        let forest = Some(Extent::largest(placed.blueprint, program, bucket)).filter(|forest| forest.members > 1);
-        // A forest's early rows go in stripes that are no larger than a lone text's.
-        let extents = placed.lone_extents(program).chain(forest);
+        let forest = Extent::largest(placed.blueprint, program, placed.hardware.variant);
+        let extents = Extent::all_lone(program, placed.hardware.variant).into_iter();
+        let extents = extents.chain((forest.members > 1).then_some(forest));
         extents.flat_map(|extent| placed.translate(program, extent, scratch)).for_each(&mut visit);
         let steered = placed.selector(program, scratch).map(|selector| selector.steered(Default::default(), 1));
         steered.into_iter().flatten().for_each(&mut visit);

@@ -6,9 +6,9 @@ use std::fmt::Write;
 use super::arguments::layout_assertions;
 use super::attention::AttentionShape;
 use super::head_layout::HeadLayout;
+use super::inputs::EMBEDDING_TYPES;
 use super::tiling::fits_int8;
 use super::variant::{GEMM_ROWS, Mma, Variant};
-use super::writer::EMBEDDING_TYPES;
 use crate::format::TensorType;
 
 macro_rules! files {
@@ -41,6 +41,7 @@ const FILES: &[(&str, &str)] = &files![
     "attention/tail.cuh",
     "attention/tiles.cuh",
     "common/base.cuh",
+    "common/choices.cuh",
     "common/delta.cuh",
     "common/gumbel.cuh",
     "common/kv_cache.cuh",

@@ -132,9 +132,14 @@ impl Variant {
         if self.copying == Copying::Plain { 1 } else { 2 }
     }
 
-    /// Whether prompts have a matmul of their own. The others take decoding's, which has room for fewer rows.
+    /// Whether long prompts have a matmul of their own. The others take decoding's, which has room for fewer rows.
     pub fn has_gemm(&self) -> bool {
         !self.gemm_tiles().is_empty()
+    }
+
+    /// Up to four slabs, reading the weights once for each is quicker than rounding them to int8, or than tiles without split-K.
+    pub fn short_prompt_tokens(&self) -> usize {
+        if self.has_gemm() { 4 * self.slab_rows } else { 0 }
     }
 
     /// Whether a step's matmul of so many rows can finish a SwiGLU. With fewer, the next matmul gains more by starting beside

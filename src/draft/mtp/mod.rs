@@ -140,13 +140,13 @@ impl DraftModel for Mtp {
     fn prefill(&mut self, devices: &mut Devices, chunks: &mut [(Chunk<'_>, &mut DraftState)]) -> Result<()> {
         let mut first_row = 0;
         for (chunk, state) in chunks {
-            let (Chunk { place, start, tokens }, pending) = (*chunk, std::mem::take(&mut state.pending));
+            let (Chunk { start, tokens, .. }, pending) = (*chunk, std::mem::take(&mut state.pending));
             devices[self.site].write(self.states, &state.states)?;
             let opening = &[&pending, &tokens[..1]].concat();
-            self.store_kv(devices, Chunk { place, start: start - pending.len(), tokens: opening })?;
+            self.store_kv(devices, Chunk { start: start - pending.len(), tokens: opening, ..*chunk })?;
             for (first, tokens) in (0..).step_by(MAX_ROWS).zip(tokens[1..].chunks(MAX_ROWS)) {
                 self.adopt(devices, &Vec::from_iter((first_row + first..).take(tokens.len())))?;
-                self.store_kv(devices, Chunk { place, start: start + first + 1, tokens })?;
+                self.store_kv(devices, Chunk { start: start + first + 1, tokens, ..*chunk })?;
             }
             first_row += tokens.len();
             self.adopt(devices, &[first_row - 1])?;

@@ -137,7 +137,8 @@ impl Planner<'_> {
     /// Lets a draft on a card have what it can use, if that leaves every weight there.
     fn offer_spare_memory(&self, plan: Plan) -> Result<Plan> {
         let is_short = plan.demand.streamed_share.is_some() || plan.has_expert_cache();
-        if is_short || !self.placement.entries.iter().all(|entry| entry.name.is_gpu()) {
+        let gains = self.placement.entries[self.placement.draft_site.0].device.gains_from_scanning();
+        if is_short || !gains || !self.placement.is_on_gpu() {
             return Ok(plan);
         }
         let larger = self.price(Demand { has_spare_memory: true, ..plan.demand }, plan.split.clone())?;
@@ -257,6 +258,7 @@ impl Planner<'_> {
             sequence: Sequence { context, tree_nodes: budget + 1, forest_nodes: rows, kv_type },
             rows,
             prefill_rows,
+            short_prompt_tokens: self.short_prompt_tokens(),
             taps: draft.map_or(&[], |draft| draft.taps()),
         };
         let target = Staged::install(model, &layout, &mut blueprints);

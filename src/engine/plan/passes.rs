@@ -33,6 +33,12 @@ impl Planner<'_> {
             .max(LEAST_PREFILL_ROWS)
     }
 
+    /// A prompt that outgrows this is read again from its start, which is too dear if any layer is on the CPU. The draft's
+    /// device has no say, since the draft must not change an answer.
+    pub(super) fn short_prompt_tokens(&self) -> usize {
+        self.placement.target_entries().iter().map(|entry| entry.device.short_prompt_tokens()).min().unwrap_or(0)
+    }
+
     /// Gives a plan that fits the largest passes that still do, and a notice if they are smaller than the devices could take.
     pub(super) fn enlarge_passes(&self, mut plan: Plan) -> Result<(Plan, Option<String>)> {
         let wanted = self.wanted_prefill_rows(plan.context, &plan);

@@ -40,7 +40,8 @@ fn the_measurement_fits_the_smallest_context_and_any_loaded_budget() {
 #[test]
 fn a_script_that_is_confident_and_wrong_is_soon_dropped() {
     let sandbox = Sandbox::new();
-    let lines = [line(CODE, "-n 192 --ignore-eos")];
+    // Lookup's nodes would count as drafted too, and on a card they cost next to nothing.
+    let lines = [line(CODE, "-n 192 --ignore-eos --lookup off")];
     let document = &expect_plain(&sandbox, || sandbox.run(TARGET, DFLASH), &lines, &["--script 0/12"])[0][0];
     // Each of its guesses claims to be certain, so a fixed budget would verify all 12 in every step.
     let nodes = integers(&document["stats"]["step_nodes"]);

@@ -7,9 +7,9 @@ use super::{bytes, command};
 use crate::batch::{CODE, Line, assert_same, expect_plain, line, run_batch};
 use crate::harness::{DFLASH, Finish, Sandbox, TARGET, on_gpu, skip};
 
-/// Prompts of code, of which only the first lies within the positions that stay in f16.
+/// Prompts of code, of which the first is short on every card, and the second on Hopper.
 fn lines() -> Vec<Line> {
-    Vec::from_iter([200, 1500, 6000].map(|bytes| {
+    Vec::from_iter([200, 1100, 2500, 6000].map(|bytes| {
         let code = std::fs::read_to_string("scripts/harness/server.py").unwrap().repeat(2);
         line(&format!("{}\n{CODE}", &code[..bytes]), "-n 12 --ignore-eos")
     }))
@@ -54,7 +54,7 @@ fn a_short_prompt_keeps_the_bits_of_f16_and_a_long_one_stays_near_them() {
     });
     assert_same(&int8[0], &f16[0], "a short prompt");
     let first = |document: &Value| document["logprobs"][0][0][1].as_f64().unwrap();
-    for (int8, f16) in int8.iter().zip(&f16).skip(1) {
+    for (int8, f16) in int8.iter().zip(&f16).skip(2) {
         let error = (first(int8) - first(f16)).abs();
         assert!(error > 0.0 && error < 0.1, "{error}");
     }

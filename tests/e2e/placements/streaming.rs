@@ -167,12 +167,15 @@ fn a_27b_fills_each_small_card_and_auto_widens_with_the_share_that_streams() {
 }
 
 #[test]
-fn a_draft_gets_a_copy_to_scan_only_where_that_pushes_nothing_off_the_card() {
+fn a_draft_gets_a_copy_to_scan_only_where_that_gains_and_pushes_nothing_off_the_card() {
     let Some(emulator) = Emulator::get() else { return };
-    let planned = |flags: String| {
-        let document = plan_27b(emulator, "81920", &format!("--ctx 4200 {flags}")).expect_code(0).document();
+    let on_card = |card: &str, flags: &str| {
+        let outcome = plan_27b(emulator, "81920", &format!("--ctx 4200 --card {card} {flags}"));
+        let document = outcome.expect_code(0).document();
         ["planned_bytes", "streamed_bytes"].map(|name| bytes(&document, name)[0])
     };
+    assert_eq!(on_card("h100", ""), on_card("h100", "--draft-set scan=false"));
+    let planned = |flags: String| on_card("rtx3090", &flags);
     let [without, _] = planned("--draft-set scan=false".into());
     let [with, _] = planned(String::new());
     assert!((500_000_000..600_000_000).contains(&(with - without)), "{with} and {without}");

@@ -1,7 +1,7 @@
 //! Attention and the KV cache (`kernels/attention.cu`, `kernels/kv_cache.cu`).
 
 use super::translator::{Placed, Translator};
-use crate::backend::cuda::arguments::{Deal, HeadForm, Partials, Reach};
+use crate::backend::cuda::arguments::{HeadForm, Partials, Partition, Reach};
 use crate::backend::cuda::attention::{AttentionShape, STRETCH, WARP_PLACES};
 use crate::backend::cuda::driver::Address;
 use crate::backend::cuda::extent::Extent;
@@ -64,15 +64,15 @@ impl Translator<'_> {
         };
         // Only with warpgroups do half of the multiprocessors read the cache as fast as memory can give it.
         let has_ramp = self.is_tree() && hardware.variant.mma == Mma::Warpgroup && attention.window.is_none();
-        let deal = Deal::new(segments, has_ramp, sequence.cells().div_ceil(STRETCH));
-        let segments = deal.segments as usize;
+        let partition = Partition::new(segments, has_ramp, sequence.cells().div_ceil(STRETCH));
+        let segments = partition.segments as usize;
         let results = segments * self.rows * heads;
         let sums = self.scratch.take(used_as, 4 * results * (head.width + 6));
         let scores = sums + (4 * results * head.width) as u64;
         let parts = scores + 8 * results as u64;
         let partials = Partials { sums, scores, parts, rows: self.rows as u32, heads: heads as u32 };
         let window = attention.window.unwrap_or(usize::MAX).min(1 << 30) as u32;
-        let reach = Reach { window, causal: attention.causal.into(), deal };
+        let reach = Reach { window, causal: attention.causal.into(), partition };
 
         let grid = block.grid(row_blocks, members * cache.kv_heads, segments.min(stretches));
         let launch = self.placed.launch(ModuleKind::Attention(head), "attend", grid, shape.threads());

@@ -38,7 +38,7 @@ impl Translator<'_> {
         let Placed { blueprint, map, hardware } = self.placed;
         let shape = blueprint[delta_net.state];
         let [keys, values] = [shape.key_heads, shape.value_heads].map(|heads| self.rows * heads);
-        let halves = self.scratch.take(Use::Chunks, 4 * (DELTA_HEAD * (keys + values) + keys));
+        let halves = self.scratch.take(Use::Prepared, 4 * (DELTA_HEAD * (keys + values) + keys));
         let after = |vectors: usize| halves + (4 * DELTA_HEAD * vectors) as u64;
         let prepared = Prepared { halves, values: after(keys), key_dot_query: after(keys + values) };
         // Two blocks fit a multiprocessor, and one wave of them takes all rows.

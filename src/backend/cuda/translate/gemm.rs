@@ -1,18 +1,18 @@
-//! A prompt's matmul. Its early rows take that of a step, and its late ones `kernels/gemm.cu`.
+//! A long prompt's matmul (`kernels/gemm.cu`).
 
-use super::matmul::{Job, next_matrix};
 use super::translator::{Placed, Translator};
-use crate::backend::cuda::arguments::{Gemm, Operand, Stripe};
+use crate::backend::cuda::arguments::{Gemm, Operand};
 use crate::backend::cuda::bands::{BAND_STRIPS, Bands};
-use crate::backend::cuda::extent::Late;
 use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::memory_map::Use;
 use crate::backend::cuda::sources::ModuleKind;
 use crate::backend::cuda::tiling::{Run, Tiling, operand_chunk_bytes, record_bytes};
 use crate::backend::cuda::variant::{Copying, GEMM_ROWS, Mma, Variant};
-use crate::backend::{MAX_ROWS, MatrixId, Op};
+use crate::backend::{MatrixId, Op};
 use crate::format::TensorType;
 
+/// Mirrors `FEW_ROWS` in `kernels/int8/few.cuh`.
+const FEW_ROWS: usize = 96;
 /// Mirrors `RELAYED_FOURS` in `kernels/gemm/schedule.cuh`.
 const RELAYED_FOURS: usize = GEMM_ROWS / 4 + 1;
 /// The shared memory in which the gates and ups of 32 rows meet. See `store_swiglu` in `kernels/gemm/epilogue.cuh`.
@@ -45,34 +45,14 @@ impl Translator<'_> {
         let hidden =
             is_gated.then(|| self.new_operand_in(Use::Mixed, self.placed.blueprint[matrix].outputs() / 2, None));
         self.new_product(matrix, 1, if is_gated { 0 } else { self.rows });
-        self.multiply_early(matrix, operand, hidden, next_matrix(rest));
-        if self.extent.split.late != Late::None {
-            self.multiply_late(matrix, operand, hidden);
-        }
+        self.multiply_bands(matrix, operand, hidden);
         // A streamed matrix keeps its place in the ring from the first launch that reads it to the last.
         let end = self.launches[first..].iter().rposition(|launch| launch.turn.is_some()).map_or(0, |last| last + 1);
         self.launches[first..][..end].iter_mut().for_each(|launch| launch.turn = self.placed.map.ring.turn_of(matrix));
         &rest[usize::from(is_gated)..]
     }
 
-    /// Split-K reaches every multiprocessor however few the rows, but gives other bits, so position alone decides on it.
-    fn multiply_early(&mut self, matrix: MatrixId, operand: Operand, hidden: Option<Operand>, next: Option<MatrixId>) {
-        let (early, slab_rows) = (self.extent.split.early, self.placed.hardware.variant.slab_rows);
-        let is_alone = self.extent.split.late == Late::None && early <= MAX_ROWS;
-        let next = next.filter(|_| is_alone);
-        for skipped in (0..early).step_by(MAX_ROWS) {
-            let stripe = Stripe::early(skipped, (early - skipped).min(MAX_ROWS));
-            let job = Job { matrix, stripe, operand: operand.skip_rows(skipped, slab_rows), next };
-            match hidden {
-                Some(hidden) => self.multiply_gated(job, hidden.skip_rows(skipped, slab_rows)),
-                // A reader adds a bias before the slices, which would round differently.
-                None if is_alone && self.placed.blueprint[matrix].bias.is_none() => self.multiply_in_slices(job),
-                None => self.multiply_whole(job, self.product.skip_rows(skipped)),
-            }
-        }
-    }
-
-    fn multiply_late(&mut self, matrix: MatrixId, operand: Operand, hidden: Option<Operand>) {
+    fn multiply_bands(&mut self, matrix: MatrixId, operand: Operand, hidden: Option<Operand>) {
         let Placed { map, hardware, .. } = self.placed;
         let placed = &map.matrices[matrix.0];
         let Bands { plain, narrow, paired } = &*placed.bands;
@@ -100,10 +80,10 @@ impl Translator<'_> {
         if wide.gemm.bands > 0 {
             self.multiply_in_f16(wide);
         }
-        match self.extent.split.late {
-            Late::Few => self.multiply_few(Task { operand, ..narrow }),
-            _ => self.multiply_in_int8(Task { operand, ..if hidden.is_some() { tiled } else { narrow } }),
+        if self.bucket <= FEW_ROWS {
+            return self.multiply_few(Task { operand, ..narrow });
         }
+        self.multiply_in_int8(Task { operand, ..if hidden.is_some() { tiled } else { narrow } });
     }
 
     fn multiply_in_f16(&mut self, task: Task) {

@@ -1,8 +1,8 @@
-//! A prompt's matmul in int8 (`kernels/int8.cu`, and `kernels/gemm.cu` with `INT8`).
+//! A long prompt's matmul in int8 (`kernels/int8.cu`, and `kernels/gemm.cu` with `INT8`).
 
 use super::gemm::{EXCHANGE_BYTES, Task};
 use super::translator::{Placed, Translator};
-use crate::backend::cuda::arguments::{Gemm, Operand, Stripe};
+use crate::backend::cuda::arguments::{Gemm, Operand};
 use crate::backend::cuda::bands::BAND_STRIPS;
 use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::memory_map::Use;
@@ -24,7 +24,7 @@ fn scale_chunks(variant: &Variant) -> usize {
 }
 
 impl Placed<'_> {
-    /// Whether a prompt's late rows meet any part of this matrix in int8.
+    /// Whether a long prompt's rows meet any part of this matrix in int8.
     pub fn is_int8(self, matrix: MatrixId) -> bool {
         self.hardware.variant.has_gemm()
             && self.blueprint.int8_matrices.contains(&matrix.0)
@@ -38,10 +38,10 @@ impl Placed<'_> {
 }
 
 impl Translator<'_> {
-    /// Makes slabs of int8 from the late rows of an operand.
+    /// Makes slabs of int8 from an operand.
     pub fn round_operand(&mut self, operand: Operand) -> Operand {
         let chunks = (operand.chunks as usize).next_multiple_of(scale_chunks(self.placed.hardware.variant));
-        let data = self.scratch.take(Use::Int8Operand, chunks * self.rows.div_ceil(GEMM_ROWS) * SLAB_BYTES);
+        let data = self.scratch.take(Use::Queries, chunks * self.rows.div_ceil(GEMM_ROWS) * SLAB_BYTES);
         let grid = [chunks.div_ceil(2), self.rows.div_ceil(64), 1];
         self.launches.push(self.placed.launch(self.rounding(), "round_operand", grid, 256).with(operand).with(data));
         Operand { data, chunks: chunks as u32, ..operand }
@@ -52,7 +52,7 @@ impl Translator<'_> {
         let Placed { map, hardware, .. } = self.placed;
         let (bands, chunks) = (task.gemm.bands as usize, task.operand.chunks as usize);
         let (tiling, records) =
-            (&map.matrices[task.matrix.0].tiling, self.scratch.take(Use::Int8Weights, bands * chunks * SLAB_BYTES));
+            (&map.matrices[task.matrix.0].tiling, self.scratch.take(Use::Prepared, bands * chunks * SLAB_BYTES));
         let grid = [chunks.div_ceil(BLOCK_CHUNKS), bands, 1];
         let launch = self.placed.launch(self.rounding(), "round_weights", grid, 256).shared(tiling.codebook_bytes);
         let launch = launch.described(self.describe(task.matrix), tiling.record_bytes + bands * chunks * SLAB_BYTES);
@@ -65,7 +65,7 @@ impl Translator<'_> {
         self.launches.push(launch.described(format!("in int8, {}", self.describe(task.matrix)), 0));
     }
 
-    /// The same with no slabs of weights, for a pass with [few](crate::backend::cuda::extent::Late::Few) late rows.
+    /// The same with no slabs of weights, for a pass of few rows.
     pub fn multiply_few(&mut self, task: Task) {
         let map = self.placed.map;
         let tiling = &map.matrices[task.matrix.0].tiling;
@@ -76,7 +76,7 @@ impl Translator<'_> {
         let launch = launch.with(task.gemm).with(task.operand).with(self.product).int(self.chunks_of(task.matrix));
         self.launches.push(Launch { turn: map.ring.turn_of(task.matrix), ..launch });
         if let Some(hidden) = task.hidden {
-            self.swiglu(hidden, tiling.is_interleaved, Stripe::late(self.rows));
+            self.swiglu(hidden, tiling.is_interleaved);
         }
     }
 

@@ -1,12 +1,12 @@
 //! The matmul (`kernels/matmul.cu`).
 
 use super::translator::{Placed, Translator};
-use crate::backend::cuda::arguments::{Gated, Operand, Pacing, Product, Relay, Stripe, Weights};
+use crate::backend::cuda::arguments::{Gated, Operand, Pacing, Product, Relay, RowRange, Weights};
 use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::memory_map::Use;
 use crate::backend::cuda::sources::ModuleKind;
 use crate::backend::cuda::tiling::{STRIP_ROWS, operand_chunk_bytes};
-use crate::backend::{MatrixId, Op};
+use crate::backend::{MAX_ROWS, MatrixId, Op};
 
 /// Leaves room for the small kernels that run beside a matmul.
 const RING_BYTES: usize = 176 << 10;
@@ -22,17 +22,16 @@ fn peak_bytes(rows: usize) -> usize {
     4 * 9 * rows
 }
 
-pub fn next_matrix(ops: &[Op]) -> Option<MatrixId> {
+fn next_matrix(ops: &[Op]) -> Option<MatrixId> {
     ops.iter().find_map(|op| if let Op::Project { matrix } = op { Some(*matrix) } else { None })
 }
 
-/// Some rows to multiply with a matrix, and the matrix whose start to ask for meanwhile.
+/// An operand to multiply with a matrix, and the matrix whose start to ask for meanwhile.
 #[derive(Clone, Copy)]
-pub struct Job {
-    pub matrix: MatrixId,
-    pub stripe: Stripe,
-    pub operand: Operand,
-    pub next: Option<MatrixId>,
+struct Job {
+    matrix: MatrixId,
+    operand: Operand,
+    next: Option<MatrixId>,
 }
 
 /// Where a launch's sums go.
@@ -43,24 +42,9 @@ enum Results {
     Gated(Operand),
 }
 
-/// These mirror `Stripe::Kind` in `kernels/common/pass.cuh`.
-impl Stripe {
-    pub fn all(rows: usize) -> Self {
-        Self { skipped: 0, most: rows as u32, kind: 0 }
-    }
-
-    pub fn early(skipped: usize, rows: usize) -> Self {
-        Self { skipped: skipped as u32, most: rows as u32, kind: 1 }
-    }
-
-    pub fn late(rows: usize) -> Self {
-        Self { kind: 2, ..Self::all(rows) }
-    }
-}
-
 impl Operand {
     /// The same operand without its first rows, which must be whole slabs.
-    pub fn skip_rows(self, row: usize, slab_rows: usize) -> Self {
+    fn skip_rows(self, row: usize, slab_rows: usize) -> Self {
         let skipped = row / slab_rows * self.chunks as usize * operand_chunk_bytes(slab_rows);
         let squares = if self.squares == 0 { 0 } else { self.squares + 4 * row as u64 };
         Self { data: self.data + skipped as u64, squares, ..self }
@@ -69,7 +53,7 @@ impl Operand {
 
 impl Product {
     /// The same product without its first rows.
-    pub fn skip_rows(self, row: usize) -> Self {
+    fn skip_rows(self, row: usize) -> Self {
         Self { data: self.data + 4 * row as u64 * u64::from(self.pitch), ..self }
     }
 }
@@ -77,7 +61,7 @@ impl Product {
 impl Translator<'_> {
     /// Multiplies by a matrix, and takes in a SwiGLU that follows. Returns the operations that are left.
     pub fn project<'o>(&mut self, matrix: MatrixId, rest: &'o [Op]) -> &'o [Op] {
-        let job = Job { matrix, stripe: Stripe::all(self.bucket), operand: self.operand, next: next_matrix(rest) };
+        let job = Job { matrix, operand: self.operand, next: next_matrix(rest) };
         let [Op::SwiGlu, after @ ..] = rest else {
             self.multiply_in_slices(job);
             return rest;
@@ -111,61 +95,47 @@ impl Translator<'_> {
     }
 
     /// Leaves the adding of the slices to the kernel that reads the product.
-    pub fn multiply_in_slices(&mut self, job: Job) {
-        let slices = self.placed.map.matrices[job.matrix.0].tiling.slices;
-        self.new_product(job.matrix, slices, self.rows.min(job.stripe.most as usize));
+    fn multiply_in_slices(&mut self, job: Job) {
+        self.new_product(job.matrix, self.placed.map.matrices[job.matrix.0].tiling.slices, self.rows);
         self.multiply(job, Results::Slices(self.product));
     }
 
-    /// Gives some rows of a product of one slice. Their slices lie behind it.
-    pub fn multiply_whole(&mut self, job: Job, whole: Product) {
-        let slices = self.placed.map.matrices[job.matrix.0].tiling.slices;
-        let slice_stride = self.rows.min(job.stripe.most as usize) * whole.pitch as usize;
-        let whole_bytes = 4 * self.rows * whole.pitch as usize;
-        let data = self.scratch.take(Use::Product, whole_bytes + 4 * slices * slice_stride) + whole_bytes as u64;
-        let product = Product { data, slices: slices as u32, slice_stride: slice_stride as u64, ..whole };
-        self.multiply(job, Results::Slices(product));
-        self.add_slices(product, whole, job.stripe);
-    }
-
     /// Gives the SwiGLU of the product. Both ways have the same bits.
-    pub fn multiply_gated(&mut self, job: Job, hidden: Operand) {
+    fn multiply_gated(&mut self, job: Job, hidden: Operand) {
         let (tiling, variant) = (&self.placed.map.matrices[job.matrix.0].tiling, self.placed.hardware.variant);
         let slot_bytes = tiling.slot_bytes(variant.slab_rows);
         let least_bytes = variant.least_slots() * slot_bytes + tiling.codebook_bytes + peak_bytes(variant.slab_rows);
         let fits = tiling.is_interleaved && tiling.runs[0].tile_strips == 8 && least_bytes <= variant.ring_bytes();
-        if fits && variant.fuses_swiglu(job.stripe.most as usize) {
+        if fits && variant.fuses_swiglu(self.bucket) {
             return self.multiply(job, Results::Gated(hidden));
         }
         self.multiply_in_slices(job);
-        self.swiglu(hidden, tiling.is_interleaved, job.stripe);
+        self.swiglu(hidden, tiling.is_interleaved);
     }
 
     fn multiply(&mut self, job: Job, results: Results) {
-        let (rows, slab_rows) = (job.stripe.most as usize, self.placed.hardware.variant.slab_rows);
-        // The kernel for whole slabs reads the weights once for each, and one for fewer rows takes what is left over.
-        let whole_slabs = rows / slab_rows * slab_rows;
-        for range in [0..whole_slabs, whole_slabs..rows].into_iter().filter(|range| !range.is_empty()) {
-            let stripe =
-                Stripe { skipped: job.stripe.skipped + range.start as u32, most: range.len() as u32, ..job.stripe };
-            let next = if range.end == rows { job.next } else { Some(job.matrix) };
+        let (mut first, slab_rows) = (0, self.placed.hardware.variant.slab_rows);
+        while first < self.bucket {
+            // The kernel for whole slabs reads the weights once for each, and one for fewer rows takes what is left over.
+            let left = (self.bucket - first).min(MAX_ROWS);
+            let count = if left < slab_rows { left } else { left / slab_rows * slab_rows };
+            let next = if first + count == self.bucket { job.next } else { Some(job.matrix) };
             let results = match results {
-                Results::Slices(product) => Results::Slices(product.skip_rows(range.start)),
-                Results::Gated(hidden) => Results::Gated(hidden.skip_rows(range.start, slab_rows)),
+                Results::Slices(product) => Results::Slices(product.skip_rows(first)),
+                Results::Gated(hidden) => Results::Gated(hidden.skip_rows(first, slab_rows)),
             };
-            self.launch_matmul(
-                Job { stripe, operand: job.operand.skip_rows(range.start, slab_rows), next, ..job },
-                results,
-            );
+            let range = RowRange { first: first as u32, count: count as u32 };
+            self.launch_matmul(Job { operand: job.operand.skip_rows(first, slab_rows), next, ..job }, range, results);
+            first += count;
         }
     }
 
     /// For whole slabs, or for part of one.
-    fn launch_matmul(&mut self, Job { matrix, stripe, operand, next }: Job, results: Results) {
+    fn launch_matmul(&mut self, Job { matrix, operand, next }: Job, range: RowRange, results: Results) {
         let Placed { map, hardware, .. } = self.placed;
         let (placed, variant) = (&map.matrices[matrix.0], hardware.variant);
-        let rows = (stripe.most as usize).min(variant.slab_rows);
-        let slabs = stripe.most as usize / rows;
+        let rows = (range.count as usize).min(variant.slab_rows);
+        let slabs = range.count as usize / rows;
         let slot_bytes = placed.tiling.slot_bytes(rows);
         let ring_bytes = if self.bucket > 64 { variant.ring_bytes() } else { variant.ring_bytes().min(RING_BYTES) };
         let is_gated = matches!(results, Results::Gated(_));
@@ -210,7 +180,7 @@ impl Translator<'_> {
             }
         };
         let launch = launch.described(self.describe(matrix), placed.tiling.record_bytes * slabs);
-        let launch = launch.int(slots).int(slot_bytes).with(pacing).with(map.codebooks).with(stripe);
+        let launch = launch.int(slots).int(slot_bytes).with(pacing).with(map.codebooks).with(range);
         self.launches.push(Launch { turn: map.ring.turn_of(matrix), ..launch });
     }
 

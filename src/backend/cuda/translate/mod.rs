@@ -13,47 +13,19 @@ mod rows;
 mod select;
 mod translator;
 
-use std::iter::successors;
-
 pub use self::translator::Placed;
 use self::translator::Translator;
-use super::arguments::{Operand, Product, Stripe};
-use super::extent::{Extent, Split};
+use super::arguments::{Operand, Product};
+use super::extent::Extent;
 use super::launch::Launch;
 use super::memory_map::Scratch;
 use super::routes::Routing;
 use super::selector::Selector;
-use crate::backend::{Op, Program, ProgramKind};
-
-/// The buckets up to the most rows of a step. A prompt's larger ones are the powers of two.
-pub const STEP_BUCKETS: [usize; 11] = [8, 16, 24, 32, 48, 64, 96, 128, 192, 224, 256];
-
-/// A pass is launched as if it had this many rows; kernels read the true number from the card.
-pub fn bucket(rows: usize) -> usize {
-    STEP_BUCKETS.into_iter().find(|&bucket| bucket >= rows).unwrap_or(rows.next_power_of_two())
-}
-
-fn buckets(program: &Program) -> impl Iterator<Item = usize> {
-    successors(Some(bucket(1)), |&size| (size < program.rows).then(|| bucket(size + 1)))
-}
+use crate::backend::{Op, Program};
 
 impl<'a> Placed<'a> {
     pub fn translate(self, program: &Program, extent: Extent, scratch: &mut Scratch) -> Vec<Launch> {
         self.translated(program, extent, scratch).launches
-    }
-
-    /// Whether a program has one matmul for its early rows and another for its late ones.
-    pub fn splits(self, program: &Program) -> bool {
-        program.kind == ProgramKind::Prefill && self.hardware.variant.has_gemm()
-    }
-
-    /// Every extent that a lone text's pass can have.
-    pub fn lone_extents(self, program: &Program) -> impl Iterator<Item = Extent> {
-        let splits = self.splits(program);
-        buckets(program).flat_map(move |bucket| {
-            let all = if splits { Split::all_lone(bucket).collect() } else { vec![Split::NONE] };
-            all.into_iter().map(move |split| Extent { split, ..Extent::lone(bucket) })
-        })
     }
 
     pub fn routing(self, program: &Program, extent: Extent) -> Option<Routing> {
@@ -62,7 +34,7 @@ impl<'a> Placed<'a> {
 
     /// Where a program leaves its logits, if it selects. That is the same for every bucket.
     pub fn selector(self, program: &Program, scratch: &mut Scratch) -> Option<Selector> {
-        self.translated(program, Extent::lone(bucket(1)), scratch).selector
+        self.translated(program, Extent::lone(program, self.hardware.variant, 1, false), scratch).selector
     }
 
     fn translated(self, program: &Program, extent: Extent, scratch: &'a mut Scratch) -> Translator<'a> {
@@ -97,11 +69,11 @@ impl Translator<'_> {
             Op::Load { from } | Op::Normalize { from, .. } | Op::Copy { from, .. } | Op::Gather { from, .. } => {
                 return self.update_rows(from, ops);
             }
-            Op::Project { matrix } if self.uses_gemm() => return self.gemm(matrix, rest),
+            Op::Project { matrix } if self.extent.uses_gemm => return self.gemm(matrix, rest),
             Op::Project { matrix } => return self.project(matrix, rest),
             Op::SwiGlu => {
                 let hidden = self.new_operand(self.product_width / 2, None);
-                self.swiglu(hidden, false, Stripe::all(self.rows));
+                self.swiglu(hidden, false);
             }
             Op::Attend(attention) => self.attend(attention),
             Op::StoreKv(keys) => self.store_heads(keys, None, 0),

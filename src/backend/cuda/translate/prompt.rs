@@ -22,7 +22,7 @@ impl Translator<'_> {
         // Each member begins a chunk of its own.
         let count = self.rows.div_ceil(CHUNK_TOKENS) + members - 1;
         let key_bytes = count * shape.key_heads * KEY_CHUNK_BYTES;
-        let keys = self.scratch.take(Use::Chunks, key_bytes + count * shape.value_heads * VALUE_CHUNK_BYTES);
+        let keys = self.scratch.take(Use::Prepared, key_bytes + count * shape.value_heads * VALUE_CHUNK_BYTES);
         let chunks = Chunks { keys, values: keys + key_bytes as u64 };
 
         let launch = self.placed.launch(

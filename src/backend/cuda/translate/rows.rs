@@ -1,7 +1,7 @@
 //! The operations on rows between two matmuls (`kernels/rows.cu`).
 
 use super::translator::{Placed, Translator};
-use crate::backend::cuda::arguments::{Operand, Product, Stripe};
+use crate::backend::cuda::arguments::{Operand, Product};
 use crate::backend::cuda::launch::Launch;
 use crate::backend::cuda::sources::ModuleKind;
 use crate::backend::cuda::tiling::CHUNK;
@@ -52,18 +52,10 @@ impl Translator<'_> {
         ops
     }
 
-    pub fn swiglu(&mut self, hidden: Operand, is_interleaved: bool, stripe: Stripe) {
+    pub fn swiglu(&mut self, hidden: Operand, is_interleaved: bool) {
         let kernel = if is_interleaved { "swiglu_interleaved" } else { "swiglu" };
-        let launch =
-            self.warp_per_item(kernel, self.rows.min(stripe.most as usize) * (hidden.chunks as usize).div_ceil(2));
-        self.launches.push(launch.with(self.product).with(hidden).with(stripe));
-    }
-
-    /// Adds up the slices of a product, for rows that share a pass with rows which have one slice.
-    pub fn add_slices(&mut self, product: Product, whole: Product, stripe: Stripe) {
-        let launch =
-            self.placed.launch(ModuleKind::Rows, "add_slices", [self.placed.hardware.multiprocessors, 1, 1], 1024);
-        self.launches.push(launch.with(product).with(whole.data).with(stripe));
+        let launch = self.warp_per_item(kernel, self.rows * (hidden.chunks as usize).div_ceil(2));
+        self.launches.push(launch.with(self.product).with(hidden));
     }
 
     /// A launch whose warps share so many items, in even rounds.

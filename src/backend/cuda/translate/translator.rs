@@ -58,10 +58,6 @@ impl Translator<'_> {
         self.kind == ProgramKind::Prefill
     }
 
-    pub fn uses_gemm(&self) -> bool {
-        self.is_prompt() && self.placed.hardware.variant.has_gemm()
-    }
-
     /// A launch with a warp for each chunk of each row.
     pub fn per_chunk(&self, module: ModuleKind, kernel: &'static str, width: usize) -> Launch {
         self.placed.launch(module, kernel, [width.div_ceil(BLOCK_COLUMNS), self.rows, 1], 256)

@@ -24,14 +24,14 @@ pub fn embed_launch([from, to]: [Address; 2], kind: TensorType, count: usize, sc
     launch.with(from).with(kind as u32).int(count).with(scale).with(to)
 }
 
-pub struct Writer {
+pub struct InputSender {
     /// Pinned memory, if any is needed and could be had.
     staging: Option<Staging>,
     /// Scratch memory on the card that nothing uses between passes, and its bytes.
     landing: (Address, usize),
 }
 
-impl Writer {
+impl InputSender {
     pub fn new(blueprint: &Blueprint, landing: (Address, usize), gpu: &Rc<Gpu>, monitor: &dyn Monitor) -> Self {
         let is_large = blueprint.buffers.iter().any(|buffer| 4 * buffer.width * 16 > STAGED_BYTES.start);
         let staging = is_large.then(|| gpu.staging(STAGED_BYTES.end)).and_then(|staging| {
