@@ -19,7 +19,7 @@ from scripts.harness.runs import Document
 from scripts.measure.costs import Bench, Figures, main, prefill_speed, prompt, share_of_plain_speed, step_ms, step_time
 
 BUDGETS = (15, 22, 31, 63, 127, 191, 255)
-PROMPTS = (5, 200, 300, 1000, 4096)
+PROMPTS = (5, 200, 300, 600, 1000, 4096)
 SAMPLED = ["--temperature", "0.7", "--seed", "1", "--top-p", "0.95"]
 # Twelve levels of two nodes, the rest of the budget hung below them, and seven tokens kept.
 SCRIPTED = ["--script", "6/12x2+"]

@@ -8,6 +8,7 @@
 //! | `DRAFTREE_TEST_DEVICE` | passed as `--device`; `cpu` by default |
 //! | `DRAFTREE_TEST_KERNELS` | passed as `--kernels`, to force a variant |
 //! | `DRAFTREE_TEST_CARD` | passed as `--card`, to make the GPU stand in for a card of the table |
+//! | `DRAFTREE_TEST_RUNS` | the requests that each random or repeated test of `parallel` makes |
 //! | `DRAFTREE_TEST_TINY` | a folder with the tiny drafts that are too large to be fixtures |
 //! | `DRAFTREE_TEST_REQUANTISED` | the tiny target in each type, as `scripts/fixtures/requantised.py` writes it |
 //! | `DRAFTREE_TEST_DERIVED` | a folder to write the derived models to, for `scripts/fixtures/derived.py` |

@@ -76,8 +76,11 @@ fn a_stop_string_counts_only_after_the_reasoning_and_in_raw_text_everywhere() {
         assert_eq!(ways[0]["reasoning"], reasoning, "{stop:?}");
         assert_eq!(ways[0]["content"].as_str().unwrap().trim(), content.trim().split(stop).next().unwrap().trim());
     }
-    let raw = sandbox.run(TARGET, "none").args(["--raw", "-n", "40", "--stop", "\n", "<think>\ndef f("]).json();
-    assert_eq!(raw["finish_reason"], "stop");
+    let raw =
+        |flags: &[&str]| sandbox.run(TARGET, "none").args(["--raw", "-n", "8", "<think>\ndef f("]).args(flags).json();
+    // The text differs between devices, so the stop string is taken from it.
+    let text = raw(&[])["text"].as_str().unwrap().to_owned();
+    assert_eq!(raw(&[&format!("--stop={}", text.chars().nth(3).unwrap())])["finish_reason"], "stop");
 }
 
 #[test]

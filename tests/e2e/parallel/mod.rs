@@ -3,6 +3,7 @@
 mod cards;
 mod faults;
 mod random;
+mod repeats;
 mod sharing;
 
 use std::ops::ControlFlow;
