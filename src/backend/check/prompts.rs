@@ -2,7 +2,7 @@
 //! each cut in three ways.
 
 use std::ops::Range;
-use std::slice;
+use std::{mem, slice};
 
 use super::bench::{Bench, Observed};
 use super::forests::CAPACITY;
@@ -116,15 +116,11 @@ fn add(bench: &mut Bench, name: String, slack: f64, ops: &[Op], ends: [BufferId;
                 backend.run_batch(program, &batch)?;
                 backend.read(ends[1], batch_rows(&batch))
             };
-            let ([_, sizes], mut start) = (two_cuttings(rows), 0);
-            let whole = run(slice::from_ref(&(0..rows)))?;
-            let mut batches = Vec::from_iter(sizes.iter().map(|size| {
-                start += size;
-                vec![Range { start: start - size, end: start }]
-            }));
-            batches.push(vec![PREFILL_GRID..PREFILL_GRID + 6, 0..21, PREFILL_GRID..PREFILL_GRID + 2]);
-            for pieces in batches {
-                observed.expect_same_bits(&run(&pieces)?, &gather(&whole, outputs, &pieces));
+            let (whole, [_, sizes]) = (run(slice::from_ref(&(0..rows)))?, two_cuttings(rows));
+            let cut = Vec::from_iter(sizes.iter().scan(0, |end, size| Some(mem::replace(end, *end + size)..*end)));
+            let together = [PREFILL_GRID..PREFILL_GRID + 6, 0..21, PREFILL_GRID..PREFILL_GRID + 2];
+            for pieces in cut.chunks(1).chain([&together[..]]) {
+                observed.expect_same_bits(&run(pieces)?, &gather(&whole, outputs, pieces));
             }
             observed.rows.extend(whole.chunks_exact(outputs).map(<[f32]>::to_vec));
         }
