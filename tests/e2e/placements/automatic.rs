@@ -112,7 +112,8 @@ fn cards_are_filled_alike_and_entries_of_one_card_share_its_room() {
     assert!(sites[1] > together << 19);
     assert_eq!(plan(emulator, &[together], uneven).expect_code(0).stderr, "");
     plan(emulator, &[together - 1], uneven).expect_code(0).expect_says(&["cuda:0 streams"]);
-    plan(emulator, &[together - 4], uneven).expect_refusal(&["cuda:0 needs", "has room for"]);
+    // The layers' matrices take less than 7 MiB, so streaming cannot make up for this.
+    plan(emulator, &[together - 8], uneven).expect_refusal(&["cuda:0 needs", "has room for"]);
 }
 
 /// Follows each piece of advice, and returns how many there were.
