@@ -157,13 +157,13 @@ def memory(bench: Bench) -> Figures:
     watcher = threading.Thread(target=watch)
     watcher.start()
     try:
-        command = bench.command(32, "--budget", "31", "--ctx", "4096", "-n", "128", "--json")
+        command = bench.command(3900, "--budget", "31", "--ctx", "4096", "-n", "128", "--json")
         document = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     finally:
         finished.set()
         watcher.join()
     own, driver = document["memory"][0]["peak_bytes"] / 2**30, (max(readings) - readings[0]) / 2**10
-    yield "Peak memory, budget 31, context 4096", f"{own:.2f} GiB ({driver:.2f} by nvidia-smi)"
+    yield "Peak memory, budget 31, a full context of 4,096", f"{own:.2f} GiB ({driver:.2f} by nvidia-smi)"
 
 
 if __name__ == "__main__":

@@ -137,6 +137,7 @@ impl ModelFlags {
             rehearses: self.rehearse,
             resident_weights: self.resident_weights,
             host_memory: self.host_memory,
+            longest_prompt: None,
             prefill_rows: self.prefill_rows,
             scripted,
             self_test_command: ["/proc/self/exe", "doctor", "--trial"].map(str::to_owned).into(),

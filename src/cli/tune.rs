@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
-use super::bench::{SetFlags, context_for};
+use super::bench::{SetFlags, context_for, longest_prompt};
 use super::flags::{AnswerFlags, ModelFlags};
 use super::notices::EachNoticeOnce;
 use super::terminal::output_width;
@@ -79,6 +79,7 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     arguments.answer.complete(&mut request, &pair)?;
     let lookup = pair.uses_lookup(&request, request.chain);
     let cases = arguments.cases(&sets, &pair)?;
+    pair.setup.longest_prompt = Some(longest_prompt(&cases, &pair));
     let context =
         arguments.models.ctx.map_or_else(|| context_for(&cases, &arguments.answer, &request, &mut pair), Ok)?;
     let plan = pair.plan(context)?;

@@ -97,6 +97,8 @@ pub struct Setup {
     pub(crate) host_memory: Option<u64>,
     /// Makes each card stream all but at most so many bytes of its layers' dense matrices, even if they would fit.
     pub(crate) resident_weights: Option<u64>,
+    /// The tokens of the longest prompt, if all are known beforehand. No work space is then kept for larger passes.
+    pub(crate) longest_prompt: Option<usize>,
     /// Replaces the usual size of a prompt's passes.
     pub(crate) prefill_rows: Option<usize>,
     /// Keeps room for trees even with no draft, for a script.
@@ -128,6 +130,7 @@ impl Default for Setup {
             rehearses: false,
             host_memory: None,
             resident_weights: None,
+            longest_prompt: None,
             prefill_rows: None,
             scripted: false,
             self_test_command: Vec::new(),

@@ -89,6 +89,7 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     arguments.check_sampling(&request)?;
     session.restore_seed(&mut request);
     let cases = arguments.cases(&sets, |text| arguments.answer.encode(&pair, text), &**terminal)?;
+    pair.setup.longest_prompt = Some(longest_prompt(&cases, &pair));
     let context = arguments.context(&cases, &request, &mut pair)?;
     let plan = pair.plan(context)?;
     let modes = arguments.modes(&request, plan.budget > 0)?;
@@ -102,9 +103,13 @@ pub fn run(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<()> {
 
 /// Room for the longest prompt that the model can take at all, and for its answer.
 pub fn context_for(cases: &[Case<'_>], flags: &AnswerFlags, request: &Request, pair: &mut Pair) -> Result<usize> {
+    flags.context_for(longest_prompt(cases, pair), request.max_tokens, pair)
+}
+
+/// The tokens of the longest prompt that the model can take.
+pub fn longest_prompt(cases: &[Case<'_>], pair: &Pair) -> usize {
     let lengths = cases.iter().filter_map(|case| case.tokens.as_ref().ok()).map(Vec::len);
-    let longest = lengths.filter(|&length| length < pair.models.target.context_limit).max().unwrap_or(1);
-    flags.context_for(longest, request.max_tokens, pair)
+    lengths.filter(|&length| length < pair.models.target.context_limit).max().unwrap_or(1)
 }
 
 impl Arguments {

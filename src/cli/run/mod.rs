@@ -81,6 +81,8 @@ struct Job {
 enum Input {
     Text(String),
     Messages(Conversation),
+    /// A dry run can do without a prompt. Its context is then that of one character, and its passes suit any length.
+    Absent,
 }
 
 pub fn run(arguments: Arguments, terminal: &Arc<Terminal>) -> Result<()> {
@@ -103,6 +105,9 @@ pub fn run(arguments: Arguments, terminal: &Arc<Terminal>) -> Result<()> {
     let prompts = jobs.iter_mut().map(|job| job.prepare(&pair, &defaults)).collect::<Result<Vec<_>>>()?;
     if pair.models.draft.is_none() && !setup.scripted && jobs.iter().any(|job| job.request.chain) {
         terminal.notice("--chain has no effect without a draft");
+    }
+    if !matches!(jobs[0].input, Input::Absent) {
+        pair.setup.longest_prompt = prompts.iter().map(|prompt| prompt.tokens.len()).max();
     }
     let mut needed = jobs
         .iter()
@@ -178,6 +183,7 @@ impl Job {
         let prompt = match &self.input {
             Input::Text(text) => flags.prompt(pair, text)?,
             Input::Messages(conversation) => pair.encode_chat(conversation)?,
+            Input::Absent => flags.prompt(pair, ".")?,
         };
         let context = self.arguments.models.ctx.or(defaults.context);
         pair.check_prompt(&prompt.tokens, context.unwrap_or(pair.models.target.context_limit))?;
@@ -234,9 +240,8 @@ impl Arguments {
         let is_only_source = self.prompt.is_none() && self.file.is_empty() && !self.dry_run;
         let is_taken = self.batch.is_some() || self.file.iter().any(|file| input::names_standard_input(file));
         let piped = if is_only_source || is_taken { None } else { input::read_piped(monitor)? };
-        // A dry run can do without a prompt. It then plans for a prompt of one character.
         let text = match (&self.prompt, &self.file[..], piped) {
-            (None, [], None) if self.dry_run => ".".to_owned(),
+            (None, [], None) if self.dry_run => return Ok(Input::Absent),
             (prompt, files, piped) => input::read_prompt(prompt.as_deref(), files, piped)?,
         };
         if text.trim().is_empty() && !self.answer.raw {

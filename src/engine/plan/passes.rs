@@ -29,6 +29,8 @@ impl Planner<'_> {
             None if plan.prefill == Arithmetic::Int8 => MAX_PREFILL_ROWS >> u8::from(plan.slots > 1),
             None => USUAL_PREFILL_ROWS << u8::from(self.has_experts()),
         };
+        let usual =
+            self.setup.longest_prompt.map_or(usual, |tokens| usual.min((tokens * plan.slots).next_power_of_two()));
         most.fold(self.setup.prefill_rows.unwrap_or(usual).min(context.next_power_of_two()), usize::min)
             .max(LEAST_PREFILL_ROWS)
     }

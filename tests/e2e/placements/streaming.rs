@@ -167,6 +167,25 @@ fn a_27b_fills_each_small_card_and_auto_widens_with_the_share_that_streams() {
 }
 
 #[test]
+fn a_known_prompt_takes_no_work_space_for_longer_ones_and_so_less_streams() {
+    let Some(emulator) = Emulator::get() else { return };
+    let plan =
+        |flags: &str| plan_27b(emulator, "81920", &format!("--ctx 4200 --card rtx3090 --raw {flags}")).expect_code(0);
+    let figure = |name: &str, flags: &str| bytes(&plan(flags).document(), name)[0];
+    let [short, middling, long] = [20, 1000, 4000].map(|tokens| "7".repeat(tokens));
+
+    let planned = [&short, &middling, &long, ""].map(|prompt| figure("planned_bytes", prompt));
+    assert!(planned[..3].is_sorted_by(|less, more| less < more) && planned[2] == planned[3], "{planned:?}");
+    assert!(planned[2] - planned[0] > 1 << 30, "{planned:?}");
+    let in_11 = |prompt: &str| figure("streamed_bytes", &format!("--max-memory 11GiB {prompt}"));
+    assert!(in_11(&short) + 400_000_000 < in_11(&long));
+
+    let tight = |prompt: &str| plan(&format!("--draft-set scan=false --max-memory {} {prompt}", planned[0]));
+    assert_eq!(tight(&short).stderr, "");
+    tight(&long).expect_says(&["memory is short, so prompts are read"]);
+}
+
+#[test]
 fn a_draft_gets_a_copy_to_scan_only_where_that_gains_and_pushes_nothing_off_the_card() {
     let Some(emulator) = Emulator::get() else { return };
     let on_card = |card: &str, flags: &str| {
