@@ -69,7 +69,7 @@ inline u32 opaque(u32 value) { return value; }
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 template <class T>
 T atomicAdd(T* at, int step) { return std::exchange(*at, *at + step); }
-inline void atomicMin(u64* at, u64 value) { *at = value < *at ? value : *at; }
+[[gnu::no_sanitize("thread")]] inline void atomicMin(u64* at, u64 value) { *at = value < *at ? value : *at; }
 
 inline __m128 widen(u32 pair) { return _mm_cvtph_ps(_mm_cvtsi32_si128(pair)); }
 inline u32 narrow(__m128 values) { return _mm_cvtsi128_si32(_mm_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
@@ -113,104 +113,26 @@ inline void arrive_two_groups(int barrier) { arrive_at_block(barrier, 256); }
 inline u64 nanoseconds_now() { return __rdtsc(); }
 inline void __nanosleep(int) { pause_thread(); }
 
-struct Fragments { u32 a[4], b[2]; };
+// These are in tensor_cores.cpp.
+void mma_m16n8k16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1);
+void mma_m16n8k16_f16(u32 (&c)[2], const u32 (&a)[4], u32 b0, u32 b1);
+void mma_m16n8k32_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1);
+template <bool BY_ROWS> void mma_m8n8k4(float (&c)[8], uint2 a, uint2 b);
+template <bool BY_ROWS> void wgmma_groups(float (*c)[4], int groups, const u32 (&a)[4], u64 b);
+void wgmma_from_shared(float (&c)[8][4], u64 a, u64 b, bool accumulates);
+void wgmma_int8(int (&c)[16][4], uint2 a, uint2 b, bool accumulates);
 
-// c += a · b, where b(column, i) gives slots 2i and 2i + 1 of a column.
-template <class Column>
-void multiply_fragments(float (&c)[4], const Fragments* lanes, Column b) {
-  int g = machine.thread % 32 / 4, t = machine.thread % 4;
-  auto eight = [](auto pair, int first) {
-    return _mm256_cvtph_ps(_mm_setr_epi32(pair(first), pair(first + 1), pair(first + 2), pair(first + 3)));
-  };
-  for (int i = 0; i < 4; i++) {
-    auto row = [&](int pair) { return lanes[4 * g + pair % 4].a[i / 2 + pair / 4 * 2]; };
-    auto column = [&](int pair) { return b(2 * t + i % 2, pair); };
-    __m256 sums = eight(row, 0) * eight(column, 0) + eight(row, 4) * eight(column, 4);
-    c[i] += ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
-  }
-}
-[[gnu::noinline]] static void mma_m16n8k16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  const Fragments* lanes = from_all_lanes(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
-  multiply_fragments(c, lanes, [&](int column, int pair) { return lanes[4 * column + pair % 4].b[pair / 4]; });
-}
 inline void mma_m16n8k8(float (&c)[4], u32 a0, u32 a1, u32 b) { mma_m16n8k16(c, {a0, a1, 0, 0}, b, 0); }
-[[gnu::noinline]] static void mma_m16n8k16_f16(u32 (&c)[2], const u32 (&a)[4], u32 b0, u32 b1) {
-  float wide[4] = {widen(c[0])[0], widen(c[0])[1], widen(c[1])[0], widen(c[1])[1]};
-  mma_m16n8k16(wide, a, b0, b1);
-  c[0] = pack_halves(wide[0], wide[1]), c[1] = pack_halves(wide[2], wide[3]);
-}
 inline void mma_m16n8k8_f16(u32 (&c)[2], u32 a0, u32 a1, u32 b) { mma_m16n8k16_f16(c, {a0, a1, 0, 0}, b, 0); }
-// The dot product of so many pairs of signed bytes, eight at a time.
-inline int dot_int8(const void* a, const void* b, int count) {
-  __m128i sums = {};
-  auto eight = [](const void* bytes, int at) { return _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)((const char*)bytes + at))); };
-  for (int at = 0; at < count; at += 8) sums = _mm_add_epi32(sums, _mm_madd_epi16(eight(a, at), eight(b, at)));
-  sums = _mm_hadd_epi32(sums, sums);
-  return _mm_cvtsi128_si32(_mm_hadd_epi32(sums, sums));
-}
-[[gnu::noinline]] static void mma_m16n8k32_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  const Fragments* lanes = from_all_lanes(Fragments{{a[0], a[2], a[1], a[3]}, {b0, b1}});
-  int g = machine.thread % 32 / 4, t = machine.thread % 4;
-  for (int i = 0; i < 16; i++) c[i / 4] += dot_int8(lanes[4 * g + i % 4].a + i / 8 * 2, lanes[4 * (2 * t + i / 4 % 2) + i % 4].b, 8);
-}
 inline void mma_m8n8k16_int8(int& c0, int& c1, u32 a, u32 b) {
   int c[4] = {c0, c1};
   mma_m16n8k32_int8(c, {a, 0, 0, 0}, b, 0);
   c0 = c[0], c1 = c[1];
 }
-template <bool BY_ROWS>
-[[gnu::noinline]] void mma_m8n8k4(float (&c)[8], uint2 a, uint2 b) {
-  const Fragments* lanes = from_all_lanes(Fragments{{a.x, a.y}, {b.x, b.y}});
-  int lane = machine.thread % 32;
-  auto member = [&](int index) { return lanes[(lane & 12) + index % 4 + index / 4 * 16]; };
-  auto half = [](const u32* words, int index) { return widen(words[index / 2])[index % 2]; };
-  for (int i = 0; i < 8; i++) {
-    int row = (lane & 1) + (i & 2) + lane / 16 * 4, column = (i & 4) + (lane & 2) + (i & 1);
-    for (int k = 0; k < 4; k++)
-      c[i] += half(member(row).a, k) * (BY_ROWS ? half(member(column / 4 * 4 + k).b, column % 4) : half(member(column).b, k));
-  }
-}
-
-// The half at an index of the outer and the inner dimension, of an operand that a warpgroup reads from shared memory.
-template <bool BY_ROWS>
-const unsigned short* described_half(u64 descriptor, int outer, int inner) {
-  auto field = [&](int shift) { return (descriptor >> shift & 0x3fff) << 4; };
-  u32 at = field(0);
-  if (descriptor >> 62 == 0) at += inner / 8 * field(16) + outer / 8 * field(32) + outer % 8 * 16 + inner % 8 * 2;
-  else {
-    int row = BY_ROWS ? inner : outer, column = BY_ROWS ? outer : inner;
-    at += row / 8 * field(32) + row % 8 * 128 + column / 64 * field(16) + column % 64 * 2;
-    at ^= at >> 3 & 0x70;
-  }
-  return (const unsigned short*)(machine.shared + at);
-}
-template <bool BY_ROWS>
-u32 described_pair(u64 descriptor, int outer, int pair) {
-  const unsigned short* low = described_half<BY_ROWS>(descriptor, outer, 2 * pair);
-  return *low | (BY_ROWS ? *described_half<BY_ROWS>(descriptor, outer, 2 * pair + 1) : low[1]) << 16;
-}
-template <bool BY_ROWS = false, int GROUPS>
-[[gnu::noinline]] void wgmma(float (&c)[GROUPS][4], const u32 (&a)[4], u64 b) {
-  const Fragments* lanes = from_all_lanes(Fragments{{a[0], a[1], a[2], a[3]}});
-  for (int n = 0; n < GROUPS; n++)
-    multiply_fragments(c[n], lanes, [&](int column, int pair) { return described_pair<BY_ROWS>(b, 8 * n + column, pair); });
-}
+template <int GROUPS>
+void wgmma(float (&c)[GROUPS][4], const u32 (&a)[4], u64 b) { wgmma_groups<false>(c, GROUPS, a, b); }
 template <int PANELS>
-void wgmma_by_rows(float (&c)[PANELS][8][4], const u32 (&a)[4], u64 b) { wgmma<true>((float (&)[8 * PANELS][4])c, a, b); }
-inline void wgmma_from_shared(float (&c)[8][4], u64 a, u64 b, bool accumulates) {
-  if (!accumulates) memset(c, 0, sizeof c);
-  int row = machine.thread % 128 / 32 * 16 + machine.thread % 32 / 4, t = machine.thread % 4;
-  auto word = [&](int i) { return described_pair<false>(a, row + i % 2 * 8, t + i / 2 * 4); };
-  wgmma(c, {word(0), word(1), word(2), word(3)}, b);
-}
-[[gnu::noinline]] static void wgmma_int8(int (&c)[16][4], uint2 a, uint2 b, bool accumulates) {
-  if (!accumulates) memset(c, 0, sizeof c);
-  int row = machine.thread % 128 / 32 * 16 + machine.thread % 32 / 4, t = machine.thread % 4;
-  for (int i = 0; i < 128; i++) {
-    auto sixteen = [&](uint2 words, int outer) { return described_half<false>((u64)words.y << 32 | words.x, outer, i / 64 * 8); };
-    c[i / 4 % 16][i % 4] += dot_int8(sixteen(a, row + i / 2 % 2 * 8), sixteen(b, i / 4 % 16 * 8 + 2 * t + i % 2), 16);
-  }
-}
+void wgmma_by_rows(float (&c)[PANELS][8][4], const u32 (&a)[4], u64 b) { wgmma_groups<true>((float (*)[4])c, 8 * PANELS, a, b); }
 
 inline uint4 ldmatrix_x4(const void* lane_row) {
   const u32* const* rows = from_all_lanes((const u32*)lane_row);
@@ -225,44 +147,31 @@ inline uint4 ldmatrix_x4_transposed(const void* lane_row) {
 }
 inline u32 shared_address(const void* pointer) { return (const unsigned char*)pointer - machine.shared; }
 
-struct Mbarrier { int arrivals : 12, pending : 12, parity : 8, bytes; };
-inline void mbarrier_count(u64* at, int arrivals, int bytes) {
-  Mbarrier& barrier = *(Mbarrier*)at;
-  barrier.pending -= arrivals, barrier.bytes += bytes;
-  if (barrier.pending == 0 && barrier.bytes == 0) barrier.pending = barrier.arrivals, barrier.parity ^= 1;
-  machine.idle_turns = 0;
-}
 inline void mbarrier_init(u64* at, int arrivals) { *(Mbarrier*)at = {arrivals, arrivals, 0, 0}; }
-inline void mbarrier_arrive(u64* at) { mbarrier_count(at, 1, 0); }
-inline void mbarrier_expect_bytes(u64* at, int bytes) { mbarrier_count(at, 1, bytes); }
+inline void mbarrier_arrive(u64* at) { ((Mbarrier*)at)->count(1, 0); }
+inline void mbarrier_expect_bytes(u64* at, int bytes) { ((Mbarrier*)at)->count(1, bytes); }
 template <bool>
-bool mbarrier_passed(u64* at, int parity) { return ((Mbarrier*)at)->parity != parity || (pause_thread(), false); }
+bool mbarrier_passed(u64* at, int parity) {
+  return ((Mbarrier*)at)->parity != parity || (pause_thread(), land_copies_for((Mbarrier*)at), false);
+}
 
-// Copies end at once, so the emulator finds wrong addresses and counts, but not a missing wait.
-inline void copy_aligned(void* to, const void* from, u32 bytes) {
-  if (((u64)to | (u64)from | bytes) % 16) fail("a copy is not aligned");
-  if (shared_address(to) + bytes > machine.shared_bytes) fail("a copy overruns shared memory");
-  memcpy(to, from, bytes);
-}
-inline void cp_async_16(void* to, const void* from) { copy_aligned(to, from, 16); }
-inline void cp_async_16_once(void* to, const void* from) { copy_aligned(to, from, 16); }
+inline void cp_async_16(void* to, const void* from) { start_copy(to, from); }
+inline void cp_async_16_once(void* to, const void* from) { start_copy(to, from); }
+inline void cp_async_commit() { close_copy_group(); }
+template <int PENDING> void cp_async_wait() { wait_for_copies(PENDING); }
+inline void cp_async_wait_all() { close_copy_group(), wait_for_copies(0); }
+inline void cp_async_arrive(u64* barrier) { arrive_after_copies((Mbarrier*)barrier); }
+inline void bulk_copy(void* to, const void* from, int bytes, u64* barrier, bool) { start_bulk_copy(to, from, bytes, (Mbarrier*)barrier); }
 inline uint4 load_once(const void* from) { return *(const uint4*)from; }
-inline void cp_async_arrive(u64* barrier) { mbarrier_arrive(barrier); }
-inline void bulk_copy(void* to, const void* from, int bytes, u64* barrier, bool) {
-  copy_aligned(to, from, bytes);
-  mbarrier_count(barrier, 0, -bytes);
-}
-inline void prefetch_line(const void* from) { *(const volatile char*)from; }
+// A prefetch must name memory that exists, but it cannot race.
+[[gnu::no_sanitize("thread")]] inline void prefetch_line(const void* from) { *(const volatile char*)from; }
 inline void bulk_prefetch(const void* from, u32 bytes) { prefetch_line((const char*)from + bytes - 1); }
 
-inline void cp_async_commit() {}
-inline void cp_async_wait_all() {}
-template <int> void cp_async_wait() {}
-inline void __threadfence() {}
+inline void __threadfence() { watch_fence(); }
 inline void __threadfence_block() {}
 inline void fence_async_proxy() {}
 inline void griddep_launch_dependents() {}
-inline void griddep_wait() {}
+inline void griddep_wait() { watch_wait(); }
 inline void scheduling_fence() {}
 inline void wgmma_fence() {}
 inline void wgmma_commit() {}
@@ -272,11 +181,11 @@ template <int> void take_registers() {}
 template <int> void give_up_registers() {}
 
 template <class... Arguments>
-Kernel describe(void (*kernel)(Arguments...)) {
+Kernel describe(const char* name, void (*kernel)(Arguments...)) {
   static const ArgumentShape shapes[] = {{sizeof(Arguments), alignof(Arguments)}..., {}};
-  return {(void*)kernel, shapes, [](void* function, void** arguments) {
+  return {name, (void*)kernel, shapes, [](void* function, void** arguments) {
     [&]<size_t... I>(std::index_sequence<I...>) {
       ((void (*)(Arguments...))function)(*(Arguments*)arguments[I]...);
     }(std::index_sequence_for<Arguments...>());
-  }};
+  }, __bss_start, _end};
 }

@@ -138,7 +138,8 @@ struct Stream : Handle {
 };
 
 struct Event : Handle { Stream* stream = nullptr; size_t moment = 0; };
-struct LaunchConfig { Dim grid, block; unsigned shared_bytes; Stream* stream; };
+// Early launch is the only attribute in use, so their count tells it.
+struct LaunchConfig { Dim grid, block; unsigned shared_bytes; Stream* stream; void* attributes; unsigned is_early; };
 
 int check_limits(const Function* function, const LaunchConfig& config) {
   const Dim& grid = config.grid;
@@ -164,7 +165,7 @@ void run_kernel(const Function* function, const LaunchConfig& config, std::vecto
   on_fault.sa_handler = [](int) { siglongjmp(escape, 1); };
   sigaction(SIGSEGV, &on_fault, &earlier);
   if (sigsetjmp(escape, true)) lasting_error = ILLEGAL_ADDRESS;
-  else run_grid(function->kernel, pointers.data(), config.grid, config.block.x, config.shared_bytes);
+  else run_grid(function->kernel, pointers.data(), config.grid, config.block.x, config.shared_bytes, config.is_early);
   sigaction(SIGSEGV, &earlier, nullptr);
 }
 
@@ -299,11 +300,12 @@ int cuMemAlloc_v2(char** out, size_t bytes) {
   char* start = (char*)mmap(nullptr, whole + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED || mprotect(start + whole, PAGE, PROT_NONE)) return OUT_OF_MEMORY;
   device_memory[start + whole - bytes] = {card, bytes}, card->used += bytes;
+  watch_memory(start + whole - bytes, bytes);
   return create(out, start + whole - bytes);
 }
 int cuMemFree_v2(char* address) {
   size_t before = (size_t)address % PAGE, bytes = own(&device_memory.at(address))->bytes;
-  munmap(address - before, before + bytes + PAGE);
+  munmap(address - before, before + bytes + PAGE), forget_memory(address, bytes);
   return device_memory.erase(address), current->used -= bytes, counts.held--, SUCCESS;
 }
 int cuMemGetInfo_v2(size_t* free, size_t* total) { return *total = current_card()->memory, give(free, *total - current->used); }

@@ -17,7 +17,6 @@ switch_stack:
   ret)");
 
 namespace {
-constexpr int MAX_THREADS = 1024;
 // The odd size keeps the stacks' tops out of one cache set.
 constexpr size_t STACK_BYTES = (64 << 10) + 320;
 constexpr long DEADLOCK_TURNS = 10'000'000;
@@ -74,17 +73,21 @@ void run_block() {
     top[6] = (void*)thread_main;
     stack_tops[thread] = top, finished[thread] = false;
   }
+  // On a card, shared memory holds whatever an earlier block left.
   memset(shared, 0xff, machine.shared_bytes);
+  memset(current_kernel->statics, 0xff, current_kernel->statics_end - current_kernel->statics);
+  watch_block();
   running = machine.threads, machine.thread = 0, machine.idle_turns = 0;
   switch_stack(&host_stack, stack_tops[0]);
   for (const Meeting& barrier : barriers)
     if (barrier.arrived) fail("a block ended with threads counted at a barrier");
+  end_copies();
 }
 }  // namespace
 
 void fail(const char* message) {
-  fprintf(stderr, "emulator: %s (block %d,%d,%d, thread %d)\n", message, machine.block.x, machine.block.y,
-          machine.block.z, machine.thread);
+  fprintf(stderr, "emulator: %s (kernel %s, block %d,%d,%d, thread %d)\n", message, current_kernel ? current_kernel->name : "none",
+          machine.block.x, machine.block.y, machine.block.z, machine.thread);
   abort();
 }
 
@@ -107,10 +110,12 @@ int meet_block(int barrier, int count, bool vote) {
 
 void arrive_at_block(int barrier, int count) { arrive(barriers[barrier], count); }
 
-void run_grid(const Kernel& kernel, void** arguments, Dim grid, int threads, unsigned shared_bytes) {
+void run_grid(const Kernel& kernel, void** arguments, Dim grid, int threads, unsigned shared_bytes, bool is_early) {
+  watch_kernel(is_early);
   current_kernel = &kernel, current_arguments = arguments;
   machine = {grid, {}, threads, 0, shared, shared_bytes, 0};
   for (Dim& block = machine.block; block.z < grid.z; block.z++)
     for (block.y = 0; block.y < grid.y; block.y++)
       for (block.x = 0; block.x < grid.x; block.x++) run_block();
+  end_of_kernel();
 }

@@ -2,6 +2,8 @@
 #pragma once
 #include <stddef.h>
 
+constexpr int MAX_THREADS = 1024;
+
 struct Dim { int x, y, z; };
 
 struct Machine {
@@ -13,12 +15,28 @@ struct Machine {
 };
 extern Machine machine;
 
+// The linker defines these for each library. Its zeroed data lies between them.
+extern "C" char __bss_start[], _end[];
+
 struct ArgumentShape { size_t size, alignment; };
 
 struct Kernel {
+  const char* name;
   void* function;
   const ArgumentShape* argument_shapes;  // ends with one of no size
   void (*invoke)(void* function, void** arguments);
+  // The zeroed data of the kernel's module, which is all its static shared memory.
+  char *statics, *statics_end;
+};
+
+struct Mbarrier {
+  int arrivals : 12, pending : 12, parity : 8, bytes;
+
+  void count(int arrived, int expected_bytes) {
+    pending -= arrived, bytes += expected_bytes;
+    if (pending == 0 && bytes == 0) pending = arrivals, parity ^= 1;
+    machine.idle_turns = 0;
+  }
 };
 
 constexpr size_t EXCHANGE_BYTES = 32;
@@ -33,4 +51,24 @@ void arrive_at_block(int barrier, int count);
 void pause_thread();
 [[noreturn]] void fail(const char* message);
 
-void run_grid(const Kernel& kernel, void** arguments, Dim grid, int threads, unsigned shared_bytes);
+void run_grid(const Kernel& kernel, void** arguments, Dim grid, int threads, unsigned shared_bytes, bool is_early);
+
+// These are in copies.cpp. A copy that is not a bulk one has 16 bytes.
+void start_copy(void* to, const void* from);
+void close_copy_group();
+// Lands the thread's copies, except for its latest groups.
+void wait_for_copies(size_t pending_groups);
+void arrive_after_copies(Mbarrier* barrier);
+void start_bulk_copy(void* to, const void* from, unsigned bytes, Mbarrier* barrier);
+void land_copies_for(Mbarrier* barrier);
+void end_copies();
+
+// These are in races.cpp.
+void watch_memory(const void* start, size_t bytes);
+void forget_memory(const void* start, size_t bytes);
+void watch_kernel(bool is_early);
+void watch_block();
+void watch_read(const void* from, size_t bytes);
+void watch_wait();
+void watch_fence();
+void end_of_kernel();

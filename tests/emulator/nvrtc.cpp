@@ -36,9 +36,10 @@ int nvrtcCompileProgram(Program* program) {
   file << program->source;
   const std::regex kernel(R"(\nKERNEL\([^)]*\)\s+(\w+)\()");
   for (std::sregex_iterator match(program->source.begin(), program->source.end(), kernel), end; match != end; ++match)
-    file << "extern \"C\" Kernel kernel_" << (*match)[1] << "() { return describe(" << (*match)[1] << "); }\n";
+    file << match->format("extern \"C\" Kernel kernel_$1() { return describe(\"$1\", $1); }\n");
   file.close();
-  std::string command = "cd '" + folder + "' && g++ " MODULE_FLAGS " -shared -Wl,-Bsymbolic module.cpp -o module.so 2>log";
+  // Linking with the same flags would bring in the real ThreadSanitizer.
+  std::string command = "cd '" + folder + "' && (g++ " MODULE_FLAGS " -c module.cpp && g++ -shared -Wl,-Bsymbolic module.o -o module.so) 2>log";
   int status = system(command.c_str());
   program->log = read_file(folder + "/log");
   std::string library = read_file(folder + "/module.so");
