@@ -32,9 +32,11 @@ pub fn choose(variant: Variant, logits: &mut [f32], pass: &Pass<'_>, row: usize,
     let position = pass.position(row) + lead;
     if let Rule::SharedNoise(sampling) = rule {
         let noise = Noise::new(sampling.seed, position);
-        for (id, logit) in logits.iter_mut().enumerate() {
-            *logit = *logit / sampling.temperature + noise.gumbel(id as u32);
-        }
+        dispatch!(variant, |_simd| {
+            for (id, logit) in logits.iter_mut().enumerate() {
+                *logit = *logit / sampling.temperature + noise.approximate_gumbel(id as u32);
+            }
+        });
     }
     let not_finite = Choice { token: 0, logprob: f32::NAN, top: Vec::new(), range: None };
     let Some(plain) = Row::new(variant, logits) else { return not_finite };
@@ -194,6 +196,9 @@ impl<'a> Row<'a> {
             let (mut winner, mut record) = (best, noise.gumbel(best.id));
             let (floor, hopeless) = (bound.logit, record - NOISE_LIMIT);
             for token in self.tokens(|logit| logit >= floor && scaled(logit) > hopeless).filter(ahead_of(bound)) {
+                if scaled(token.logit) + noise.gumbel_bound(token.id) < record {
+                    continue;
+                }
                 let score = scaled(token.logit) + noise.gumbel(token.id);
                 let leads = score > record || (score == record && token.id < winner.id);
                 if leads && weight(token) >= sampling.min_p.into() {

@@ -47,7 +47,7 @@ fn choices_follow_the_rule() {
         };
         let noise = Noise::new(sampling.seed, case);
         let noisy: Vec<f32> =
-            (0..).zip(&logits).map(|(id, logit)| logit / sampling.temperature + noise.gumbel(id)).collect();
+            (0..).zip(&logits).map(|(id, logit)| logit / sampling.temperature + noise.approximate_gumbel(id)).collect();
         let (rule, token, listed) = match case % 4 {
             0 => (Rule::Greedy, ranked(&logits)[0].0, ranked(&logits)),
             1 => (Rule::SharedNoise(sampling), ranked(&noisy)[0].0, ranked(&noisy)),
