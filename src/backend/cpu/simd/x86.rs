@@ -1,7 +1,8 @@
 //! AVX-512 with VNNI, where a vector is one register, and AVX2, where it is two.
 
 use std::arch::x86_64::*;
-use std::mem::transmute;
+use std::hint::black_box;
+use std::mem::{MaybeUninit, transmute};
 
 use half::{bf16, f16};
 
@@ -21,6 +22,9 @@ macro_rules! instruction_set {
             $(#[target_feature(enable = $feature)])*
             #[inline(never)]
             fn call<R>(self, kernel: impl FnOnce(Self) -> R) -> R {
+                // This local makes the compiler align the frame. Otherwise a spilled vector may straddle two pages, which
+                // slows a kernel in the processes whose stack happens to lie so.
+                black_box(&MaybeUninit::<__m512>::uninit());
                 kernel(self)
             }
         }
