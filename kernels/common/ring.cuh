@@ -101,7 +101,12 @@ struct Ring {
     __syncthreads();
   }
 
-  INLINE void wait_for_room(RingPlace place) { drained[place.slot].wait(place.lap - 1); }
+  // A consumer's loads may still be queued when its arrival is counted. A bulk copy goes through another proxy, and without
+  // the fence would overtake them where another kernel keeps the multiprocessor busy.
+  INLINE void wait_for_room(RingPlace place) {
+    drained[place.slot].wait(place.lap - 1);
+    if (COPY_KIND == COPY_BULK && place.lap > 0) fence_async_proxy();
+  }
 
 #if COPY_KIND == COPY_BULK
   // A slot is filled once so many bytes have been copied to it.

@@ -1,6 +1,7 @@
 // Asynchronous copies to shared memory. A copy spoils its destination when it starts, and lands only when a thread waits
 // for it or polls its barrier. So a slot that is refilled too soon, or read too soon, holds NaN bits.
 #include <cstring>
+#include <set>
 #include <vector>
 
 #include "machine.h"
@@ -41,6 +42,8 @@ struct Signal {
 
 Queue queues[MAX_THREADS];
 std::vector<Signal> signals;
+// Where bulk copies have landed since the block's last proxy fence. On a card, a refill could overtake the loads from there.
+std::set<const void*> unfenced;
 }  // namespace
 
 void start_copy(void* to, const void* from) { queues[machine.thread].copies.emplace_back(to, from, 16).start(); }
@@ -62,15 +65,18 @@ void arrive_after_copies(Mbarrier* barrier) {
 }
 
 void start_bulk_copy(void* to, const void* from, unsigned bytes, Mbarrier* barrier) {
+  if (unfenced.contains(to)) fail("a bulk copy refills shared memory with no proxy fence");
   signals.emplace_back(barrier, Copy{to, from, bytes}).bulk.start();
   machine.idle_turns = 0;
 }
+
+void fence_bulk_copies() { unfenced.clear(); }
 
 void land_copies_for(Mbarrier* barrier) {
   std::erase_if(signals, [&](const Signal& signal) {
     if (signal.barrier != barrier) return false;
     if (signal.queue) signal.queue->land_until(signal.end), barrier->count(1, 0);
-    else signal.bulk.land(), barrier->count(0, -signal.bulk.bytes);
+    else signal.bulk.land(), unfenced.insert(signal.bulk.to), barrier->count(0, -signal.bulk.bytes);
     return true;
   });
 }
@@ -79,7 +85,7 @@ void land_copies_for(Mbarrier* barrier) {
 void end_copies() {
   for (const Signal& signal : signals)
     if (!signal.queue) fail("a block ended with a bulk copy under way");
-  signals.clear();
+  signals.clear(), unfenced.clear();
   for (int thread = 0; thread < machine.threads; thread++) {
     Queue& queue = queues[thread];
     if (queue.landed < queue.copies.size()) fail("a block ended with a copy under way");

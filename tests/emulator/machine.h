@@ -60,6 +60,7 @@ void close_copy_group();
 void wait_for_copies(size_t pending_groups);
 void arrive_after_copies(Mbarrier* barrier);
 void start_bulk_copy(void* to, const void* from, unsigned bytes, Mbarrier* barrier);
+void fence_bulk_copies();
 void land_copies_for(Mbarrier* barrier);
 void end_copies();
 

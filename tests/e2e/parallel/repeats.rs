@@ -1,12 +1,12 @@
 //! A race shows as an answer that differs from its own repeat. A rare one needs millions of tokens, so this runs several
-//! engines of a tiny model side by side. Raise `DRAFTREE_TEST_RUNS`, and run other tests on the card meanwhile.
+//! engines of a tiny model side by side. `DRAFTREE_TEST_RUNS` makes it longer.
 
 use std::thread;
 
 use draftree::{CacheType, Sampling};
 
 use super::*;
-use crate::harness::{on_gpu, variable};
+use crate::harness::{DFLASH, TARGET, on_gpu, variable};
 
 const TOKENS: usize = 170;
 
@@ -22,6 +22,19 @@ fn cases(words: &[u32]) -> Vec<(Vec<u32>, Request)> {
         }
         (prompt.collect(), request)
     }))
+}
+
+/// Runs prompts and forests of another model. Their kernels share multiprocessors with those under test, and delay their loads.
+/// Another process cannot do that, since processes take turns on a card.
+fn keep_card_busy(is_done: impl Fn() -> bool) {
+    let mut rig = Rig::new(&setup(TARGET, DFLASH, 33), 384, 0);
+    while !is_done() {
+        let mut runs = Vec::from_iter((0..33).map(|run| rig.ask(10 + 3 * run, 4 + run)));
+        while !runs.is_empty() {
+            rig.engine.advance();
+            runs.retain_mut(|started| !rig.collect(started));
+        }
+    }
 }
 
 #[test]
@@ -44,6 +57,9 @@ fn engines_side_by_side_repeat_their_own_bits() {
     cache_types.into_iter().for_each(|cache_type| repeat(cache_type, 0));
     thread::scope(|threads| {
         let engines = cache_types.into_iter().cycle().take(if on_gpu() { 8 } else { 2 });
-        engines.for_each(|cache_type| _ = threads.spawn(move || repeat(cache_type, runs)));
+        let engines = Vec::from_iter(engines.map(|cache_type| threads.spawn(move || repeat(cache_type, runs))));
+        if on_gpu() {
+            keep_card_busy(|| engines.iter().all(|engine| engine.is_finished()));
+        }
     });
 }
