@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::batch::{Line, check_sums, count, counting, run_batch};
-use crate::harness::{DFLASH, Finish, Outcome, Sandbox, TARGET, integers};
+use crate::harness::{DFLASH, Finish, Outcome, Sandbox, TARGET, integers, on_gpu};
 
 const TEXT: &str = "def größe(x):\n    # 长度 🙂\n    return";
 
@@ -151,9 +151,15 @@ fn prompts_of_one_and_of_20000_tokens_run_and_memory_grows_only_by_the_caches() 
     });
     // Keys and values in f16: the target's two layers of two heads of 256, and the draft's three of two heads of 128.
     let caches = 19_999 * 2 * 2 * (2 * 2 * 256 + 3 * 2 * 128);
-    let peak = |document: &Value| document["memory"][0]["peak_bytes"].as_u64().unwrap();
-    let grown = peak(&long) - peak(&short);
-    assert!(grown.abs_diff(caches) < caches / 20, "the device grew by {grown}, and the caches by {caches}");
+    let growth = |key: &str| long["memory"][0][key].as_u64().unwrap() - short["memory"][0][key].as_u64().unwrap();
+    let (grown, planned) = (growth("peak_bytes"), growth("caches_bytes"));
+    assert!(grown.abs_diff(planned) < caches / 50, "the device grew by {grown}, and the plan's caches by {planned}");
+    // On a card those include attention's partial sums, which grow until each multiprocessor has a segment.
+    let slack = caches / if on_gpu() { 10 } else { 20 };
+    assert!(
+        planned.abs_diff(caches) < slack,
+        "the plan's caches grew by {planned}, and the keys and values by {caches}"
+    );
     // The whole prompt's taps alone would take 61 MB.
     let (grown, allowed) = (long_resident.saturating_sub(short_resident), caches + (24 << 20));
     assert!(grown < allowed, "the process grew by {grown}, and the caches by {caches}");

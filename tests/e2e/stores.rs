@@ -2,11 +2,11 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::harness::{DFLASH, Finish, Outcome, Sandbox, TARGET};
+use crate::harness::{DFLASH, Finish, Outcome, Sandbox, TARGET, on_gpu};
 use crate::hub_server::{COMMIT, Hub, sha256};
 
 const REPOSITORY: &str = "hf/hub/models--owner--repo";
@@ -117,7 +117,9 @@ fn a_dry_run_says_what_it_would_download_and_downloads_nothing() {
 fn cached(sandbox: &Sandbox) -> Vec<(String, u64)> {
     let document = sandbox.command().args(["models", "--cached"]).json();
     let item = |item: &Value| (item["address"].as_str().unwrap().to_owned(), item["bytes"].as_u64().unwrap());
-    document["cached"].as_array().unwrap().iter().map(item).collect()
+    // On a card, all tests share one cache of kernels.
+    let is_own = |(address, _): &(String, u64)| !on_gpu() || Path::new(address) != sandbox.path("cache/kernels");
+    document["cached"].as_array().unwrap().iter().map(item).filter(is_own).collect()
 }
 
 #[test]
