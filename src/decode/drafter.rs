@@ -72,6 +72,7 @@ impl Drafter<'_, '_> {
             runs,
             profiles: sized.clone().filter_map(|own| own.profile).collect(),
             position: self.guessers.iter().map(|own| own.anchor.start).sum::<usize>() / runs,
+            backlog: sized.clone().map(|own| own.state.backlog.len()).sum(),
             looked_up: sized.map(chance).fold(1.0, f32::min),
             draft: self.draft.as_deref().map(DraftModel::traits),
         }

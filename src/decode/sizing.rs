@@ -41,6 +41,8 @@ pub struct StepContext {
     pub position: usize,
     /// The lowest probability, among the sized runs, that lookup has the next token.
     pub looked_up: f32,
+    /// The tokens of the sized runs that the model draft would have to take in first.
+    pub backlog: usize,
     /// `None` without a model draft.
     pub draft: Option<DraftTraits>,
 }

@@ -55,6 +55,12 @@ impl Ledger {
         (self.tokens / self.cost).max(1.0)
     }
 
+    /// The plain steps that may be spent on waking the draft after so many have been `rested`. Nobody knows how long the answers
+    /// will go on, so that is what the rest has forgone by now. One step is always allowed, as a backlog only grows.
+    pub fn credit(&self, rested: usize) -> f64 {
+        1.0 + rested as f64 * (1.0 - self.rate().recip()).max(ALLOWANCE)
+    }
+
     /// The plain steps to take before the next probe: none unless drafting loses by more than its standard error. A probe
     /// costs `overhead` beside its own step.
     pub fn back_off(&self, overhead: f64) -> usize {

@@ -205,9 +205,10 @@ impl Sizing for Policy {
             self.paces.insert(key, self.new_pace(&context));
         }
         let Pace { ledger, back_off, rested, .. } = self.pace();
+        let can_catch_up = context.runs == 1 || self.timing().catching_up(context.backlog) <= ledger.credit(*rested);
         self.step.is_drafted = context.draft.is_some_and(|draft| match is_copying {
             true => (draft.reads_runs || !draft.pays_to_explore) && ledger.back_off(0.0) == 0,
-            false => rested >= back_off,
+            false => rested >= back_off && can_catch_up,
         });
         self.step.is_long = self.pace().blocks.as_ref().is_some_and(|blocks| blocks.prefers_long(self.rate()));
         self.step.is_drafted

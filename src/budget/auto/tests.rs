@@ -1,4 +1,9 @@
+use std::time::Duration;
+
+use super::Policy;
 use super::simulation::{Machine, Run, Talent, Text, Trial};
+use crate::decode::{Profile, Sizing, StepContext, Walk};
+use crate::draft::DraftTraits;
 
 const HONEST: Talent = Talent { sureness: 0.8, truth: |_, claimed| claimed };
 const STRONG: Talent = Talent { sureness: 2.5, ..HONEST };
@@ -179,4 +184,24 @@ fn noisy_times_do_not_mislead_it() {
     for (curve, machine) in MACHINES {
         expect_near_best(curve, &Trial { noise: 0.25, ..Trial::new(&text, machine) }, false);
     }
+}
+
+#[test]
+fn a_long_backlog_keeps_the_draft_at_rest_until_that_has_cost_as_much_as_waking_it() {
+    let plain_steps = |runs: usize, backlog: usize| {
+        let (mut policy, draft) = (Policy::new(CPU.costs(), None), Some(DraftTraits::default()));
+        let context =
+            StepContext { runs, profiles: vec![Profile::default(); runs], backlog, draft, ..Default::default() };
+        let walks = Vec::from_iter((0..runs).map(|_| Walk { choices: vec![(&[], 0)], ..Walk::default() }));
+        let step = (runs, Duration::from_secs_f64((CPU.step)(runs) / 1e3));
+        let mut rested = 0;
+        while rested < 1000 && !policy.start_step(context.clone()) {
+            policy.learn(step, None, &walks);
+            rested += 1;
+        }
+        rested
+    };
+    assert_eq!([plain_steps(2, 0), plain_steps(2, 20), plain_steps(1, 1000)], [0; 3]);
+    // A thousand tokens take the draft about 14 plain steps, and drafting is hoped to save a quarter of each.
+    assert!((40..70).contains(&plain_steps(2, 1000)), "{}", plain_steps(2, 1000));
 }

@@ -133,6 +133,12 @@ impl Timing {
         [self.first_pass.mean, self.further_pass.mean.min(self.first_pass.mean)]
     }
 
+    /// What the draft takes for a backlog of so many tokens, in plain steps.
+    pub fn catching_up(&self, tokens: usize) -> f64 {
+        let rows = LADDER[RUNGS - 1];
+        self.first_pass.mean * self.expected(rows) * tokens as f64 / rows as f64
+    }
+
     pub fn in_plain_steps(&self, time: Duration) -> f64 {
         milliseconds(time) / self.filter.mean[self.plain].exp()
     }
