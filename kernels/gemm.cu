@@ -57,14 +57,15 @@ INLINE void multiply_pieces(Pipeline& pipeline, const Gemm& gemm, const Operand&
   }
 }
 
+// The next kernel starts only when those before this one have ended, which `round_weights` relies on.
 KERNEL(GEMM_THREADS, 1) gemm(Frame pass, Gemm gemm, Operand operand, Product product, Operand hidden, int is_interleaved) {
   DYNAMIC_SHARED(memory);
-  let_next_kernel_start();
 #if MMA_KIND == MMA_WARPGROUP
   __shared__ Ring<TILE_WARPS> ring;
   ring.init(gemm.stages);
   Pipeline pipeline{ring, memory};
   pass.wait_for_inputs();
+  let_next_kernel_start();
   if (uniform_warp() < TILE_WARPS) {
     take_registers<CONSUMER_REGISTERS>();
     if (INT8) Turns::begin();
@@ -77,6 +78,7 @@ KERNEL(GEMM_THREADS, 1) gemm(Frame pass, Gemm gemm, Operand operand, Product pro
 #else
   Pipeline pipeline{memory};
   pass.wait_for_inputs();
+  let_next_kernel_start();
   multiply_pieces(pipeline, gemm, operand, product, hidden, is_interleaved, pass);
 #endif
 }

@@ -5,7 +5,8 @@
 #include "int8/rounding.cuh"
 
 // A block takes one band (y) and so many chunks (x). Two neighbouring warps take a strip, and its chunks in turn.
-KERNEL(TILE_THREADS, 2) round_weights(Frame pass, Gemm gemm, int chunks, int block_chunks, u8* slabs) {
+// If it `follows_gemm`, that of the matrix's wider types, it runs beside that kernel, which leaves most multiprocessors idle.
+KERNEL(TILE_THREADS, 2) round_weights(Frame pass, Gemm gemm, int chunks, int block_chunks, int follows_gemm, u8* slabs) {
   DYNAMIC_SHARED(codebook);
   let_next_kernel_start();
   auto own_strip = [] { return opaque(threadIdx.x) / 64; };
@@ -14,8 +15,8 @@ KERNEL(TILE_THREADS, 2) round_weights(Frame pass, Gemm gemm, int chunks, int blo
   Records records{gemm, strip, chunks};
   load_codebook((u32*)codebook, gemm.codebooks, strip.kind);
   records.prefetch(first, end), records.prefetch(first + 2, end);
-  // The kernels before this may still be reading the slabs' memory.
-  pass.wait_for_inputs();
+  // Other kernels before this may still be reading the slabs' memory. One block always waits, as the next kernel waits only for this one.
+  if (!follows_gemm || blockIdx.x + blockIdx.y == 0) pass.wait_for_inputs();
   Parked<0> kind = strip.kind;
 #pragma unroll 1
   for (int chunk = first; chunk < end; chunk += 2) {

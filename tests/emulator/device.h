@@ -170,7 +170,7 @@ inline void bulk_prefetch(const void* from, u32 bytes) { prefetch_line((const ch
 inline void __threadfence() { watch_fence(); }
 inline void __threadfence_block() {}
 inline void fence_async_proxy() { fence_bulk_copies(); }
-inline void griddep_launch_dependents() {}
+inline void griddep_launch_dependents() { watch_trigger(); }
 inline void griddep_wait() { watch_wait(); }
 inline void scheduling_fence() {}
 inline void wgmma_fence() {}

@@ -71,5 +71,6 @@ void watch_kernel(bool is_early);
 void watch_block();
 void watch_read(const void* from, size_t bytes);
 void watch_wait();
+void watch_trigger();
 void watch_fence();
 void end_of_kernel();

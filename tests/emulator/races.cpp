@@ -25,9 +25,9 @@ struct ThreadState { bool is_early, has_polled, has_acquired; };
 // By their ends.
 std::map<size_t, Watched> watched;
 ThreadState threads[MAX_THREADS];
-// A *chain* is a kernel that waited for all earlier work, and those that have started early since.
+// A *chain* is a kernel that waited for all earlier work before it let the next one start, and those that have started early since.
 BlockNumber block, first_of_kernel, first_of_chain;
-bool starts_early, has_waited;
+bool starts_early, has_waited, extends_chain;
 // By block of this kernel.
 std::vector<bool> has_fenced;
 
@@ -36,16 +36,18 @@ bool races_with(BlockNumber other) {
   return other >= first_of_kernel && other != block && !(threads[machine.thread].has_acquired && has_fenced[other - first_of_kernel]);
 }
 
+bool is_unfinished(BlockNumber other) { return other >= first_of_chain && other < first_of_kernel; }
+
 template <bool WRITES, bool IS_FLAG>
 [[gnu::noinline]] void check(size_t at, size_t bytes) {
   auto memory = watched.upper_bound(at);
   if (memory == watched.end() || at < memory->second.start) return;
   History* histories = memory->second.histories + (at - memory->second.start);
   ThreadState& thread = threads[machine.thread];
-  if (WRITES && thread.is_early) fail("a write before the wait for earlier kernels");
   thread.has_polled |= IS_FLAG && !WRITES;
   for (History* history = histories; history < histories + std::min(bytes, memory->first - at); history++) {
-    if (thread.is_early && history->writer >= first_of_chain) fail("a read of an earlier kernel's result before the wait for it");
+    if (thread.is_early && is_unfinished(history->writer)) fail("an access to an earlier kernel's result before the wait for it");
+    if (thread.is_early && WRITES && is_unfinished(history->reader)) fail("a write to an earlier kernel's input before the wait for it");
     if (!IS_FLAG && races_with(history->writer)) fail("an access to bytes that another block writes");
     if (!IS_FLAG && WRITES && races_with(history->reader)) fail("a write to bytes that another block reads");
     if (WRITES) history->writer = block;
@@ -72,7 +74,7 @@ void forget_memory(const void* start, size_t bytes) {
 }
 
 void watch_kernel(bool is_early) {
-  first_of_kernel = block + 1, starts_early = is_early, has_waited = false;
+  first_of_kernel = block + 1, starts_early = is_early, has_waited = extends_chain = false;
   if (!is_early) first_of_chain = first_of_kernel;
   has_fenced.clear();
 }
@@ -86,11 +88,14 @@ void watch_read(const void* from, size_t bytes) { access<false>(from, bytes); }
 
 void watch_wait() { threads[machine.thread].is_early = false, has_waited = true; }
 
+void watch_trigger() { extends_chain |= threads[machine.thread].is_early; }
+
 void watch_fence() { has_fenced.back() = true, threads[machine.thread].has_acquired = threads[machine.thread].has_polled; }
 
 // The next kernel waits only for this one.
 void end_of_kernel() {
   if (starts_early && !has_waited) fail("a kernel ended without waiting for those before it");
+  if (!extends_chain) first_of_chain = first_of_kernel;
 }
 
 extern "C" {

@@ -127,6 +127,12 @@ impl Variant {
         self.shared_bytes - 2048
     }
 
+    /// What a matmul's block keeps in flight while the kernels before it run, whose loads queue behind these bytes. On an H100,
+    /// both half as many and half as many again are slower. An RTX 50 has half that bandwidth for each multiprocessor.
+    pub fn waiting_bytes(&self) -> usize {
+        if self.mma == Mma::Warpgroup { 40 << 10 } else { 20 << 10 }
+    }
+
     /// Plain loads wait in registers, which serve as a further slot of the ring.
     pub fn least_slots(&self) -> usize {
         if self.copying == Copying::Plain { 1 } else { 2 }

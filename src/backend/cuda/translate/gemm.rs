@@ -77,13 +77,14 @@ impl Translator<'_> {
             return self.multiply_in_f16(tiled);
         }
         let ([narrow, wide], operand) = (task.split_at(narrow), self.round_operand(operand));
-        if wide.gemm.bands > 0 {
+        let has_wide = wide.gemm.bands > 0;
+        if has_wide {
             self.multiply_in_f16(wide);
         }
         if self.bucket <= FEW_ROWS {
             return self.multiply_few(Task { operand, ..narrow });
         }
-        self.multiply_in_int8(Task { operand, ..if hidden.is_some() { tiled } else { narrow } });
+        self.multiply_in_int8(Task { operand, ..if hidden.is_some() { tiled } else { narrow } }, has_wide);
     }
 
     fn multiply_in_f16(&mut self, task: Task) {

@@ -47,8 +47,9 @@ impl Translator<'_> {
         Operand { data, chunks: chunks as u32, ..operand }
     }
 
-    /// Rounds the task's bands to int8, and multiplies them with its operand, which has been rounded.
-    pub fn multiply_in_int8(&mut self, task: Task) {
+    /// Rounds the task's bands to int8, and multiplies them with its operand, which has been rounded. If this
+    /// `follows_gemm`, the latest launch is the matmul in f16 of the same matrix.
+    pub fn multiply_in_int8(&mut self, task: Task, follows_gemm: bool) {
         let Placed { map, hardware, .. } = self.placed;
         let (bands, chunks) = (task.gemm.bands as usize, task.operand.chunks as usize);
         let (tiling, records) =
@@ -56,7 +57,8 @@ impl Translator<'_> {
         let grid = [chunks.div_ceil(BLOCK_CHUNKS), bands, 1];
         let launch = self.placed.launch(self.rounding(), "round_weights", grid, 256).shared(tiling.codebook_bytes);
         let launch = launch.described(self.describe(task.matrix), tiling.record_bytes + bands * chunks * SLAB_BYTES);
-        let launch = launch.with(task.gemm).int(self.chunks_of(task.matrix)).int(BLOCK_CHUNKS).with(records);
+        let launch = launch.with(task.gemm).int(self.chunks_of(task.matrix)).int(BLOCK_CHUNKS);
+        let launch = launch.int(follows_gemm).with(records);
         self.launches.push(Launch { turn: map.ring.turn_of(task.matrix), ..launch });
 
         let (stages, shared_bytes) = divide_shared_memory(hardware.variant);

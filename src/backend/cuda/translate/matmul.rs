@@ -10,9 +10,7 @@ use crate::backend::{MAX_ROWS, MatrixId, Op};
 
 /// Leaves room for the small kernels that run beside a matmul.
 const RING_BYTES: usize = 176 << 10;
-/// What a block keeps in flight while the kernels before it run, and once it has its operand. An H100 then gives 83% and
-/// 98% of its bandwidth, and a load from L2 takes 0.25 and 0.85 µs.
-const WAITING_BYTES: usize = 20 << 10;
+/// What a block keeps in flight once it has its operand. An H100 then gives 98% of its bandwidth.
 const RUNNING_BYTES: usize = 60 << 10;
 /// Mirrors `MAX_SLOTS` in `kernels/common/ring.cuh`.
 const MAX_SLOTS: usize = 16;
@@ -150,7 +148,7 @@ impl Translator<'_> {
                 .map_or(Weights::default(), |next| map.matrices[next.0].weights),
             // A twelfth of L2 in all. On an H100, both more and none at all are slower.
             prefetch_bytes: (hardware.l2_bytes / 12 / hardware.multiprocessors / 128 * 128) as u32,
-            waiting: in_flight(WAITING_BYTES, 1),
+            waiting: in_flight(variant.waiting_bytes(), 1),
             running: in_flight(RUNNING_BYTES, 2),
             padding: 0,
         };
