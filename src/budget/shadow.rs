@@ -96,7 +96,9 @@ pub fn shadow(decoder: &mut Decoder, mut answer: RunState, runs: &mut [BudgetRun
             return Ok(0);
         }
         let tokens = decoder.target.pass_rows(&answer.prompt).min(answer.prompt.len() - answer.position);
-        decoder.prefill(&mut [(&mut answer, tokens)]).unwrap_or_else(|error| answer.fail(error, &*decoder.monitor));
+        decoder
+            .prefill(&mut [(&mut answer, tokens)], false)
+            .unwrap_or_else(|error| answer.fail(error, &*decoder.monitor));
     }
     let mut intake = Duration::ZERO;
     while answer.finish().is_none() && Instant::now() < deadline {

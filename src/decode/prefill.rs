@@ -5,17 +5,18 @@ use anyhow::Result;
 use super::decoder::Decoder;
 use super::run::RunState;
 use super::steering::run_steered;
-use crate::backend::{ExpertTraffic, Pass, Rows};
+use crate::backend::{ExpertTraffic, PAGE_TOKENS, Pass, Rows};
+use crate::draft::DraftState;
 use crate::model::Chunk;
 use crate::tree::Tree;
 
 impl Decoder {
     /// Reads so many more tokens of each run's prompt. After a prompt's last, the target chooses its first token.
-    /// Errors are as for [`step`](Self::step).
-    pub fn prefill(&mut self, runs: &mut [(&mut RunState, usize)]) -> Result<()> {
+    /// Errors are as for [`step`](Self::step). A draft that is resting puts off what it can.
+    pub fn prefill(&mut self, runs: &mut [(&mut RunState, usize)], is_draft_resting: bool) -> Result<()> {
         runs.iter().for_each(|(run, _)| run.report_progress(run.position, &*self.monitor));
         self.monitor.check()?;
-        self.read(runs)?;
+        self.read(runs, is_draft_resting)?;
         let (mut first_row, mut read) = (0, Vec::new());
         for (run, tokens) in runs {
             let (start, end) = (run.position, run.position + *tokens);
@@ -34,9 +35,12 @@ impl Decoder {
         if read.is_empty() { Ok(()) } else { self.predict(&mut read) }
     }
 
-    fn read(&mut self, runs: &mut [(&mut RunState, usize)]) -> Result<()> {
+    fn read(&mut self, runs: &mut [(&mut RunState, usize)], is_draft_resting: bool) -> Result<()> {
         // A later request may resume from a cached prompt with a draft, even if this one has none.
         let is_drafted = runs.iter().any(|(run, _)| run.shape.budget > 0 || run.lease.is_cached());
+        let may_put_off = Vec::from_iter(runs.iter().map(|(run, tokens)| {
+            is_draft_resting && run.profile.is_some() && run.position + tokens == run.prompt.len()
+        }));
         let chunks = runs.iter_mut().map(|(run, tokens)| {
             let (tokens, is_short_prompt) = (&run.prompt[run.position..][..*tokens], self.target.is_short(&run.prompt));
             (Chunk { place: run.lease.place(), start: run.position, tokens, is_short_prompt }, &mut run.draft)
@@ -45,8 +49,13 @@ impl Decoder {
         self.target.prefill(&mut self.devices, &Vec::from_iter(chunks.iter().map(|(chunk, _)| *chunk)))?;
         if let Some(draft) = self.draft.as_mut().filter(|_| is_drafted) {
             let rows = chunks.iter().map(|(chunk, _)| chunk.tokens.len()).sum();
-            draft.feed().map_or(Ok(()), |feed| feed.fetch_chunks(&mut self.devices, rows))?;
-            draft.prefill(&mut self.devices, &mut chunks)?;
+            match draft.feed() {
+                Some(feed) => feed.fetch_chunks(&mut self.devices, rows)?,
+                None => put_off_tails(&mut chunks, &may_put_off),
+            }
+            if !chunks.is_empty() {
+                draft.prefill(&mut self.devices, &mut chunks)?;
+            }
         }
         // Otherwise a long prompt would queue up on a GPU, beyond the reach of an interrupt.
         self.devices.synchronize()
@@ -71,4 +80,15 @@ impl Decoder {
         }
         Ok(())
     }
+}
+
+/// Moves the tokens after the last whole page of some chunks to their backlogs, where a draft without taps may never need them.
+/// Whole pages cannot wait, since the prefix cache shares them.
+fn put_off_tails(chunks: &mut Vec<(Chunk<'_>, &mut DraftState)>, may_put_off: &[bool]) {
+    for ((chunk, state), _) in chunks.iter_mut().zip(may_put_off).filter(|(_, may)| **may) {
+        let tail = ((chunk.start + chunk.tokens.len()) % PAGE_TOKENS).min(chunk.tokens.len());
+        let (pages, tail) = chunk.tokens.split_at(chunk.tokens.len() - tail);
+        (chunk.tokens, state.backlog) = (pages, tail.to_vec());
+    }
+    chunks.retain(|(chunk, _)| !chunk.tokens.is_empty());
 }

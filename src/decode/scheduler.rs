@@ -50,7 +50,7 @@ impl Scheduler {
                 scheduler.owed_steps = scheduler.owed_steps.saturating_sub(1);
                 scheduler.step(decoder, sizing)
             } else {
-                scheduler.prefill(decoder)
+                scheduler.prefill(decoder, sizing)
             }
         });
     }
@@ -157,14 +157,16 @@ impl Scheduler {
         leader.map(|(shared, leader)| self.runs[leader].lease.want_checkpoint(shared)).is_some()
     }
 
-    fn prefill(&mut self, decoder: &mut Decoder) -> Result<()> {
+    fn prefill(&mut self, decoder: &mut Decoder, sizing: &dyn Sizing) -> Result<()> {
+        let profile = self.resident().find_map(|run| run.profile);
+        let is_draft_resting = profile.is_some_and(|profile| sizing.is_draft_losing(profile, self.resident().count()));
         let mut chunks = Self::chunks(&mut self.runs, &decoder.target);
         if chunks.is_empty() {
             return Ok(());
         }
         // A long pass is followed by several steps, so that the answers keep a share of the time.
         self.owed_steps = chunks.iter().map(|(_, tokens)| tokens).sum::<usize>().div_ceil(MAX_ROWS);
-        decoder.prefill(&mut chunks)?;
+        decoder.prefill(&mut chunks, is_draft_resting)?;
         chunks.into_iter().try_for_each(|(run, tokens)| {
             let read = [run.position - tokens, run.position];
             self.pool.record(&mut decoder.devices, &mut run.lease, read, &run.draft.states)
@@ -203,7 +205,7 @@ impl Scheduler {
         }
         let mut runs =
             Vec::from_iter(self.runs.iter_mut().zip(is_ready).filter_map(|(run, is_ready)| is_ready.then_some(run)));
-        if runs.is_empty() { self.prefill(decoder) } else { decoder.step(&mut runs, sizing) }
+        if runs.is_empty() { self.prefill(decoder, sizing) } else { decoder.step(&mut runs, sizing) }
     }
 
     /// Gets a run the pages for a step, if need be by swapping out younger runs, the youngest first. False if it must wait

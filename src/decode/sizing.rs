@@ -74,6 +74,9 @@ pub struct Walk<'a> {
 
 /// No choice made here can change the output.
 pub trait Sizing {
+    /// Whether the model draft is known to lose in steps of so many runs, of which the oldest sized one has that profile.
+    fn is_draft_losing(&self, profile: Profile, runs: usize) -> bool;
+
     /// Starts a step. False if the model draft should not run for the sized runs in it.
     fn start_step(&mut self, context: StepContext) -> bool;
 

@@ -190,6 +190,11 @@ impl Policy {
 }
 
 impl Sizing for Policy {
+    /// A lone run starts with a probe, whatever is known.
+    fn is_draft_losing(&self, profile: Profile, runs: usize) -> bool {
+        runs > 1 && self.paces.get(&(profile, rung(runs))).is_some_and(|pace| pace.ledger.back_off(0.0) > 0)
+    }
+
     /// While the text is being copied, a draft that is dear or poor has too little to add.
     fn start_step(&mut self, context: StepContext) -> bool {
         let is_copying = context.looked_up >= COPYING;

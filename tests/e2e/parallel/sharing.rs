@@ -47,3 +47,20 @@ fn a_fixed_budget_is_each_runs_own_and_is_cut_only_to_fit_the_pass() {
         assert_eq!(runs.into_iter().map(|run| rig.complete(run).stats.drafted()).sum::<usize>(), nodes);
     }
 }
+
+/// The target as its own draft costs too much for a crowd, so it rests. It guesses right only if it has read the whole text.
+#[test]
+fn a_draft_that_rested_through_the_end_of_a_prompt_reads_it_when_it_wakes() {
+    let mut setup = setup(TARGET, TARGET, 8);
+    setup.budget = Budget::Auto;
+    let mut rig = Rig::new(&setup, 1024, ROOMY);
+    let crowd = |rig: &mut Rig| [10, 20, 30, 64, 70, 90, 127].map(|length| rig.ask(length, 6));
+    crowd(&mut rig).into_iter().for_each(|run| _ = rig.complete(run));
+    // Nothing has been learnt about chains, so this run verifies guesses once the crowd has left.
+    let (others, prompt, mut chain) = (crowd(&mut rig), rig.text(100), request(40));
+    chain.chain = true;
+    let last = rig.start(prompt, chain);
+    others.into_iter().for_each(|run| _ = rig.complete(run));
+    let stats = rig.complete(last).stats;
+    assert!(stats.drafted() > 0 && stats.accepted() == stats.drafted(), "{stats:?}");
+}
