@@ -37,7 +37,7 @@ INLINE u32 in_register(u32 constant) { return constant | threadIdx.y; }
 
 // With early launch (programmatic dependent launch) a kernel starts while those before it still run. Until it has
 // waited, it must write nothing, and may read only what no kernel of its program writes (weights, the pass, committed state).
-// A kernel that lets the next start only after its own wait frees that one from these rules, but for its own bytes.
+// If the kernel before it waited before it let this one start, it need only keep clear of that kernel's inputs and results.
 INLINE void let_next_kernel_start() {
 #if EARLY_LAUNCH
   griddep_launch_dependents();
