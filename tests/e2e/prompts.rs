@@ -156,10 +156,7 @@ fn prompts_of_one_and_of_20000_tokens_run_and_memory_grows_only_by_the_caches() 
     assert!(grown.abs_diff(planned) < caches / 50, "the device grew by {grown}, and the plan's caches by {planned}");
     // On a card those include attention's partial sums, which grow until each multiprocessor has a segment.
     let slack = caches / if on_gpu() { 10 } else { 20 };
-    assert!(
-        planned.abs_diff(caches) < slack,
-        "the plan's caches grew by {planned}, and the keys and values by {caches}"
-    );
+    assert!(grown.abs_diff(caches) < slack, "the device grew by {grown}, and the keys and values by {caches}");
     // The whole prompt's taps alone would take 61 MB.
     let (grown, allowed) = (long_resident.saturating_sub(short_resident), caches + (24 << 20));
     assert!(grown < allowed, "the process grew by {grown}, and the caches by {caches}");
