@@ -1,6 +1,8 @@
-//! A race shows as an answer that differs from its own repeat. A rare one needs millions of tokens, so this runs several
-//! engines of a tiny model side by side. `DRAFTREE_TEST_RUNS` makes it longer.
+//! A race shows as an answer that differs from its own repeat. It shows far more often on a crowded card, so this runs
+//! engines of a tiny model beside busy ones. `DRAFTREE_TEST_RUNS` makes it longer.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc;
 use std::thread;
 
 use draftree::{CacheType, Sampling};
@@ -9,6 +11,8 @@ use super::*;
 use crate::harness::{DFLASH, TARGET, on_gpu, variable};
 
 const TOKENS: usize = 170;
+/// A ring that lacks its proxy fence spoils many answers beside this many busy engines, and hardly any beside one.
+const BUSY_ENGINES: usize = 4;
 
 /// Greedy and sampled requests, with and without penalties, whose prompts end in different tiles.
 fn cases(words: &[u32]) -> Vec<(Vec<u32>, Request)> {
@@ -26,9 +30,10 @@ fn cases(words: &[u32]) -> Vec<(Vec<u32>, Request)> {
 
 /// Runs prompts and forests of another model. Their kernels share multiprocessors with those under test, and delay their loads.
 /// Another process cannot do that, since processes take turns on a card.
-fn keep_card_busy(is_done: impl Fn() -> bool) {
+fn keep_card_busy(loading: mpsc::Sender<()>, is_done: &AtomicBool) {
     let mut rig = Rig::new(&setup(TARGET, DFLASH, 33), 384, 0);
-    while !is_done() {
+    drop(loading);
+    while !is_done.load(Relaxed) {
         let mut runs = Vec::from_iter((0..33).map(|run| rig.ask(10 + 3 * run, 4 + run)));
         while !runs.is_empty() {
             rig.engine.advance();
@@ -40,7 +45,7 @@ fn keep_card_busy(is_done: impl Fn() -> bool) {
 #[test]
 fn engines_side_by_side_repeat_their_own_bits() {
     let runs = variable("DRAFTREE_TEST_RUNS").map_or(if on_gpu() { 120 } else { 12 }, |runs| runs.parse().unwrap());
-    let repeat = |cache_type: CacheType, runs: usize| {
+    let repeat = |cache_type: CacheType| {
         let mut setup = setup("tests/fixtures/qwen3.gguf", "none", 1);
         setup.cache_type = cache_type;
         let mut engine = Engine::load(&setup, 384, Arc::new(Silent)).unwrap();
@@ -52,14 +57,16 @@ fn engines_side_by_side_repeat_their_own_bits() {
             assert!(essence(&answer) == firsts[run % cases.len()], "{cache_type:?}, run {run}");
         }
     };
-    // Engines that start together would each check the kernels for itself.
-    let cache_types = [CacheType::Q4_0, CacheType::F16];
-    cache_types.into_iter().for_each(|cache_type| repeat(cache_type, 0));
+    let (is_done, (loading, loads)) = (AtomicBool::new(false), mpsc::channel());
     thread::scope(|threads| {
-        let engines = cache_types.into_iter().cycle().take(if on_gpu() { 8 } else { 2 });
-        let engines = Vec::from_iter(engines.map(|cache_type| threads.spawn(move || repeat(cache_type, runs))));
-        if on_gpu() {
-            keep_card_busy(|| engines.iter().all(|engine| engine.is_finished()));
+        for loading in std::iter::repeat_n(loading, if on_gpu() { BUSY_ENGINES } else { 0 }) {
+            threads.spawn(|| keep_card_busy(loading, &is_done));
         }
+        // The repeats wait until every sender is gone, or they could end while the busy engines still compile their kernels.
+        loads.iter().for_each(drop);
+        let engines = [CacheType::Q4_0, CacheType::F16].map(|cache_type| threads.spawn(move || repeat(cache_type)));
+        let ends = engines.map(|engine| engine.join());
+        is_done.store(true, Relaxed);
+        assert!(ends.iter().all(Result::is_ok), "an engine did not repeat its answers");
     });
 }
