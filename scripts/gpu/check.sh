@@ -26,7 +26,7 @@ check_variants() {
     local kernels status=0
     for kernels in ${DRAFTREE_TEST_VARIANTS:-blackwell ampere turing volta portable}; do
         echo "-- $kernels ($SECONDS s in)"
-        DRAFTREE_TEST_KERNELS=$kernels check_tests exact:: quantised:: int8:: cards::short --skip 27b || status=1
+        DRAFTREE_TEST_KERNELS=$kernels check_tests exact:: quantised:: int8:: parallel::cards:: --skip 27b || status=1
     done
     return "$status"
 }
@@ -36,7 +36,7 @@ check_cards() {
     for card in ${DRAFTREE_TEST_CARDS:-v100 rtx2060 rtx3060 rtx4090 rtx5090}; do
         echo "-- $card ($SECONDS s in)"
         "$folder/draftree" doctor --card "$card" | sed -n '/^cuda:/,$p' || status=1
-        DRAFTREE_TEST_CARD=$card check_tests exact:: quantised:: int8:: cards::short any_share_streamed --skip 27b || status=1
+        DRAFTREE_TEST_CARD=$card check_tests exact:: quantised:: int8:: parallel::cards:: any_share_streamed --skip 27b || status=1
     done
     return "$status"
 }
